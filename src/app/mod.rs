@@ -1,0 +1,81 @@
+//! Wiring: each mode turns its settings into a running proxy, and takes it down again.
+
+mod run;
+mod sidecar;
+mod signals;
+mod telemetry;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    num::NonZeroUsize,
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::{Context, anyhow};
+pub use run::run;
+pub use sidecar::sidecar;
+use tokio::{net::TcpListener, runtime::Builder, sync::Notify};
+
+use crate::{
+    health::Oversight,
+    net,
+    probe::{self, Prober},
+    process,
+    proxy::{
+        Handler,
+        server::{self, Server},
+    },
+    revision::{Board, follow_external},
+    telemetry::Reporter,
+    upstream::{HeaderCase, Replica, Router},
+};
+
+fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    let mut builder =
+        if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let runtime =
+        builder.worker_threads(threads.get()).max_blocking_threads(8).enable_all().build().context("cannot start")?;
+    runtime.spawn(process::memory::release_after_activity());
+    let result = runtime.block_on(main);
+    // Dropping it would drop every task, and some of them start others as they go.
+    std::mem::forget(runtime);
+    result
+}
+
+/// `setting` is what the user would change. Without an address it listens on every interface.
+fn bind(setting: &str, ip: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {
+    let place = ip.map_or_else(|| format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
+    ip.map_or_else(|| net::listen_everywhere(port), |ip| net::listen((ip, port).into())).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::AddrInUse => anyhow!("cannot listen on {place} ({setting}): the address is already in use"),
+            _ => anyhow!("cannot listen on {place} ({setting}): {error}"),
+        }
+    })
+}
+
+/// For a port other than the serving one.
+fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls::TlsAcceptor>) -> &'static Server {
+    let server = Server::new(handler, server::Settings::default());
+    server.serve(listener, tls);
+    server
+}
+
+/// Starts probing an app that something else runs, and routing to it.
+fn watch_external(
+    addresses: Vec<SocketAddr>,
+    oversight: Oversight,
+    case: HeaderCase,
+    probing: &probe::Settings,
+    (router, board): (&'static Router, &'static Board),
+) -> (Arc<Prober>, Arc<Reporter>) {
+    let changed = Arc::new(Notify::new());
+    let replica = Replica::new(addresses, Reporter::new(oversight, String::new(), Arc::clone(&changed)), case);
+    let reporter = Arc::clone(&replica.reporter);
+    let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&reporter), router.holding()));
+    let probing = Arc::clone(&prober);
+    tokio::spawn(async move { probing.run().await });
+    tokio::spawn(follow_external(replica, changed, router, board));
+    (prober, reporter)
+}

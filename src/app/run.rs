@@ -1,0 +1,204 @@
+//! `anteroom run`.
+
+use std::{fs::OpenOptions, io::Write, net::SocketAddr, path::Path, process::ExitCode, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use rustix::process::Signal;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::timeout,
+};
+use tower::ServiceBuilder;
+use tracing::info;
+
+use super::{bind, block_on, side_server, signals::StopSignals, watch_external};
+use crate::{
+    admin::Admin,
+    config::{App, Run, Traffic},
+    forever,
+    health::Oversight,
+    knative::{Headers, ProbeAnswers, Readiness},
+    process::{Launcher, Terminal, ports},
+    proxy::{self, Pages, Proxy, StageLayer, drain::Drain, server::Server},
+    revision::{Board, Controller, Ending, Watch},
+    telemetry::logs,
+    upstream::{Class, Router},
+};
+
+/// Once the app is gone, how long the last answers get to reach their clients.
+const LAST_ANSWERS: Duration = Duration::from_secs(5);
+/// With no app to stop, this ends streams and tunnels that would go on for ever.
+const EXTERNAL_STREAMS: Duration = Duration::from_secs(10);
+/// kubelet reads no more of a termination log.
+const TERMINATION_LOG_BYTES: usize = 4096;
+
+pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
+    let Run { listen, admin, traffic, app, logs, threads } = settings;
+    logs::start(logs);
+    block_on(threads, serve(listen, admin, traffic, app))
+}
+
+/// The request's stages, outermost first.
+fn stack(traffic: &Traffic, router: &'static Router, board: &'static Board, drain: &'static Drain) -> proxy::Handler {
+    let pages = forever(Pages { source: board });
+    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: Some(pages) });
+    let stages = ServiceBuilder::new()
+        .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(board), drain })))
+        .layer(StageLayer::new(pages))
+        // After those two, since neither probes nor an open error page may put off a shutdown.
+        .layer(StageLayer::new(drain))
+        .layer(StageLayer::new(&Headers::Standalone));
+    proxy::handler(stages.service(proxy))
+}
+
+async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App) -> anyhow::Result<ExitCode> {
+    let mut signals = StopSignals::listen()?;
+    let listener = bind("--listen", Some(listen.ip()), listen.port())?;
+    let admin_listener = bind("--admin", Some(admin.ip()), admin.port())?;
+    let (listen, admin) = (listener.local_addr()?, admin_listener.local_addr()?);
+    let (router, board) = (Router::start(traffic.limits), Board::new(Controller::first_name()));
+    let drain = Drain::new(traffic.drain_quiet_period, router);
+
+    let (mut supervised, control) = match app {
+        App::External { addresses, probing } => {
+            let is_us = |address: &SocketAddr| {
+                *address == listen
+                    || (listen.ip().is_unspecified() && address.ip().is_loopback() && address.port() == listen.port())
+            };
+            ensure!(!addresses.iter().any(is_us), "--upstream is the address that anteroom itself listens on");
+            watch_external(addresses, Oversight::External, traffic.server.header_case, &probing, (router, board));
+            (None, None)
+        }
+        App::Command { program, arguments, revisions, watch, termination_log } => {
+            if let Some(port) = revisions.port {
+                ensure!(
+                    ports::is_free(port)?,
+                    "port {port} (--port) is already in use, so the app could not listen on it"
+                );
+            }
+            let watch = (!watch.is_empty()).then(|| Watch::new(&watch)).transpose()?;
+            let terminal = Terminal::take().context("cannot take the terminal")?;
+            let launcher = forever(Launcher::new(program, arguments, terminal)?);
+            let cleanup = Cleanup { launcher, terminal };
+            forward_signals(launcher)?;
+            let (controller, control) = Controller::new(revisions, launcher, router, board);
+            if let Some(watch) = watch {
+                tokio::spawn(watch.run(control.clone(), board, launcher));
+            }
+            (Some(Supervised { controller, termination_log, _cleanup: cleanup }), Some(control))
+        }
+    };
+    let server = Server::new(stack(&traffic, router, board, drain), traffic.server);
+    server.serve(listener, None);
+    let admin_server = side_server(forever(Admin { board, router, control }).handler(), admin_listener, None);
+    info!(%listen, %admin, "listening on http://{listen} (status: http://{admin}/status)");
+
+    let mut ending = tokio::select! {
+        () = signals.next() => None,
+        ending = Supervised::run(&mut supervised) => Some(ending),
+    };
+    drain.signal();
+    board.begin_draining();
+    server.discourage_reuse();
+    let shutdown = async {
+        if ending.is_none() {
+            say_stopping(router);
+            supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
+            tokio::select! {
+                () = drain.finished() => {}
+                late = Supervised::run(&mut supervised) => ending = Some(late),
+            }
+        }
+        server.close();
+        match &mut supervised {
+            Some(supervised) => {
+                supervised.controller.stop().await;
+                let _ = timeout(LAST_ANSWERS, server.closed()).await;
+            }
+            None => {
+                let _ = timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await;
+                let _ =
+                    timeout(if router.running() > 0 { Duration::ZERO } else { LAST_ANSWERS }, server.closed()).await;
+            }
+        }
+        admin_server.close();
+        let _ = timeout(Duration::from_secs(1), admin_server.closed()).await;
+    };
+    tokio::select! {
+        () = shutdown => {}
+        () = signals.next() => return Ok(ExitCode::FAILURE),
+    }
+    match (ending, &supervised) {
+        (Some(Ending::AppFailed { code, verdict }), Some(supervised)) => {
+            write_termination_log(&supervised.termination_log, verdict.message.full());
+            Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from))
+        }
+        (Some(Ending::CannotScale), _) => {
+            bail!("--min-scale above 1 needs an app that listens on $PORT, and this one has a port of its own")
+        }
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn say_stopping(router: &Router) {
+    match router.waiting() + router.running() {
+        0 => info!("stopping"),
+        open => info!("stopping once {open} open request(s) allow it; press Ctrl-C again to quit at once"),
+    }
+}
+
+struct Supervised {
+    controller: Controller,
+    termination_log: std::path::PathBuf,
+    _cleanup: Cleanup,
+}
+
+impl Supervised {
+    /// Without a command there is nothing that could end anteroom.
+    async fn run(supervised: &mut Option<Self>) -> Ending {
+        match supervised {
+            Some(supervised) => supervised.controller.run().await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// Runs on every way out, a panic included.
+struct Cleanup {
+    launcher: &'static Launcher,
+    terminal: Option<&'static Terminal>,
+}
+
+impl Drop for Cleanup {
+    fn drop(&mut self) {
+        self.launcher.kill_everything();
+        self.terminal.inspect(|terminal| terminal.restore());
+    }
+}
+
+/// As an entrypoint, anteroom gets the signals that an operator means for the app.
+fn forward_signals(launcher: &'static Launcher) -> anyhow::Result<()> {
+    for forwarded in [Signal::USR1, Signal::USR2] {
+        let mut received = signal(SignalKind::from_raw(forwarded.as_raw()))?;
+        tokio::spawn(async move {
+            while received.recv().await.is_some() {
+                launcher.forward(forwarded);
+            }
+        });
+    }
+    Ok(())
+}
+
+/// Keeps the first line, which has the cause, and as much of the end as fits. Outside a container there is no such file.
+fn write_termination_log(path: &Path, message: &str) {
+    let (first, rest) =
+        message.split_at(message.floor_char_boundary(message.find('\n').map_or(0, |end| end + 1).min(256)));
+    let rest = &rest[rest.ceil_char_boundary(rest.len().saturating_sub(TERMINATION_LOG_BYTES - first.len()))..];
+    let written =
+        OpenOptions::new().write(true).truncate(true).open(path).and_then(|mut file| write!(file, "{first}{rest}"));
+    if let Err(error) = written
+        && error.kind() != std::io::ErrorKind::NotFound
+    {
+        tracing::warn!("cannot write {}: {error}", path.display());
+    }
+}

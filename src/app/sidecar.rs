@@ -1,0 +1,112 @@
+//! `anteroom sidecar`.
+
+use std::{process::ExitCode, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tower::ServiceBuilder;
+use tracing::{info, warn};
+
+use super::{
+    bind, block_on, side_server,
+    signals::StopSignals,
+    telemetry::{Context, Telemetry, tls_policy},
+    watch_external,
+};
+use crate::{
+    admin::Admin,
+    config::Sidecar,
+    forever,
+    health::Oversight,
+    knative::{self, Headers, ProbeAnswers, Readiness, stats::Stats},
+    net::{loopbacks, tls},
+    pod,
+    probe::Handler,
+    proxy::{self, Proxy, StageLayer, drain::Drain, server::Server},
+    revision::Board,
+    telemetry::logs,
+    upstream::Router,
+};
+
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
+
+pub fn sidecar(settings: Sidecar) -> anyhow::Result<ExitCode> {
+    block_on(settings.threads, serve(settings))
+}
+
+async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
+    let Sidecar { identity, ip, traffic, app_port, mut probing, variables, .. } = settings;
+    logs::start(settings.logs);
+    settings.warnings.iter().for_each(|warning| warn!("{warning}"));
+    let mut signals = StopSignals::listen()?;
+    let listener = bind("QUEUE_SERVING_PORT", ip, settings.serving_port)?;
+    let listen = listener.local_addr()?;
+
+    let (router, board) = (Router::start(traffic.limits), Board::new(identity.revision.clone()));
+    let (drain, stats) = (Drain::new(traffic.drain_quiet_period, router), Stats::start());
+    // Even without a probe of the operator's, held requests need to know when the port is open.
+    let has_probe = !probing.probes.is_empty();
+    probing.probes.extend((!has_probe).then(|| Handler::Tcp.into()));
+    let (prober, reporter) =
+        watch_external(loopbacks(app_port), Oversight::Sidecar, traffic.server.header_case, &probing, (router, board));
+    let readiness =
+        if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&reporter)) } else { Readiness::Always };
+    let admin = forever(Admin { board, router, control: None });
+
+    let mut side_servers = vec![
+        side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
+        side_server(stats.handler(identity.pod.clone()), bind("autoscaler stats", ip, knative::STATS_PORT)?, None),
+    ];
+    let context = Context { identity: &identity, variables: &variables, ip, app_port, limits: traffic.limits, admin };
+    let telemetry = Telemetry::start(settings.observability, &context)?;
+    side_servers.extend(telemetry.server);
+
+    // The request's stages, outermost first. Whatever stands after the probe answers never sees a probe.
+    let stages = ServiceBuilder::new()
+        .layer(StageLayer::new(telemetry.log_with_probes))
+        .layer(StageLayer::new(forever(ProbeAnswers { readiness, drain })))
+        .layer(StageLayer::new(telemetry.log))
+        .layer(StageLayer::new(telemetry.metrics))
+        // After the log, which shows the trace id that the client sent.
+        .layer(StageLayer::new(telemetry.tracer))
+        .layer(StageLayer::new(drain))
+        .layer(StageLayer::new(stats))
+        // Last, since telemetry has the host as it came.
+        .layer(StageLayer::new(&Headers::Sidecar));
+    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: None });
+    let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
+    if let Some(certificate) = settings.tls {
+        let acceptor = tls::acceptor(certificate, tls_policy("QUEUE_PROXY_TLS", &variables)?, &tls::ClientAuth::None)?;
+        server.serve(bind("QUEUE_SERVING_TLS_PORT", ip, settings.tls_port)?, Some(acceptor));
+    }
+    server.serve(listener, None);
+    // Knative does not reserve this port, so it may be the app's, and the app comes first.
+    match bind("--admin", Some(settings.admin.ip()), settings.admin.port()) {
+        _ if settings.admin.port() == app_port => warn!("there is no admin port, because port {app_port} is the app's"),
+        Ok(listener) => side_servers.push(side_server(admin.handler(), listener, None)),
+        Err(error) => warn!("there is no admin port: {error}"),
+    }
+    tokio::spawn(pod::watch(settings.pod, reporter, prober, || drain.is_signalled()));
+    info!(%listen, "Starting queue-proxy: anteroom {}", env!("CARGO_PKG_VERSION"));
+    drop(variables);
+
+    signals.next().await;
+    info!("Draining: stopping once no request has come for {:?}", traffic.drain_quiet_period);
+    drain.signal();
+    board.begin_draining();
+    server.discourage_reuse();
+    let shutdown = async {
+        drain.quiet().await;
+        server.close();
+        server.closed().await;
+        telemetry.flush().await;
+        // These may still owe the preStop hook its answer.
+        side_servers.iter().for_each(|server| server.close());
+        let _ = timeout(LAST_ANSWERS, join_all(side_servers.iter().map(|server| server.closed()))).await;
+        info!("Shutdown complete");
+    };
+    tokio::select! {
+        () = shutdown => Ok(ExitCode::SUCCESS),
+        () = signals.next() => Ok(ExitCode::FAILURE),
+    }
+}

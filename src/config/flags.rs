@@ -1,0 +1,241 @@
+//! The command line. `with_variables` makes every flag an `ANTEROOM_*` variable too.
+
+use std::{
+    ffi::OsString,
+    num::{NonZeroU16, NonZeroUsize},
+    path::PathBuf,
+    time::Duration,
+};
+
+use clap::{Args, Command, ValueEnum, builder::RangedU64ValueParser};
+use tracing::level_filters::LevelFilter;
+
+use crate::{
+    net::{AppAddress, ListenAddress},
+    pod,
+    probe::Handler,
+    proxy::OnDisconnect,
+    revision::{Restart, Strategy},
+};
+
+#[derive(Args)]
+pub struct RunFlags {
+    /// The app to start
+    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+    /// Proxy to an app that something else runs: 3000, host:3000 or http://host:3000
+    #[arg(long, value_name = "ADDR")]
+    pub upstream: Option<AppAddress>,
+    /// Where to serve [default: 127.0.0.1:8012]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<ListenAddress>,
+    /// Where to serve status, metrics and commands [default: 127.0.0.1:8022]
+    #[arg(long, value_name = "ADDR")]
+    pub admin: Option<ListenAddress>,
+    /// The app's own fixed port [default: hand it $PORT, else find the port that it opens]
+    #[arg(long)]
+    pub port: Option<NonZeroU16>,
+    #[command(flatten)]
+    pub probing: Probing,
+    #[command(flatten)]
+    pub tuning: Tuning,
+    #[command(flatten)]
+    pub supervision: Supervision,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Supervision")]
+pub struct Supervision {
+    /// Whether to start the app again after it exits
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub restart: Restart,
+    /// From SIGTERM to SIGKILL when the app is stopped
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
+    pub stop_timeout: Duration,
+    /// Processes in each revision
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1000), default_value_t = 1)]
+    pub min_scale: usize,
+    /// How long a replaced revision stays ready to take the traffic back
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
+    pub keep_warm: Duration,
+    /// How long a start may take before it counts as failed
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
+    pub progress_deadline: Duration,
+    /// How a new revision replaces the old one
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub strategy: Strategy,
+    /// Deploy when a file below PATH changes; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub watch: Vec<PathBuf>,
+    /// Where to write why the app failed under --restart never, if that file exists
+    #[arg(long, value_name = "FILE", default_value = "/dev/termination-log")]
+    pub termination_log: PathBuf,
+}
+
+#[derive(Args)]
+pub struct SidecarFlags {
+    /// An IP address for all of Knative's ports, a serving port, or both [default: every interface; QUEUE_SERVING_PORT]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<ListenAddress>,
+    /// Where to serve status and metrics [default: 127.0.0.1:8023]
+    #[arg(long, value_name = "ADDR")]
+    pub admin: Option<ListenAddress>,
+    /// The app's port [default: USER_PORT]
+    #[arg(long)]
+    pub port: Option<NonZeroU16>,
+    /// Where Knative mounts the pod's annotations
+    #[arg(long, value_name = "FILE", default_value = "/etc/podinfo/annotations")]
+    pub annotations_file: PathBuf,
+    /// Where Knative mounts tls.crt and tls.key
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/knative/certs")]
+    pub tls_dir: PathBuf,
+    /// Where Kubernetes mounts the service account's token and ca.crt
+    #[arg(long, value_name = "DIR", default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    pub service_account_dir: PathBuf,
+    #[command(flatten)]
+    pub probing: Probing,
+    #[command(flatten)]
+    pub tuning: SidecarTuning,
+}
+
+/// All that a pod annotation may set.
+#[derive(Args)]
+pub struct SidecarTuning {
+    #[command(flatten)]
+    pub shared: Tuning,
+    /// When to watch the Pod for the reasons of exits [default: auto]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub pod_watch: Option<pod::Mode>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Probe")]
+pub struct Probing {
+    /// accept, tcp, http:/path, https:/path or grpc[:service] [run: accept]
+    #[arg(long, conflicts_with = "probe_file")]
+    pub probe: Option<Handler>,
+    /// A Kubernetes probe, as YAML or JSON
+    #[arg(long, value_name = "FILE")]
+    pub probe_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Tuning")]
+pub struct Tuning {
+    /// How long the app must keep passing its probe before it first counts as ready [default: 0]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub settle: Option<Duration>,
+    /// Requests that each replica sees at once; 0 is unlimited [run: 0]
+    #[arg(long, value_name = "N")]
+    pub concurrency: Option<usize>,
+    /// Requests that may wait for a slot [default: 10 x concurrency]
+    #[arg(long, value_name = "N")]
+    pub queue_depth: Option<usize>,
+    /// How long requests wait for readiness [run: 60s; sidecar: 15s for each outage]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub hold_timeout: Option<Duration>,
+    /// Requests that may wait for readiness [run: 10000; sidecar: concurrency + queue depth, or 1000]
+    #[arg(long, value_name = "N")]
+    pub hold_limit: Option<usize>,
+    /// Limit on a whole request; 0 is off [run: off]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Limit on the wait for a response to begin [run: off]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub response_start_timeout: Option<Duration>,
+    /// Limit on a silence in a response or a tunnel [run: off]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub idle_timeout: Option<Duration>,
+    /// Limit on sending a request head, from its first byte [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub head_timeout: Option<Duration>,
+    /// What becomes of a request whose client leaves [default: cancel]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub on_disconnect: Option<OnDisconnect>,
+    /// How long no request must arrive before a shutdown goes ahead [run: 0; sidecar: 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub drain_quiet_period: Option<Duration>,
+    /// Worker threads, or auto for up to 4; never more than the CPU limit [default: 1]
+    #[arg(long, value_name = "N", value_parser = threads)]
+    pub threads: Option<Threads>,
+    /// [run: text]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub log_format: Option<LogFormat>,
+    /// [default: info]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub log_level: Option<LogLevel>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Threads {
+    Auto,
+    Count(NonZeroUsize),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogLevel {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+impl From<LogLevel> for LevelFilter {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Debug => Self::DEBUG,
+            LogLevel::Info => Self::INFO,
+            LogLevel::Warn => Self::WARN,
+            LogLevel::Error => Self::ERROR,
+        }
+    }
+}
+
+fn threads(text: &str) -> Result<Threads, &'static str> {
+    match text.trim() {
+        "auto" => Ok(Threads::Auto),
+        count => count.parse().map(Threads::Count).map_err(|_| "expected auto or a number from 1 up"),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    // Adding anything longer to a point in time could overflow.
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    match humantime::parse_duration(text.trim()) {
+        _ if text.trim() == "off" => Ok(Duration::ZERO),
+        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(_) => Err("it is longer than a year"),
+        Err(_) => Err("expected a number with a unit, such as 250ms, 30s or 5m"),
+    }
+}
+
+pub fn variable_for(flag: &str) -> String {
+    format!("ANTEROOM_{}", flag.replace('-', "_").to_ascii_uppercase())
+}
+
+/// An empty variable counts as not set, as it does in a manifest or an env file.
+pub fn with_variables(command: Command) -> Command {
+    command.mut_subcommands(|subcommand| {
+        subcommand.mut_args(|argument| match argument.get_long().map(variable_for) {
+            Some(name) if std::env::var_os(&name).is_none_or(|value| !value.is_empty()) => {
+                argument.env(name).hide_env(true)
+            }
+            _ => argument,
+        })
+    })
+}
+
+/// clap's error as one line, without its usage text.
+pub fn one_line(error: &clap::Error) -> String {
+    let rendered = error.render().to_string();
+    let lines =
+        rendered.lines().map(str::trim).take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let lines = lines.filter(|line| !line.is_empty() && !line.starts_with("tip: to pass"));
+    lines.collect::<Vec<_>>().join(" ").trim_start_matches("error: ").replace(" tip: ", "; ")
+}

@@ -1,0 +1,100 @@
+//! Flags, variables and annotations, read once into the settings of each module.
+
+pub mod annotations;
+pub mod flags;
+mod run;
+mod sidecar;
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use anyhow::Context;
+pub use run::{App, Run};
+pub use sidecar::Sidecar;
+
+use self::flags::{LogFormat, Probing, Tuning};
+use crate::{
+    probe::{Probe, kubernetes},
+    proxy::{OnDisconnect, Timeouts, server},
+    telemetry::logs,
+    upstream::{HeaderCase, HoldClock, Limits},
+};
+
+pub const ADMIN_PORT: u16 = 8022;
+
+/// What both modes need to serve traffic.
+pub struct Traffic {
+    pub limits: Limits,
+    pub server: server::Settings,
+    pub on_disconnect: OnDisconnect,
+    pub drain_quiet_period: Duration,
+}
+
+/// What a mode uses for each tuning flag that is not given.
+struct Defaults {
+    concurrency: usize,
+    hold_timeout: Duration,
+    hold_clock: HoldClock,
+    /// From the concurrency and the queue depth.
+    hold_limit: fn(usize, usize) -> usize,
+    timeouts: Timeouts,
+    drain_quiet_period: Duration,
+    header_case: HeaderCase,
+}
+
+impl Tuning {
+    fn traffic(&self, defaults: &Defaults) -> Traffic {
+        let concurrency = self.concurrency.unwrap_or(defaults.concurrency);
+        let queue_depth = self.queue_depth.unwrap_or(concurrency.saturating_mul(10));
+        let timeout =
+            |given: Option<Duration>, default: Option<Duration>| given.or(default).filter(|timeout| !timeout.is_zero());
+        let timeouts = Timeouts {
+            total: timeout(self.timeout, defaults.timeouts.total),
+            response_start: timeout(self.response_start_timeout, defaults.timeouts.response_start),
+            idle: timeout(self.idle_timeout, defaults.timeouts.idle),
+        };
+        let head_timeout = timeout(self.head_timeout, None).unwrap_or(server::DEFAULT_HEAD_TIMEOUT);
+        Traffic {
+            limits: Limits {
+                concurrency: NonZeroUsize::new(concurrency),
+                queue_depth,
+                hold_limit: self.hold_limit.unwrap_or((defaults.hold_limit)(concurrency, queue_depth)),
+                hold_timeout: self.hold_timeout.unwrap_or(defaults.hold_timeout),
+                hold_clock: defaults.hold_clock,
+            },
+            server: server::Settings { timeouts, head_timeout, header_case: defaults.header_case },
+            on_disconnect: self.on_disconnect.unwrap_or_default(),
+            drain_quiet_period: self.drain_quiet_period.unwrap_or(defaults.drain_quiet_period),
+        }
+    }
+
+    fn logs(&self, defaults: logs::Settings) -> logs::Settings {
+        let format = match (self.log_format, defaults.format) {
+            (Some(LogFormat::Text), _) => logs::Format::Text,
+            (Some(LogFormat::Json), logs::Format::Text) => logs::Format::Json(logs::Layout::default()),
+            (_, format) => format,
+        };
+        logs::Settings { level: self.log_level.map_or(defaults.level, Into::into), format, sink: defaults.sink }
+    }
+
+    /// One thread serves tens of thousands of requests a second, at the least cost for each.
+    fn threads(&self) -> NonZeroUsize {
+        const MOST_AUTOMATIC: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+        // It respects both the affinity mask and the cgroup's CPU limit.
+        let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        match self.threads {
+            None => NonZeroUsize::MIN,
+            Some(flags::Threads::Auto) => available().min(MOST_AUTOMATIC),
+            Some(flags::Threads::Count(count)) => available().min(count),
+        }
+    }
+}
+
+impl Probing {
+    fn probe(&self) -> anyhow::Result<Option<Probe>> {
+        let from_file = self
+            .probe_file
+            .as_ref()
+            .map(|path| kubernetes::read_file(path).with_context(|| format!("--probe-file {}", path.display())));
+        Ok(from_file.transpose()?.or(self.probe.clone().map(Probe::from)))
+    }
+}

@@ -1,0 +1,146 @@
+//! Kubernetes-style conditions.
+
+use std::{fmt, sync::Arc, time::SystemTime};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Status {
+    True,
+    False,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Deploying,
+    ProbeFailed,
+    Unreachable,
+    ExitCode(i32),
+    OomKilled,
+    RevisionCreationRetrying,
+    RevisionFailed,
+    ProgressDeadlineExceeded,
+    Draining,
+    Retired,
+    Superseded,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ExitCode(code) => write!(f, "ExitCode{code}"),
+            Self::OomKilled => f.write_str("OOMKilled"),
+            named => write!(f, "{named:?}"),
+        }
+    }
+}
+
+/// An explanation in two forms, because the app's output can hold secrets.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    public: String,
+    with_output: Option<Arc<str>>,
+}
+
+impl Message {
+    pub(super) fn new(public: String, with_output: String) -> Self {
+        Self { public, with_output: Some(with_output.into()) }
+    }
+
+    /// Safe for anyone to see.
+    pub fn public(&self) -> &str {
+        &self.public
+    }
+
+    /// May quote the app's output.
+    pub fn full(&self) -> &str {
+        self.with_output.as_deref().unwrap_or(&self.public)
+    }
+}
+
+impl<T: Into<String>> From<T> for Message {
+    fn from(public: T) -> Self {
+        Self { public: public.into(), with_output: None }
+    }
+}
+
+/// What a condition says, without its history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub status: Status,
+    pub reason: Option<Reason>,
+    pub message: Message,
+}
+
+impl Verdict {
+    pub fn holds() -> Self {
+        Self { status: Status::True, reason: None, message: Message::default() }
+    }
+
+    pub fn fails(reason: Reason, message: impl Into<Message>) -> Self {
+        Self { status: Status::False, reason: Some(reason), message: message.into() }
+    }
+
+    pub fn unknown(reason: Reason, message: impl Into<Message>) -> Self {
+        Self { status: Status::Unknown, reason: Some(reason), message: message.into() }
+    }
+
+    /// The first False, else the first Unknown, else True.
+    pub fn worst(verdicts: impl Iterator<Item = Self>) -> Self {
+        let rank = |verdict: &Self| match verdict.status {
+            Status::False => 0,
+            Status::Unknown => 1,
+            Status::True => 2,
+        };
+        verdicts.min_by_key(rank).unwrap_or_else(Self::holds)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Condition {
+    pub verdict: Verdict,
+    pub last_transition: SystemTime,
+}
+
+impl Condition {
+    pub fn update(&mut self, verdict: Verdict, now: SystemTime) {
+        if verdict.status != self.verdict.status {
+            self.last_transition = now;
+        }
+        self.verdict = verdict;
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Conditions {
+    pub container_healthy: Condition,
+    pub ready: Condition,
+}
+
+impl Conditions {
+    pub fn deploying(now: SystemTime) -> Self {
+        let condition = Condition { verdict: Verdict::unknown(Reason::Deploying, "starting"), last_transition: now };
+        Self { container_healthy: condition.clone(), ready: condition }
+    }
+
+    pub fn named(&self) -> [(&'static str, &Condition); 2] {
+        [("ContainerHealthy", &self.container_healthy), ("Ready", &self.ready)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
+        let mut ready = Conditions::deploying(at(0)).ready;
+        ready.update(Verdict::fails(Reason::ExitCode(1), "a"), at(1));
+        ready.update(Verdict::fails(Reason::ExitCode(2), "b"), at(2));
+        assert_eq!((ready.verdict.reason, ready.last_transition), (Some(Reason::ExitCode(2)), at(1)));
+        ready.update(Verdict::holds(), at(3));
+        assert_eq!(ready.last_transition, at(3));
+    }
+}

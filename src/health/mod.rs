@@ -1,0 +1,9 @@
+//! Conditions and their transitions. Plain values: nothing here does I/O or reads a clock.
+
+mod condition;
+mod exit;
+mod state;
+
+pub use condition::{Condition, Conditions, Message, Reason, Status, Verdict};
+pub use exit::Exit;
+pub use state::{Epoch, Event, Gate, Health, Obstacle, Oversight, Standing};

@@ -1,0 +1,71 @@
+//! Knative's own headers, and the requests that Go's HTTP server answers before any handler sees them.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode, Uri, header::HOST};
+
+use super::header;
+use crate::proxy::{Call, Failure, Stage, Step};
+
+pub const ORIGINAL_HOST: HeaderName = HeaderName::from_static("k-original-host");
+const REVISION: HeaderName = HeaderName::from_static("knative-serving-revision");
+const NAMESPACE: HeaderName = HeaderName::from_static("knative-serving-namespace");
+const TAG: HeaderName = HeaderName::from_static("knative-serving-tag");
+const DEFAULT_ROUTE: HeaderName = HeaderName::from_static("knative-serving-default-route");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Headers {
+    Sidecar,
+    /// `run` has no ingress in front that could vouch for `K-Original-Host`.
+    Standalone,
+}
+
+impl Stage for Headers {
+    fn enter(&'static self, mut call: Call) -> Step {
+        call.request.headers_mut().remove(REVISION);
+        call.request.headers_mut().remove(NAMESPACE);
+        if *self == Self::Standalone {
+            return Step::Next(call);
+        }
+        if call.request.method() == Method::OPTIONS && call.request.uri() == "*" {
+            return Step::answer(call.answer(Response::new(Bytes::new())));
+        }
+        if has_bad_escape(call.request.uri().path()) {
+            let failure = Failure::BadRequest(StatusCode::BAD_REQUEST, "the path has an invalid percent escape");
+            return Step::answer(call.exchange.refuse(failure));
+        }
+        restore_host(&mut call.request);
+        Step::Next(call)
+    }
+}
+
+fn has_bad_escape(path: &str) -> bool {
+    path.split('%')
+        .skip(1)
+        .any(|rest| !rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)))
+}
+
+fn restore_host<B>(request: &mut Request<B>) {
+    if header(request.headers(), &ORIGINAL_HOST).is_empty() {
+        return;
+    }
+    let Some(host) = request.headers_mut().remove(ORIGINAL_HOST) else { return };
+    // HTTP/2 and absolute targets name the host in the URL.
+    if request.uri().authority().is_some() {
+        let mut parts = request.uri().clone().into_parts();
+        parts.authority = host.as_bytes().try_into().ok().or(parts.authority);
+        if let Ok(uri) = Uri::from_parts(parts) {
+            *request.uri_mut() = uri;
+        }
+    }
+    request.headers_mut().insert(HOST, host);
+}
+
+/// The `kn.route.tag` of metrics and spans.
+pub fn route_tag(headers: &HeaderMap) -> &[u8] {
+    match (header(headers, &TAG), headers.get(DEFAULT_ROUTE)) {
+        (b"", Some(_)) => b"kn:default",
+        (b"", None) => b"kn:disabled",
+        (_, Some(is_default)) if is_default == "true" => b"kn:undefined",
+        (tag, _) => tag,
+    }
+}

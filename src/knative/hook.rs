@@ -1,0 +1,20 @@
+//! The port that user containers call from their preStop hook.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+
+use crate::proxy::{Call, Handler, drain::Drain, not_found};
+
+pub fn hook(drain: &'static Drain) -> Handler {
+    Arc::new(move |call: Call| {
+        Box::pin(async move {
+            if call.request.uri().path() != "/wait-for-drain" {
+                return Ok(call.answer(not_found()));
+            }
+            drain.hook().await;
+            Ok(call.answer(Response::new(Bytes::new())))
+        })
+    })
+}

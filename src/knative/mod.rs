@@ -1,0 +1,49 @@
+//! Knative's dialect: its variables, probe answers, headers, autoscaler stats, drain hook and telemetry.
+
+mod environment;
+mod headers;
+mod hook;
+mod logging;
+pub mod metrics;
+pub mod observability;
+mod probe_answers;
+pub mod request_log;
+mod semantics;
+pub mod stats;
+pub mod traces;
+
+pub use environment::{Environment, Identity, Variables};
+pub use headers::Headers;
+pub use hook::hook;
+pub use logging::log_settings;
+pub use probe_answers::{ProbeAnswers, Readiness};
+
+pub const HOOK_PORT: u16 = 8022;
+pub const STATS_PORT: u16 = 9090;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version, header::HOST};
+
+/// The first value of a header, or nothing.
+fn header<'a>(headers: &'a HeaderMap, name: &HeaderName) -> &'a [u8] {
+    headers.get(name).map_or(&[], HeaderValue::as_bytes)
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The host that the client named, in either version's way.
+fn host<B>(request: &Request<B>) -> &[u8] {
+    request
+        .uri()
+        .authority()
+        .map_or_else(|| header(request.headers(), &HOST), |authority| authority.as_str().as_bytes())
+}
+
+fn protocol_version(version: Version) -> &'static str {
+    match version {
+        Version::HTTP_10 => "1.0",
+        Version::HTTP_2 => "2.0",
+        _ => "1.1",
+    }
+}

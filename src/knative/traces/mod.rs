@@ -1,0 +1,201 @@
+//! Knative's spans. A request carries only its ids; the spans are made from its record when it ends.
+
+mod context;
+mod export;
+
+use std::{net::SocketAddr, time::SystemTime};
+
+pub use context::{Sampler, TraceParent};
+use http::{HeaderName, Version, header::USER_AGENT};
+use opentelemetry_proto::tonic::{
+    common::v1::KeyValue,
+    trace::v1::{Span, Status, span::SpanKind, status::StatusCode},
+};
+use tokio::{sync::mpsc, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    header,
+    headers::route_tag,
+    host,
+    observability::{Resource, Tracing},
+    protocol_version,
+    semantics::{self, Hop, split_host},
+};
+use crate::{
+    proxy::{Call, Observer, Record, Stage, Step, forwarded::X_FORWARDED_FOR, headers::items},
+    telemetry::{
+        metrics::{Dropped, metrics},
+        otlp::{integer, text, unix_nanos},
+    },
+};
+
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+/// Requests whose spans wait for the exporter.
+const QUEUE: usize = 1024;
+/// With the queue's length, this bounds its memory.
+const MOST_ATTRIBUTE_BYTES: usize = 1024;
+
+pub struct Tracer {
+    sampler: Sampler,
+    has_breaker: bool,
+    queue: mpsc::Sender<Vec<Span>>,
+}
+
+impl Tracer {
+    /// The future exports, and after `stop` resolves once it has flushed.
+    pub fn start(
+        settings: Tracing,
+        resource: Resource,
+        has_breaker: bool,
+        stop: CancellationToken,
+    ) -> (&'static Self, impl Future<Output = ()>) {
+        let (queue, spans) = mpsc::channel(QUEUE);
+        (
+            crate::forever(Self { sampler: settings.sampler, has_breaker, queue }),
+            export::run(settings, resource, spans, stop),
+        )
+    }
+}
+
+impl Stage for Tracer {
+    fn enter(&'static self, mut call: Call) -> Step {
+        let parent = TraceParent::parse(header(call.request.headers(), &TRACEPARENT));
+        let outgoing = self.sampler.child_of(parent);
+        if parent.is_none() {
+            call.request.headers_mut().remove(TRACESTATE);
+        }
+        call.request.headers_mut().extend(outgoing.header().map(|value| (TRACEPARENT, value)));
+        if outgoing.sampled {
+            let traced = Traced::new(self, &call, parent, outgoing);
+            call.exchange.observe(traced);
+        }
+        Step::Next(call)
+    }
+}
+
+struct Traced {
+    tracer: &'static Tracer,
+    parent: Option<TraceParent>,
+    /// Its span id is the client span's.
+    outgoing: TraceParent,
+    state: String,
+    began: SystemTime,
+    method: &'static str,
+    version: Version,
+    target: String,
+    attributes: Vec<KeyValue>,
+}
+
+fn bounded(bytes: &[u8]) -> String {
+    super::text(&bytes[..bytes.len().min(MOST_ATTRIBUTE_BYTES)])
+}
+
+impl Traced {
+    fn new(tracer: &'static Tracer, call: &Call, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
+        let (request, peer, headers) = (&call.request, call.exchange.peer(), call.request.headers());
+        let (host, method) = (bounded(host(request)), semantics::method(request.method()));
+        let (address, port) = split_host(&host);
+        let client = items(headers, &X_FORWARDED_FOR).next().unwrap_or(peer.ip_text.as_bytes());
+        let mut attributes = vec![
+            text("http.request.method", method),
+            text("url.scheme", if peer.is_tls { "https" } else { "http" }),
+            text("url.path", bounded(request.uri().path().as_bytes())),
+            text("server.address", address),
+            text("client.address", bounded(client)),
+            text("network.peer.address", peer.address.ip().to_string()),
+            integer("network.peer.port", peer.address.port()),
+            text("network.protocol.version", protocol_version(request.version())),
+            text("kn.route.tag", bounded(route_tag(headers))),
+        ];
+        attributes.extend(port.map(|port| integer("server.port", port)));
+        attributes.extend(headers.get(USER_AGENT).map(|agent| text("user_agent.original", bounded(agent.as_bytes()))));
+        let target = bounded(request.uri().path_and_query().map_or("", |target| target.as_str()).as_bytes());
+        let state = bounded(header(headers, &TRACESTATE));
+        Self {
+            tracer,
+            parent,
+            outgoing,
+            state,
+            began: SystemTime::now(),
+            method,
+            version: request.version(),
+            target,
+            attributes,
+        }
+    }
+
+    fn client_attributes(&self, record: &Record, app: SocketAddr) -> Vec<KeyValue> {
+        vec![
+            text("http.request.method", self.method),
+            text("url.full", format!("http://{app}{}", self.target)),
+            text("server.address", app.ip().to_string()),
+            integer("server.port", app.port()),
+            text("network.protocol.version", protocol_version(self.version)),
+            match Hop::of(record) {
+                Hop::Failed(error) => text("error.type", error),
+                _ => integer("http.response.status_code", record.status_code()),
+            },
+        ]
+    }
+
+    fn spans(mut self, record: &Record) -> Vec<Span> {
+        let mut attributes = std::mem::take(&mut self.attributes);
+        attributes.push(integer("http.response.status_code", record.status_code()));
+        let sizes =
+            [("http.request.body.size", record.request_bytes), ("http.response.body.size", record.response_bytes)];
+        attributes.extend(sizes.into_iter().filter(|(_, size)| *size > 0).map(|(key, size)| integer(key, size as i64)));
+
+        let time = |instant: Instant| unix_nanos(self.began + (instant - record.started));
+        let span = |name: &str, kind: SpanKind, parent: &[u8], from, to| Span {
+            trace_id: self.outgoing.trace.to_be_bytes().into(),
+            span_id: context::new_span_id().to_be_bytes().into(),
+            parent_span_id: parent.into(),
+            trace_state: self.state.clone(),
+            name: name.into(),
+            kind: kind.into(),
+            start_time_unix_nano: time(from),
+            end_time_unix_nano: time(to),
+            ..Span::default()
+        };
+        let failed_from = |status| {
+            (record.status_code() >= status).then(|| Status { code: StatusCode::Error.into(), ..Status::default() })
+        };
+        let remote = self.parent.map(|parent| parent.span.to_be_bytes().to_vec()).unwrap_or_default();
+        let name = if self.method == semantics::OTHER { "HTTP" } else { self.method };
+        let server = Span {
+            attributes,
+            status: failed_from(500),
+            ..span(name, SpanKind::Server, &remote, record.started, record.ended)
+        };
+        let proxy = span("kn.queueproxy.proxy", SpanKind::Internal, &server.span_id, record.started, record.ended);
+
+        let mut spans = Vec::new();
+        if record.ready > record.started {
+            spans.push(span("anteroom.hold", SpanKind::Internal, &proxy.span_id, record.started, record.ready));
+        }
+        if self.tracer.has_breaker {
+            let until = record.admitted.unwrap_or(record.ended);
+            spans.push(span("kn.queueproxy.wait", SpanKind::Internal, &proxy.span_id, record.ready, until));
+        }
+        if let Some((admitted, app)) = record.admitted.zip(record.app) {
+            spans.push(Span {
+                span_id: self.outgoing.span.to_be_bytes().into(),
+                attributes: self.client_attributes(record, app),
+                status: failed_from(400),
+                ..span(&format!("HTTP {}", self.method), SpanKind::Client, &proxy.span_id, admitted, record.ended)
+            });
+        }
+        spans.extend([proxy, server]);
+        spans
+    }
+}
+
+impl Observer for Traced {
+    fn finished(self: Box<Self>, record: &Record) {
+        if let Err(refused) = self.tracer.queue.try_send(self.spans(record)) {
+            metrics().dropped(Dropped::Span, refused.into_inner().len());
+        }
+    }
+}

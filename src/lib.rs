@@ -1,0 +1,34 @@
+//! The code of the `anteroom` binary. This library is not an interface: the commands, flags and routes are.
+//!
+//! Modules import only from those below them; `docs/architecture.md` has the map.
+
+mod cli;
+
+mod app;
+mod config;
+
+mod admin;
+
+mod knative;
+mod revision;
+
+mod proxy;
+
+mod upstream;
+
+mod pod;
+mod probe;
+mod process;
+
+mod net;
+mod telemetry;
+
+mod health;
+
+#[doc(hidden)]
+pub use cli::main;
+
+/// For what is built once and used until the process exits. A plain reference costs a request no reference counting.
+fn forever<T>(value: T) -> &'static T {
+    Box::leak(Box::new(value))
+}

@@ -1,0 +1,90 @@
+//! Serving TLS with a certificate that is renewed under us.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use parking_lot::RwLock;
+use rustls::{
+    ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
+    sign::CertifiedKey,
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::Policy;
+
+const RELOAD_PERIOD: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+/// Whether clients show a certificate, and the file of authorities that may have signed it.
+pub enum ClientAuth {
+    None,
+    Optional(PathBuf),
+    Required(PathBuf),
+}
+
+impl Identity {
+    fn load(&self, provider: &CryptoProvider) -> anyhow::Result<CertifiedKey> {
+        let key =
+            PrivateKeyDer::from_pem_file(&self.key).with_context(|| format!("cannot read {}", self.key.display()))?;
+        CertifiedKey::from_der(super::read_certificates(&self.certificate)?, key, provider)
+            .with_context(|| format!("{} and {} are not a usable pair", self.certificate.display(), self.key.display()))
+    }
+}
+
+/// One certificate for any server name: the activator checks a name other than the one it sends.
+#[derive(Debug)]
+struct Current(RwLock<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Current {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::clone(&self.0.read()))
+    }
+}
+
+/// Also starts the task that reads the files again.
+pub fn acceptor(identity: Identity, policy: Policy, client_auth: &ClientAuth) -> anyhow::Result<TlsAcceptor> {
+    let provider = Arc::new(policy.provider);
+    let current = Arc::new(Current(RwLock::new(Arc::new(identity.load(&provider)?))));
+    let verifying = |path| {
+        super::read_roots(path)
+            .map(|roots| WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)))
+    };
+    let verifier = match client_auth {
+        ClientAuth::None => WebPkiClientVerifier::no_client_auth(),
+        ClientAuth::Optional(path) => verifying(path)?.allow_unauthenticated().build()?,
+        ClientAuth::Required(path) => verifying(path)?.build()?,
+    };
+    let mut config = ServerConfig::builder_with_provider(Arc::clone(&provider))
+        .with_protocol_versions(&policy.versions)
+        .context("the TLS versions, cipher suites and curves do not fit together")?
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(Arc::clone(&current) as _);
+    config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
+    tokio::spawn(reload(identity, provider, current));
+    Ok(Arc::new(config).into())
+}
+
+async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<Current>) {
+    let mut failing = false;
+    loop {
+        tokio::time::sleep(RELOAD_PERIOD).await;
+        let loaded = identity.load(&provider);
+        let was_failing = std::mem::replace(&mut failing, loaded.is_err());
+        match loaded {
+            Ok(pair) if pair.cert != current.0.read().cert => {
+                *current.0.write() = Arc::new(pair);
+                tracing::info!("loaded a new TLS certificate");
+            }
+            Err(error) if !was_failing => tracing::warn!("keeping the old TLS certificate: {error:#}"),
+            _ => {}
+        }
+    }
+}

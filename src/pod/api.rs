@@ -1,0 +1,128 @@
+//! Calls to the Kubernetes API server as the pod's service account.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use http::{
+    Method, Request, StatusCode, Uri, Version,
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT},
+};
+
+use crate::net::{
+    client::{self, Answer},
+    tls,
+};
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub enum ApiError {
+    /// Only a person can fix it, and the text says how.
+    Misconfigured(String),
+    Status {
+        status: StatusCode,
+        retry_after: Option<Duration>,
+    },
+    Passing(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for ApiError {
+    fn from(error: E) -> Self {
+        Self::Passing(error.into())
+    }
+}
+
+pub struct Api {
+    /// `host:port`; `None` outside a cluster.
+    pub server: Option<String>,
+    pub account: PathBuf,
+    pub namespace: String,
+}
+
+impl Api {
+    /// `resource` is below the pod's namespace, and `right` is the RBAC rule that the call needs.
+    pub async fn call(&self, method: Method, resource: &str, body: Bytes, right: &str) -> Result<Answer, ApiError> {
+        let server = self.server.as_ref();
+        let server = server
+            .ok_or_else(|| ApiError::Misconfigured("KUBERNETES_SERVICE_HOST is not set; this is not a pod".into()))?;
+        // Both files are read for each call, since kubelet rotates them.
+        let token = std::fs::read_to_string(self.account.join("token")).map_err(|error| {
+            ApiError::Misconfigured(format!(
+                "there is no service account token ({error}); set automountServiceAccountToken to true"
+            ))
+        })?;
+        let bad_authority = |error: anyhow::Error| {
+            ApiError::Misconfigured(format!(
+                "the API server cannot be verified ({error:#}); check the ConfigMap kube-root-ca.crt"
+            ))
+        };
+        let tls = tls::trusting(Some(&self.account.join("ca.crt")), Version::HTTP_11).map_err(bad_authority)?;
+        let url: Uri = format!("https://{server}/api/v1/namespaces/{}/{resource}", self.namespace).parse()?;
+        let request = (Request::builder().method(method).uri(&url))
+            .header(AUTHORIZATION, format!("Bearer {}", token.trim()))
+            .header(USER_AGENT, concat!("anteroom/", env!("CARGO_PKG_VERSION")))
+            .header(ACCEPT, "application/json")
+            .header(CONTENT_TYPE, "application/json")
+            .body(body)?;
+        let calling = async { client::send(client::connect(&url, Some(&tls)).await?, request).await };
+        let answer = match tokio::time::timeout(TIMEOUT, calling).await.context("no answer in time")? {
+            Err(error) if is_certificate_error(&error) => return Err(bad_authority(error)),
+            result => result?,
+        };
+        match answer.response.status() {
+            status if status.is_success() => Ok(answer),
+            StatusCode::FORBIDDEN => Err(ApiError::Misconfigured(format!(
+                "the service account may not {right} in namespace {} (403); grant it as in deploy/rbac.yaml",
+                self.namespace
+            ))),
+            status => {
+                let seconds =
+                    answer.response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+                Err(ApiError::Status { status, retry_after: seconds.map(Duration::from_secs) })
+            }
+        }
+    }
+}
+
+fn is_certificate_error(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
+}
+
+/// Jittered, so that ten thousand pods that lost the API server together do not return together.
+#[derive(Default)]
+pub struct BackOff {
+    failures: u32,
+}
+
+impl BackOff {
+    const FIRST: Duration = Duration::from_millis(400);
+    const MOST: Duration = Duration::from_secs(60);
+    /// Rights may be granted later, so even a refusal is tried again, rarely.
+    const MISCONFIGURED: Duration = Duration::from_secs(600);
+
+    pub fn next(&mut self, error: &ApiError) -> Duration {
+        let grown = Self::MOST.min(Self::FIRST.saturating_mul(2u32.saturating_pow(self.failures)));
+        self.failures = self.failures.saturating_add(1);
+        let (floor, range) = match error {
+            ApiError::Misconfigured(_) => (Duration::ZERO, Self::MISCONFIGURED),
+            ApiError::Status { retry_after: Some(asked), .. } => (Self::MOST.min(*asked), grown),
+            _ => (Duration::ZERO, grown),
+        };
+        floor + range.mul_f64(0.5 + fastrand::f64() / 2.)
+    }
+}
+
+impl ApiError {
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Misconfigured(fix) => fix.clone(),
+            Self::Status { status, .. } => format!("the API server answered {status}"),
+            Self::Passing(error) => format!("{error:#}"),
+        }
+    }
+
+    pub fn passing(what: &'static str) -> Self {
+        Self::Passing(anyhow!(what))
+    }
+}

@@ -1,0 +1,9 @@
+//! Learning from the sidecar's own Pod why a container went down. Pod status supplies reasons; only probes route.
+
+mod api;
+mod events;
+pub mod model;
+mod tracker;
+mod watch;
+
+pub use watch::{Mode, Settings, watch};

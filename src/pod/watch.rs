@@ -1,0 +1,254 @@
+//! When to watch the Pod, and what to make of it.
+
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::{debug, warn};
+
+use super::{
+    api::{self, Api, ApiError, BackOff},
+    events::{Events, Failure},
+    model::{Pod, PodList, WatchEvent},
+    tracker::{AppState, Sighting, Tracker},
+};
+use crate::{
+    health::{Event, Health, Obstacle, Reason},
+    probe::Prober,
+    telemetry::Reporter,
+};
+
+/// A start that takes longer than this is worth a look.
+const SLOW_START: Duration = Duration::from_millis(1500);
+/// How long after a recovery its cause is still waited for. There is none if no container exited.
+const CAUSE_PATIENCE: Duration = Duration::from_secs(10);
+/// etcd stores no object above 1.5 MiB.
+const MOST_OBJECT_BYTES: usize = 3 * 1024 * 1024;
+/// The server ends each watch within this range of seconds, which also uncovers a dead connection.
+const WATCH_SECONDS: std::ops::Range<u64> = 300..600;
+/// A watch that ends sooner counts as a failure, so that renewing it cannot become a tight loop.
+const HEALTHY_WATCH: Duration = Duration::from_secs(5);
+const RIGHT: &str = "list and watch pods";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Mode {
+    /// Only while the app is in trouble
+    #[default]
+    Auto,
+    /// From the start
+    On,
+    Off,
+}
+
+pub struct Settings {
+    pub mode: Mode,
+    pub server: Option<String>,
+    pub account: PathBuf,
+    pub namespace: String,
+    pub pod: String,
+    pub app_port: u16,
+    pub hold_timeout: Duration,
+}
+
+struct Watcher<D> {
+    api: Arc<Api>,
+    pod: String,
+    hold_timeout: Duration,
+    tracker: Tracker,
+    events: Events,
+    reporter: Arc<Reporter>,
+    prober: Arc<Prober>,
+    is_draining: D,
+    /// Whether the current trouble has an explanation, and every helper runs.
+    explained: watch::Sender<bool>,
+    cause_seen: bool,
+    last_obstacle: Option<String>,
+    back_off: BackOff,
+    /// Kept across outages, so that a missing right is not asked for again with each one.
+    not_before: Instant,
+    last_complaint: Option<String>,
+}
+
+pub async fn watch(settings: Settings, reporter: Arc<Reporter>, prober: Arc<Prober>, is_draining: impl Fn() -> bool) {
+    let Settings { mode, server, account, namespace, pod, app_port, hold_timeout } = settings;
+    if mode == Mode::Off || (mode == Mode::Auto && server.is_none()) {
+        return;
+    }
+    let mut health = reporter.subscribe();
+    let api = Arc::new(Api { server, account, namespace });
+    let mut watcher = Watcher {
+        events: Events::start(Arc::clone(&api), pod.clone()),
+        api,
+        pod,
+        hold_timeout,
+        tracker: Tracker::new(app_port),
+        reporter,
+        prober,
+        is_draining,
+        explained: watch::Sender::new(false),
+        cause_seen: false,
+        last_obstacle: None,
+        back_off: BackOff::default(),
+        not_before: Instant::now(),
+        last_complaint: None,
+    };
+    if mode == Mode::On {
+        // Setting up TLS takes a moment that the first probe and the first request should not wait for.
+        let _ = timeout(Duration::from_millis(50), until(&mut health, Health::is_ready)).await;
+        match watcher.follow().await {}
+    }
+    let _ = timeout(SLOW_START, until(&mut health, Health::is_ready)).await;
+    loop {
+        until(&mut health, |health| !health.is_ready()).await;
+        if (watcher.is_draining)() {
+            return;
+        }
+        // A slow start needs no explanation.
+        watcher.cause_seen = !health.borrow().has_been_ready();
+        watcher.explained.send_replace(false);
+        let explained = watcher.explained.subscribe();
+        tokio::select! {
+            never = watcher.follow() => match never {},
+            () = recovered(&mut health, explained) => debug!("the app has recovered; no longer watching the Pod"),
+        }
+    }
+}
+
+async fn until(health: &mut watch::Receiver<Health>, condition: impl Fn(&Health) -> bool) {
+    let _ = health.wait_for(condition).await;
+}
+
+async fn recovered(health: &mut watch::Receiver<Health>, mut explained: watch::Receiver<bool>) {
+    let is_well = |health: &Health| health.is_ready() && health.container_healthy().reason.is_none();
+    loop {
+        until(health, is_well).await;
+        tokio::select! {
+            () = until(health, |health| !is_well(health)) => {}
+            _ = timeout(CAUSE_PATIENCE, async { explained.wait_for(|&explained| explained).await.is_ok() }) => return,
+        }
+    }
+}
+
+impl<D: Fn() -> bool> Watcher<D> {
+    async fn follow(&mut self) -> Infallible {
+        let mut version = None;
+        loop {
+            sleep_until(self.not_before).await;
+            let began = Instant::now();
+            let mut result = self.list_and_watch(&mut version).await;
+            if began.elapsed() > HEALTHY_WATCH + api::TIMEOUT {
+                (self.back_off, self.last_complaint) = (BackOff::default(), None);
+            } else if began.elapsed() < HEALTHY_WATCH {
+                result = result.and(Err(ApiError::passing("the watch ended early")));
+            }
+            let Err(error) = result else { continue };
+            if matches!(error, ApiError::Status { status: StatusCode::GONE, .. }) {
+                version = None;
+            }
+            self.not_before = Instant::now() + self.back_off.next(&error);
+            let complaint = if matches!(error, ApiError::Misconfigured(_)) { error.describe() } else { String::new() };
+            if self.last_complaint.replace(complaint.clone()) != Some(complaint) {
+                warn!("cannot watch the Pod, so exits have no reason; traffic is not affected: {}", error.describe());
+            }
+        }
+    }
+
+    async fn list_and_watch(&mut self, version: &mut Option<String>) -> Result<(), ApiError> {
+        let pods = format!("pods?fieldSelector=metadata.name%3D{}", self.pod);
+        if version.is_none() {
+            // Version 0 is served from the API server's cache, and never reaches etcd.
+            let mut answer =
+                self.api.call(Method::GET, &format!("{pods}&resourceVersion=0"), Bytes::new(), RIGHT).await?;
+            let body = timeout(api::TIMEOUT, answer.collect(MOST_OBJECT_BYTES)).await??.to_bytes();
+            let list: PodList = serde_json::from_slice(&body).context("the Pod list is not readable")?;
+            for pod in list.items.iter().flatten() {
+                self.observe(pod).await;
+            }
+            *version = Some(list.metadata.resource_version);
+        }
+        let (from, seconds) = (version.as_deref().unwrap_or("0"), fastrand::u64(WATCH_SECONDS));
+        let query =
+            format!("{pods}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
+        let mut answer = self.api.call(Method::GET, &query, Bytes::new(), RIGHT).await?;
+        let (deadline, mut buffer) = (Instant::now() + Duration::from_secs(seconds) + api::TIMEOUT, Vec::new());
+        loop {
+            let line = tokio::time::timeout_at(deadline, answer.line(&mut buffer, MOST_OBJECT_BYTES)).await?;
+            // Resuming would only fetch an unreadable line again, so those start over with a list.
+            let resume_from = version.take();
+            let Some(line) = line? else {
+                *version = resume_from;
+                return Ok(());
+            };
+            let pod = match serde_json::from_slice(&line).context("a watch event is not readable")? {
+                WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
+                    self.observe(&pod).await;
+                    pod
+                }
+                WatchEvent::Deleted(pod) | WatchEvent::Bookmark(pod) => pod,
+                WatchEvent::Error { code } => {
+                    let status = code.and_then(|code| StatusCode::from_u16(code).ok()).unwrap_or(StatusCode::GONE);
+                    return Err(ApiError::Status { status, retry_after: None });
+                }
+            };
+            *version = Some(pod.metadata.resource_version);
+        }
+    }
+
+    async fn observe(&mut self, pod: &Pod) {
+        let news = self.tracker.observe(pod);
+        if pod.metadata.deletion_timestamp.is_some() || (self.is_draining)() {
+            return;
+        }
+        let publish = |id, reason, message| {
+            self.events.publish(Failure { id, pod_uid: pod.metadata.uid.clone(), reason, message })
+        };
+        self.reporter.report(Event::RestartCount(news.restarts));
+        for Sighting { exit, of_app, id } in news.exits {
+            publish(id, exit.reason(), exit.verdict().message.public().to_owned());
+            // kubelet cuts its times to whole seconds.
+            let is_old = self
+                .reporter
+                .health()
+                .last_pass()
+                .is_some_and(|pass| exit.finished_at + Duration::from_secs(1) <= pass);
+            let is_over = !of_app || is_old || self.is_serving().await;
+            self.cause_seen |= !is_old || self.reporter.health().is_ready();
+            self.reporter.report(if is_over { Event::ExitedEarlier(exit) } else { Event::Exited(exit) });
+        }
+        match news.app {
+            AppState::Running => self.reporter.report(Event::ContainerRunning),
+            AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.reporter.report(Event::LongBackOff),
+            AppState::CannotStart(obstacle, why) if !self.reporter.health().is_ready() => {
+                let reason = if obstacle == Obstacle::Passing {
+                    Reason::RevisionCreationRetrying
+                } else {
+                    Reason::RevisionFailed
+                };
+                // kubelet alternates between two wordings of one problem, so the reason alone is what is published once.
+                if self.last_obstacle.replace(reason.to_string()) != Some(reason.to_string()) {
+                    publish(reason.to_string(), reason, why.clone());
+                }
+                self.reporter.report(Event::CannotStart(obstacle, why));
+            }
+            _ => {}
+        }
+        self.explained.send_replace(self.cause_seen && news.helper_down.is_none());
+        self.reporter.report(Event::HelperDown(news.helper_down));
+    }
+
+    /// The report of an exit may come after its successor already serves, or before any probe has missed the app.
+    async fn is_serving(&self) -> bool {
+        // An app that is slow to answer is there; a dead one refuses at once.
+        let was_ready = self.reporter.health().is_ready();
+        was_ready
+            && tokio::select! {
+                ready = self.prober.check_once() => ready,
+                () = sleep(Duration::from_millis(500)) => true,
+            }
+    }
+}

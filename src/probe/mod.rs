@@ -1,0 +1,12 @@
+//! Asking the app whether it is ready.
+
+mod attempt;
+mod http;
+pub mod kubernetes;
+mod prober;
+mod schedule;
+mod spec;
+
+pub use attempt::accepts;
+pub use prober::{Prober, Settings};
+pub use spec::{Handler, Probe};

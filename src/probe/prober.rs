@@ -1,0 +1,180 @@
+//! The loop that probes one replica, one attempt at a time.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    attempt::{Failure, attempt},
+    schedule::{Demand, Observation, Schedule},
+    spec::{Handler, Mode, Probe, Timing},
+};
+use crate::{
+    health::{Epoch, Event, Standing},
+    net::{DialError, Dialer},
+    telemetry::{
+        Reporter,
+        metrics::{ProbeResult, metrics},
+    },
+};
+
+/// How long a health check stays open in aggressive mode.
+const CHECK_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// All must pass. The first is the app's own and sets the pace.
+    pub probes: Vec<Probe>,
+    pub settle: Duration,
+}
+
+pub struct Prober {
+    probes: Vec<(Probe, Arc<Dialer>)>,
+    timing: Timing,
+    settle: Duration,
+    app: Arc<Dialer>,
+    reporter: Arc<Reporter>,
+    requests_waiting: watch::Receiver<bool>,
+    asked: Notify,
+    /// Announces each finished attempt. Its receivers are the open health checks.
+    attempts: watch::Sender<()>,
+    created: Instant,
+}
+
+impl Prober {
+    pub fn new(
+        settings: &Settings,
+        app: Arc<Dialer>,
+        reporter: Arc<Reporter>,
+        requests_waiting: watch::Receiver<bool>,
+    ) -> Self {
+        let dialer = |probe: &Probe| match probe.port {
+            Some(port) if port != app.address().port() => Arc::new(app.with_port(port)),
+            _ => Arc::clone(&app),
+        };
+        let mut timing = settings.probes.first().map(|probe| probe.timing).unwrap_or_default();
+        timing.initial_delay = settings.probes.iter().map(|probe| probe.timing.initial_delay).max().unwrap_or_default();
+        Self {
+            probes: settings.probes.iter().map(|probe| (probe.clone(), dialer(probe))).collect(),
+            timing,
+            settle: settings.settle,
+            app,
+            reporter,
+            requests_waiting,
+            asked: Notify::new(),
+            attempts: watch::Sender::new(()),
+            created: Instant::now(),
+        }
+    }
+
+    /// A health check: whether the app is ready by a fresh attempt. In aggressive mode it waits for one to pass.
+    pub async fn check(&self) -> bool {
+        if self.timing.mode != Mode::Aggressive {
+            return self.check_once().await;
+        }
+        let mut attempts = self.attempts.subscribe();
+        self.asked.notify_waiters();
+        let passed = async { while attempts.changed().await.is_ok() && !self.reporter.health().is_ready() {} };
+        timeout(CHECK_PATIENCE, passed).await.is_ok()
+    }
+
+    /// Whether the app is ready after the attempt that is under way, or else after a new one.
+    pub async fn check_once(&self) -> bool {
+        if self.created.elapsed() < self.timing.initial_delay {
+            return false;
+        }
+        let mut attempts = self.attempts.subscribe();
+        self.asked.notify_waiters();
+        attempts.changed().await.is_ok() && self.reporter.health().is_ready()
+    }
+
+    /// Probes until dropped. A supervisor runs it anew for each process.
+    pub async fn run(&self) -> std::convert::Infallible {
+        if !self.timing.initial_delay.is_zero() {
+            sleep(self.timing.initial_delay).await;
+        }
+        let mut health = self.reporter.subscribe();
+        let mut requests_waiting = self.requests_waiting.clone();
+        let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().oversight(), Instant::now());
+        loop {
+            let (epoch, standing) = (health.borrow().epoch(), health.borrow().standing());
+            let result = tokio::select! {
+                result = self.attempt_all(&schedule, standing) => result,
+                _ = health.wait_for(|health| health.epoch() != epoch) => {
+                    schedule.interrupt();
+                    continue;
+                }
+            };
+            self.record(&mut schedule, result, epoch, standing);
+
+            // Created first, so that a check either sees this attempt end or wakes the next one.
+            let asked = pin!(self.asked.notified());
+            self.attempts.send_replace(());
+            let (epoch, standing) = (health.borrow().epoch(), health.borrow().standing());
+            let wanted = *requests_waiting.borrow_and_update() || self.attempts.receiver_count() > 0;
+            let demand = if wanted { Demand::Waiting } else { Demand::None };
+            let pause = schedule.pause(standing, demand, Instant::now());
+            tokio::select! {
+                () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                () = asked => {}
+                Ok(()) = requests_waiting.changed(), if !wanted && standing == Standing::Failing => {}
+                _ = health.wait_for(|health| health.epoch() != epoch) => schedule.interrupt(),
+            }
+        }
+    }
+
+    async fn attempt_all(&self, schedule: &Schedule, standing: Standing) -> Result<(), Observed> {
+        let run = async |handler: &Handler, dialer: &Arc<Dialer>, mode: Mode| {
+            match attempt(handler, dialer, schedule.timeout(mode)).await {
+                Err(Failure::TimedOut(_)) if *handler == Handler::Accept && standing == Standing::Ready => Ok(()),
+                // A dying process closes the connection too, but it cannot take a second one.
+                Ok(()) if *handler == Handler::Accept && standing != Standing::Ready => {
+                    attempt(handler, dialer, schedule.timeout(mode)).await
+                }
+                result => result,
+            }
+            .map_err(|failure| Observed { failure, on_app_port: Arc::ptr_eq(dialer, &self.app) })
+        };
+        // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
+        let elsewhere = self.probes.iter().any(|(_, dialer)| !Arc::ptr_eq(dialer, &self.app));
+        if elsewhere
+            && standing == Standing::Absent
+            && (self.probes.len() > 1 || self.reporter.health().has_been_ready())
+        {
+            run(&Handler::Tcp, &self.app, self.timing.mode).await?;
+        }
+        let attempts = self.probes.iter().map(|(probe, dialer)| run(&probe.handler, dialer, probe.timing.mode));
+        join_all(attempts).await.into_iter().collect()
+    }
+
+    fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, standing: Standing) {
+        metrics().probe(if result.is_ok() { ProbeResult::Success } else { ProbeResult::Failure });
+        let (observation, event) = match result {
+            Ok(()) => (Observation::Passed, Event::ProbePassed(epoch)),
+            Err(Observed { failure, on_app_port }) => match failure {
+                // Our own lack of sockets is no reason to doubt an app that was fine.
+                Failure::Dial(DialError::Exhausted) if standing == Standing::Ready => return,
+                Failure::Dial(DialError::Closed(_)) if on_app_port => {
+                    (Observation::Closed, Event::PortClosed(epoch, failure.to_string()))
+                }
+                Failure::TimedOut(_) => (Observation::TimedOut, Event::ProbeFailed(epoch, failure.to_string())),
+                _ => (Observation::NotYet, Event::ProbeFailed(epoch, failure.to_string())),
+            },
+        };
+        if schedule.record(observation, standing, Instant::now()) {
+            self.reporter.report(event);
+        } else if observation == Observation::Passed && standing == Standing::Absent {
+            let detail = "the probe passes, and has to keep passing a little longer";
+            self.reporter.report(Event::ProbeFailed(epoch, detail.into()));
+        }
+    }
+}
+
+struct Observed {
+    failure: Failure,
+    on_app_port: bool,
+}

@@ -1,0 +1,102 @@
+//! What a probe does, and when.
+
+use std::{str::FromStr, time::Duration};
+
+use http::{HeaderMap, uri::PathAndQuery};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probe {
+    pub handler: Handler,
+    /// `None` is the app's own.
+    pub port: Option<u16>,
+    pub timing: Timing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Handler {
+    /// Connects, half-closes and waits for the app to close, which shows that something is serving.
+    Accept,
+    Tcp,
+    Http(HttpGet),
+    Grpc {
+        service: String,
+    },
+    /// Never passes, for this reason.
+    Unusable(&'static str),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HttpGet {
+    pub scheme: Scheme,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    Http,
+    Https,
+    /// h2c where the app speaks it, else HTTP/1.1.
+    Detect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timing {
+    pub mode: Mode,
+    pub initial_delay: Duration,
+    pub success_threshold: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Aggressive,
+    Standard { period: Duration, timeout: Duration, failure_threshold: u32 },
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        Self { mode: Mode::Aggressive, initial_delay: Duration::ZERO, success_threshold: 1 }
+    }
+}
+
+impl From<Handler> for Probe {
+    fn from(handler: Handler) -> Self {
+        Self { handler, port: None, timing: Timing::default() }
+    }
+}
+
+impl Probe {
+    pub fn detect_h2c(&mut self) {
+        if let Handler::Http(HttpGet { scheme: scheme @ Scheme::Http, .. }) = &mut self.handler {
+            *scheme = Scheme::Detect;
+        }
+    }
+}
+
+/// Supplies the leading slash and the escapes, as kubelet does.
+pub(super) fn parse_path(path: &str) -> Result<PathAndQuery, String> {
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+    let escaped = utf8_percent_encode(path.strip_prefix('/').unwrap_or(path), UNSAFE);
+    format!("/{escaped}").parse().map_err(|_| format!("{path:?} is not a valid path"))
+}
+
+impl FromStr for Handler {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, argument) = text.trim().split_once(':').unwrap_or((text.trim(), ""));
+        let get = |scheme| match argument.strip_prefix("//") {
+            Some(_) => Err(format!("give a path, not a URL, as in {kind}:/healthz")),
+            None => Ok(Self::Http(HttpGet { scheme, path: parse_path(argument)?, headers: HeaderMap::new() })),
+        };
+        match (kind.to_ascii_lowercase().as_str(), argument) {
+            ("accept", "") => Ok(Self::Accept),
+            ("tcp", "") => Ok(Self::Tcp),
+            ("http", _) => get(Scheme::Http),
+            ("https", _) => get(Scheme::Https),
+            ("grpc", service) => Ok(Self::Grpc { service: service.into() }),
+            _ => Err("expected accept, tcp, http:/path, https:/path or grpc[:service]".into()),
+        }
+    }
+}

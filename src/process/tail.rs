@@ -1,0 +1,56 @@
+//! The end of a process's output, in bounded memory.
+
+use std::collections::VecDeque;
+
+const MOST_LINES: usize = 80;
+const MOST_BYTES: usize = 16 * 1024;
+/// More than is shown, since colour codes are removed afterwards.
+const KEPT_BYTES: usize = 4 * MOST_BYTES;
+
+#[derive(Default)]
+pub struct Tail(VecDeque<u8>);
+
+impl Tail {
+    pub fn push(&mut self, bytes: &[u8]) {
+        let bytes = &bytes[bytes.len().saturating_sub(KEPT_BYTES)..];
+        self.0.drain(..(self.0.len() + bytes.len()).saturating_sub(KEPT_BYTES));
+        self.0.extend(bytes);
+    }
+
+    /// The last lines as plain text.
+    pub fn text(&mut self) -> String {
+        let plain = anstream::adapter::strip_str(&String::from_utf8_lossy(self.0.make_contiguous())).to_string();
+        // A progress bar redraws its line after a carriage return, and only its last state was ever meant to be seen.
+        let lines: Vec<&str> =
+            plain.trim_end().lines().filter_map(|line| line.trim_end().rsplit('\r').next()).collect();
+        let text = lines[lines.len().saturating_sub(MOST_LINES)..].join("\n");
+        text[text.ceil_char_boundary(text.len().saturating_sub(MOST_BYTES))..].trim_start_matches('\n').to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text(bytes: &[u8]) -> String {
+        let mut tail = Tail::default();
+        bytes.chunks(1000).for_each(|piece| tail.push(piece));
+        assert!(tail.0.len() <= KEPT_BYTES);
+        tail.text()
+    }
+
+    #[test]
+    fn it_keeps_the_last_80_lines_or_16_kib() {
+        let lines: Vec<String> = (0..100_000).map(|number| number.to_string()).collect();
+        assert_eq!(text(lines.join("\n").as_bytes()), lines[99_920..].join("\n"));
+        assert_eq!(text("€".repeat(100_000).as_bytes()), "€".repeat(MOST_BYTES / 3));
+    }
+
+    #[test]
+    fn terminal_output_becomes_plain_text() {
+        assert_eq!(
+            text(b"\x1b[2J\x1b[31mred\x1b[0m\r\n\tat x\r\n10%\r100%\r\nbad \xff\n"),
+            "red\n\tat x\n100%\nbad \u{fffd}"
+        );
+    }
+}

@@ -1,0 +1,147 @@
+//! One request from its head to the end of its response. Dropping it is that end, so accounts close exactly once.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use tokio::time::Instant;
+
+use super::{
+    Failure, Reply,
+    lane::{Lane, Peer},
+    reply::Content,
+    timeouts::Timeouts,
+};
+use crate::{
+    telemetry::metrics::{Outcome, metrics},
+    upstream::{Progress, Upload},
+};
+
+pub struct Call {
+    pub request: Request<Upload>,
+    pub exchange: Exchange,
+}
+
+impl Call {
+    pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>, timeouts: Timeouts) -> Self {
+        let request = request.map(Upload::new);
+        let (started, upload) = (Instant::now(), request.body().progress().cloned());
+        lane.begin(timeouts, upload.clone(), started);
+        let record = Record {
+            started,
+            ready: started,
+            admitted: None,
+            responded: None,
+            ended: started,
+            app: None,
+            status: None,
+            outcome: Outcome::ClientLeft,
+            request_bytes: 0,
+            response_bytes: 0,
+        };
+        let exchange = Exchange { lane: Arc::clone(lane), upload, record, counted: false, observers: Vec::new() };
+        Self { request, exchange }
+    }
+
+    /// Answers without the app.
+    pub fn answer(self, response: Response<Bytes>) -> Reply {
+        self.exchange.answer(response)
+    }
+}
+
+/// What became of a request.
+pub struct Record {
+    pub started: Instant,
+    /// When it stopped waiting for readiness; `started` if it never did.
+    pub ready: Instant,
+    /// When it got its slot.
+    pub admitted: Option<Instant>,
+    /// When the app's response head came. Only noted when somebody observes the request.
+    pub responded: Option<Instant>,
+    pub ended: Instant,
+    /// Where it was sent. Only noted when somebody observes the request.
+    pub app: Option<SocketAddr>,
+    pub status: Option<StatusCode>,
+    pub outcome: Outcome,
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+}
+
+impl Record {
+    pub fn duration(&self) -> Duration {
+        self.ended - self.started
+    }
+
+    /// With nginx's 499 for a client that left before any response.
+    pub fn status_code(&self) -> u16 {
+        let left_first = self.outcome == Outcome::ClientLeft && self.responded.is_none();
+        self.status.filter(|_| !left_first).map_or(499, |status| status.as_u16())
+    }
+}
+
+pub trait Observer: Send {
+    fn finished(self: Box<Self>, record: &Record);
+}
+
+pub struct Exchange {
+    pub(super) lane: Arc<Lane>,
+    pub(super) upload: Option<Arc<Progress>>,
+    pub(super) record: Record,
+    /// Whether it is traffic, as against a probe or a scrape.
+    pub(super) counted: bool,
+    pub(super) observers: Vec<Box<dyn Observer>>,
+}
+
+impl Exchange {
+    pub fn peer(&self) -> &Peer {
+        &self.lane.peer
+    }
+
+    pub fn started(&self) -> Instant {
+        self.record.started
+    }
+
+    pub fn observe(&mut self, observer: impl Observer + 'static) {
+        self.observers.push(Box::new(observer));
+    }
+
+    pub fn answer(mut self, response: Response<Bytes>) -> Reply {
+        self.record.outcome = Outcome::Proxied;
+        self.reply(response.map(Content::Whole))
+    }
+
+    /// Answers with pieces that come from a channel.
+    pub fn stream(self, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> Reply {
+        self.reply(response.map(Content::Pieces))
+    }
+
+    pub fn refuse(self, failure: Failure) -> Reply {
+        self.fail(&failure, failure.response())
+    }
+
+    pub(super) fn fail(mut self, failure: &Failure, response: Response<Bytes>) -> Reply {
+        self.counted = true;
+        self.record.outcome = failure.outcome();
+        self.reply(response.map(Content::Whole))
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let record = &mut self.record;
+        record.ended = Instant::now();
+        record.request_bytes = self.upload.as_ref().map_or(0, |upload| upload.bytes());
+        if let Some(timeout) = self.lane.finish() {
+            record.outcome = Outcome::Timeout;
+            tracing::warn!("a request ran into {timeout} after {:.1?}", record.duration());
+        }
+        if self.counted {
+            let waited = record.admitted.unwrap_or(record.ended) - record.started;
+            metrics().request(record.outcome, record.status, waited, record.duration());
+        }
+        for observer in self.observers.drain(..) {
+            observer.finished(record);
+        }
+    }
+}

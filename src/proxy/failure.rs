@@ -1,0 +1,95 @@
+//! Every way in which anteroom itself turns a request down, and what the client is told.
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Response, StatusCode};
+
+use super::{plain_text, timeouts::Timeout};
+use crate::{health::Reason, telemetry::metrics::Outcome, upstream::Refusal};
+
+pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Refused(Refusal),
+    /// A limit of anteroom's own, by name.
+    Overloaded(&'static str),
+    BadRequest(StatusCode, &'static str),
+    Timeout(Timeout),
+    ConnectTimeout,
+    /// The app may have seen the request, and closed without a response.
+    AppClosed,
+    BadResponse(&'static str),
+    /// A browser has waited long enough to be told what is going on.
+    Slow,
+    /// Its answer reaches only a client that closed just its sending side.
+    ClientLeft,
+}
+
+impl Failure {
+    /// The status, RFC 9209's error type, and the metric's label.
+    fn classify(&self) -> (StatusCode, &'static str, Outcome) {
+        use StatusCode as S;
+        match self {
+            Self::Refused(Refusal::QueueFull) => {
+                (S::SERVICE_UNAVAILABLE, "connection_limit_reached", Outcome::QueueFull)
+            }
+            Self::Refused(_) | Self::Slow => (S::SERVICE_UNAVAILABLE, "destination_unavailable", Outcome::NotReady),
+            Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "connection_limit_reached", Outcome::Overloaded),
+            Self::BadRequest(status, _) => (*status, "http_request_error", Outcome::BadRequest),
+            Self::ClientLeft => (S::BAD_REQUEST, "http_request_error", Outcome::ClientLeft),
+            Self::Timeout(_) => (S::GATEWAY_TIMEOUT, "http_response_timeout", Outcome::Timeout),
+            Self::ConnectTimeout => (S::BAD_GATEWAY, "connection_timeout", Outcome::BadGateway),
+            Self::AppClosed => (S::BAD_GATEWAY, "connection_terminated", Outcome::BadGateway),
+            Self::BadResponse(_) => (S::BAD_GATEWAY, "http_protocol_error", Outcome::BadGateway),
+        }
+    }
+
+    pub(super) fn outcome(&self) -> Outcome {
+        self.classify().2
+    }
+
+    fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Refused(Refusal::HoldLimit(reason) | Refusal::HoldTimeout(reason) | Refusal::Failed(reason)) => {
+                Some(*reason)
+            }
+            _ => None,
+        }
+    }
+
+    /// One line, made of nothing that the client or the app sent.
+    pub(super) fn text(&self) -> String {
+        match self {
+            Self::Refused(Refusal::QueueFull) => "pending request queue full".into(),
+            Self::Refused(Refusal::HoldLimit(reason)) => format!("too many requests are waiting for the app: {reason}"),
+            Self::Refused(Refusal::HoldTimeout(reason)) => format!("the app did not become ready in time: {reason}"),
+            Self::Refused(Refusal::Failed(reason)) => format!("the app has failed: {reason}"),
+            Self::Refused(Refusal::ShuttingDown) => "shutting down".into(),
+            Self::Overloaded(limit) => format!("anteroom has reached its limit of {limit}"),
+            Self::BadRequest(_, fault) => (*fault).into(),
+            Self::Timeout(_) => "request timeout".into(),
+            Self::ConnectTimeout => "the app did not take the connection".into(),
+            Self::AppClosed => "the app closed the connection before it answered".into(),
+            Self::BadResponse(fault) => format!("the app's response is not usable: {fault}"),
+            Self::ClientLeft => "the client closed the connection while its request waited".into(),
+            Self::Slow => "the app is not taking requests yet".into(),
+        }
+    }
+
+    pub fn response(&self) -> Response<Bytes> {
+        let (status, error, _) = self.classify();
+        // Knative's timeout body has no newline.
+        let newline = if matches!(self, Self::Timeout(_)) { "" } else { "\n" };
+        let mut response = plain_text(status, format!("{}{newline}", self.text()));
+        let details = self.reason().map(|reason| format!("; details=\"{reason}\"")).unwrap_or_default();
+        if let Ok(value) = HeaderValue::try_from(format!("anteroom; error={error}{details}")) {
+            response.headers_mut().insert(PROXY_STATUS, value);
+        }
+        response
+    }
+
+    /// The same error with a body that a protocol prescribes.
+    pub fn response_saying(&self, body: impl Into<Bytes>) -> Response<Bytes> {
+        self.response().map(|_| body.into())
+    }
+}

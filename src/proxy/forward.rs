@@ -1,0 +1,225 @@
+//! The innermost service: wait for a slot, send, and hand the response back.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONTENT_TYPE};
+use hyper::body::Body;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    Answering, Call, Exchange, Failure, Pages, Reply,
+    download::Download,
+    headers,
+    lane::Lane,
+    page::Visitor,
+    reply::Content,
+    send::{Delivered, Undelivered, deliver},
+    timeouts::Clocks,
+    tunnel::Tunnel,
+    wait::{WaitingRoom, wait},
+};
+use crate::upstream::{Arrival, Class, Router, Slot, Upload};
+
+/// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
+const MOST_RETURNS: u32 = 32;
+/// How long the app has to answer `Expect: 100-continue` before the body is fetched anyway.
+const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnDisconnect {
+    /// Cancel the request and free its slot
+    #[default]
+    Cancel,
+    /// Keep the slot until the app is done
+    Finish,
+}
+
+pub struct Settings {
+    pub on_disconnect: OnDisconnect,
+    pub pages: Option<&'static Pages>,
+}
+
+pub struct Proxy {
+    router: &'static Router,
+    settings: Settings,
+    room: WaitingRoom,
+}
+
+impl tower::Service<Call> for &'static Proxy {
+    type Response = Reply;
+    type Error = Infallible;
+    type Future = Answering;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Call) -> Answering {
+        Box::pin(self.serve(call))
+    }
+}
+
+impl Proxy {
+    pub fn new(router: &'static Router, settings: Settings) -> &'static Self {
+        crate::forever(Self { router, settings, room: WaitingRoom::default() })
+    }
+
+    async fn serve(&'static self, mut call: Call) -> Result<Reply, Infallible> {
+        call.exchange.counted = true;
+        let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
+        let Call { request, mut exchange } = call;
+        let lane = Arc::clone(&exchange.lane);
+        let result = {
+            let mut forwarding = pin!(self.forward(request, &mut exchange, visitor));
+            // The lane's driver polls us again when a timeout fires.
+            poll_fn(|cx| match lane.expired() {
+                Some(timeout) => Poll::Ready(Err(Failure::Timeout(timeout))),
+                None => forwarding.as_mut().poll(cx),
+            })
+            .await
+        };
+        if result.is_err() && exchange.record.admitted.is_none() && !self.router.is_serving() {
+            exchange.record.ready = Instant::now();
+        }
+        Ok(match (result, visitor) {
+            (Ok(response), _) => exchange.reply(response),
+            (Err(failure), Some(visitor)) => exchange.fail(&failure, visitor.explain(&failure)),
+            (Err(failure), None) => exchange.refuse(failure),
+        })
+    }
+
+    async fn forward(
+        &'static self,
+        mut request: Request<Upload>,
+        exchange: &mut Exchange,
+        visitor: Option<Visitor>,
+    ) -> Result<Response<Content>, Failure> {
+        if exchange.peer().is_surplus {
+            return Err(Failure::Overloaded("connections"));
+        }
+        headers::validate(&request)?;
+        let offered = headers::prepare_request(&mut request, &exchange.peer().ip_text);
+        watch_for_informational(&mut request, &exchange.lane);
+        let patience = visitor.and_then(Visitor::patience);
+
+        let mut arrival = self.router.arrive(exchange.record.started);
+        for _ in 0..MOST_RETURNS {
+            let (slot, now) = match arrival {
+                Arrival::Admitted(slot) => (slot, exchange.record.started),
+                Arrival::Refused(refusal) => return Err(Failure::Refused(refusal)),
+                Arrival::Waiting(waiter) => {
+                    exchange.record.admitted = None;
+                    let waiting = wait(waiter, &self.room, &mut request, &exchange.lane.peer, self.router, patience);
+                    (Box::pin(waiting).await?, Instant::now())
+                }
+            };
+            exchange.record.admitted = Some(now);
+            exchange.record.ready = slot.ready_since().max(exchange.record.started);
+            exchange.record.app = (!exchange.observers.is_empty()).then(|| slot.replica().dialer.address());
+
+            let finish =
+                (self.settings.on_disconnect == OnDisconnect::Finish).then(|| exchange.lane.clocks()).flatten();
+            let result = match finish {
+                None => deliver(slot, request, now, patience).await.map(|sent| respond(sent, offered.as_ref(), None)),
+                Some(clocks) => Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks)).await,
+            };
+            match result {
+                Ok(response) => {
+                    exchange.record.responded = (!exchange.observers.is_empty()).then(Instant::now);
+                    return response;
+                }
+                Err(Undelivered::Failed(_)) if exchange.upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
+                    return Err(Failure::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
+                }
+                Err(Undelivered::Failed(failure)) => return Err(failure),
+                Err(Undelivered::Returned(returned)) => {
+                    let (slot, unsent) = *returned;
+                    (arrival, request) = (Arrival::Waiting(slot.wait_again()), unsent);
+                }
+            }
+        }
+        Err(Failure::AppClosed)
+    }
+}
+
+/// Delivers from a task of its own, which outlives a client that leaves, but not the request's timeouts.
+async fn deliver_detached(
+    slot: Slot,
+    request: Request<Upload>,
+    now: Instant,
+    offered: Option<HeaderValue>,
+    clocks: Clocks,
+) -> Result<Result<Response<Content>, Failure>, Undelivered> {
+    let task = tokio::spawn(async move {
+        let delivering = deliver(slot, request, now, None);
+        let delivered = match clocks.next() {
+            Some((deadline, timeout)) => {
+                let timed_out = |_| Undelivered::Failed(Failure::Timeout(timeout));
+                tokio::time::timeout_at(deadline, delivering).await.map_err(timed_out)?
+            }
+            None => delivering.await,
+        };
+        Ok(respond(delivered?, offered.as_ref(), Some(clocks)))
+    });
+    task.await.unwrap_or(Err(Undelivered::Failed(Failure::AppClosed)))
+}
+
+fn respond(
+    delivered: Delivered,
+    offered: Option<&HeaderValue>,
+    finish: Option<Clocks>,
+) -> Result<Response<Content>, Failure> {
+    let Delivered { mut response, lease, mut slot } = delivered;
+    if response.version() != Version::HTTP_2 {
+        *response.version_mut() = Version::HTTP_11;
+    }
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        headers::prepare_switch(response.headers_mut(), offered)?;
+        slot.reclassify(Class::Endless);
+        let tunnel = Box::new(Tunnel { app: hyper::upgrade::on(&mut response), lease, slot });
+        return Ok(response.map(|_| Content::Tunnel(tunnel)));
+    }
+    headers::prepare_response(response.headers_mut())?;
+    let mut finish = finish;
+    if response.body().size_hint().exact().is_none() {
+        let media_type = response.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+        let is_events = media_type.starts_with(b"text/event-stream");
+        slot.reclassify(if is_events { Class::Endless } else { Class::Streaming });
+        // Such a stream is done only when its client is, so it would keep its slot for ever.
+        finish = finish.filter(|_| !is_events && !media_type.starts_with(b"application/grpc"));
+    }
+    Ok(response.map(|body| Content::App(Download::new(body, lease, slot, finish))))
+}
+
+/// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
+fn watch_for_informational(request: &mut Request<Upload>, lane: &Arc<Lane>) {
+    let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
+    if request.version() == Version::HTTP_2 || !(expects || lane.clocks().is_some_and(|clocks| clocks.minds_activity()))
+    {
+        return;
+    }
+    let continued = Arc::new(Notify::new());
+    if expects {
+        let continued = Arc::clone(&continued);
+        // hyper sends the client its 100 when the body is first polled.
+        request.body_mut().hold_until(async move {
+            let _ = tokio::time::timeout(CONTINUE_PATIENCE, continued.notified()).await;
+        });
+    }
+    let lane = Arc::downgrade(lane);
+    hyper::ext::on_informational(request, move |response| {
+        if let Some(lane) = lane.upgrade() {
+            lane.activity();
+        }
+        if response.status() == StatusCode::CONTINUE {
+            continued.notify_one();
+        }
+    });
+}

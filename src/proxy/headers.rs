@@ -1,0 +1,181 @@
+//! What changes in a head between the two hops. Everything else passes untouched.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version,
+    header::{
+        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
+        TRANSFER_ENCODING, UPGRADE,
+    },
+    uri::Scheme,
+};
+use hyper::body::Body;
+
+use super::{
+    Failure,
+    forwarded::{self, X_FORWARDED_FOR},
+};
+
+const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
+
+/// The elements of a comma-separated list, across all of a header's lines.
+pub fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let lines = headers.get_all(name).into_iter();
+    lines
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .map(<[u8]>::trim_ascii)
+        .filter(|item| !item.is_empty())
+}
+
+fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
+    items(headers, name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
+}
+
+/// `Trailer` is not among them: hyper writes only the trailers that it announces.
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(*name, CONNECTION | TE | TRANSFER_ENCODING | UPGRADE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION)
+        || matches!(name.as_str(), "keep-alive" | "proxy-connection")
+}
+
+fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    // Without `Host` the next hop could not read the message.
+    let named = items(headers, &CONNECTION).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+    let named: Vec<_> =
+        named.filter_map(|name| HeaderName::from_bytes(name).ok()).filter(|name| name != HOST).collect();
+    for name in named {
+        headers.remove(name);
+    }
+    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
+        headers.remove(name);
+    }
+}
+
+/// Any other coding would be passed on undecoded and unlabelled.
+fn is_plainly_framed(headers: &HeaderMap) -> bool {
+    let mut codings = items(headers, &TRANSFER_ENCODING);
+    codings.next().is_none_or(|coding| coding.eq_ignore_ascii_case(b"chunked") && codings.next().is_none())
+}
+
+/// Refuses what two servers could read in two ways.
+pub(super) fn validate<B>(request: &Request<B>) -> Result<(), Failure> {
+    let headers = request.headers();
+    let mut hosts = headers.get_all(HOST).iter();
+    let (status, fault) = match (hosts.next(), hosts.next()) {
+        _ if request.method() == Method::CONNECT => (StatusCode::NOT_IMPLEMENTED, "CONNECT is not supported"),
+        (None, _) if request.version() == Version::HTTP_11 => (StatusCode::BAD_REQUEST, "missing required Host header"),
+        (_, Some(_)) => (StatusCode::BAD_REQUEST, "more than one Host header"),
+        _ if !is_plainly_framed(headers) => (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding"),
+        _ if headers.contains_key(EXPECT) && !expects_continue(headers) => {
+            (StatusCode::EXPECTATION_FAILED, "unsupported expectation")
+        }
+        _ if request.uri().path_and_query().is_none() => (StatusCode::BAD_REQUEST, "the request target has no path"),
+        _ => return Ok(()),
+    };
+    Err(Failure::BadRequest(status, fault))
+}
+
+pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
+    lists(headers, &EXPECT, "100-continue")
+}
+
+/// Returns the protocols that the client offers to switch to, if it does.
+pub fn prepare_request<B: Body>(request: &mut Request<B>, client: &HeaderValue) -> Option<HeaderValue> {
+    let (version, has_body) = (request.version(), !request.body().is_end_stream());
+    let is_sized = request.body().size_hint().exact().is_some();
+    let wants_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
+    if version == Version::HTTP_2 {
+        prepare_target_for_http2(request);
+    } else {
+        prepare_target_for_http1(request);
+    }
+
+    let headers = request.headers_mut();
+    // A tunnel to the app's h2c would carry requests past the breaker, so that offer is declined by ignoring it.
+    let upgrade = headers.get(UPGRADE).filter(|_| {
+        version == Version::HTTP_11 && lists(headers, &CONNECTION, "upgrade") && !lists(headers, &UPGRADE, "h2c")
+    });
+    let upgrade = upgrade.cloned();
+    let takes_trailers = lists(headers, &TE, "trailers");
+    strip_hop_by_hop(headers);
+    if let Some(protocols) = &upgrade {
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        headers.insert(UPGRADE, protocols.clone());
+    }
+    if takes_trailers {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+    match version {
+        Version::HTTP_2 => join(headers, COOKIE, b"; ", None),
+        // Said outright, because hyper would drop the body of a GET that does not.
+        _ if has_body && !is_sized => drop(headers.insert(TRANSFER_ENCODING, CHUNKED)),
+        _ if !has_body && wants_length => drop(headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"))),
+        _ => {}
+    }
+    if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
+        && let Some(forwarded) = forwarded::build(headers)
+    {
+        headers.insert(FORWARDED, forwarded);
+    }
+    join(headers, X_FORWARDED_FOR, b", ", Some(client));
+    upgrade
+}
+
+/// Makes one line of a header's lines and `last`.
+fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8], last: Option<&HeaderValue>) {
+    let joined = if headers.contains_key(&name) {
+        let lines: Vec<_> = headers.get_all(&name).iter().chain(last).map(HeaderValue::as_bytes).collect();
+        HeaderValue::try_from(lines.join(separator)).ok()
+    } else {
+        last.cloned()
+    };
+    if let Some(joined) = joined {
+        headers.insert(name, joined);
+    }
+}
+
+fn prepare_target_for_http1<B>(request: &mut Request<B>) {
+    *request.version_mut() = Version::HTTP_11;
+    if let Some(host) =
+        request.uri().authority().and_then(|authority| authority.as_str().rsplit('@').next()?.parse().ok())
+    {
+        request.headers_mut().insert(HOST, host);
+        *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    }
+}
+
+/// The hop to the app is plain text, and names its host in `:authority` alone.
+fn prepare_target_for_http2<B>(request: &mut Request<B>) {
+    let host = request.headers_mut().remove(HOST);
+    if request.uri().scheme() != Some(&Scheme::HTTP) {
+        let mut parts = request.uri().clone().into_parts();
+        parts.scheme = Some(Scheme::HTTP);
+        let host = || host?.as_bytes().try_into().ok();
+        parts.authority = parts.authority.or_else(host).or(Some(http::uri::Authority::from_static("localhost")));
+        *request.uri_mut() = Uri::from_parts(parts).unwrap_or_default();
+    }
+}
+
+pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), Failure> {
+    if headers.contains_key(TRANSFER_ENCODING) {
+        if !is_plainly_framed(headers) {
+            return Err(Failure::BadResponse("unsupported transfer encoding"));
+        }
+        // The body was read by its chunks, so a length beside them is wrong (RFC 9112, section 6.3).
+        headers.remove(CONTENT_LENGTH);
+    }
+    strip_hop_by_hop(headers);
+    Ok(())
+}
+
+/// For a 101, which has to choose one of the protocols that the client offered.
+pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderValue>) -> Result<(), Failure> {
+    let is_offered = |chosen: &HeaderValue| {
+        let mut protocols = offered.into_iter().flat_map(|offered| offered.as_bytes().split(|&byte| byte == b','));
+        protocols.any(|protocol| protocol.trim_ascii().eq_ignore_ascii_case(chosen.as_bytes()))
+    };
+    let chosen = headers.get(UPGRADE).filter(|chosen| is_offered(chosen)).cloned();
+    let chosen = chosen.ok_or(Failure::BadResponse("it switches to a protocol that the client did not ask for"))?;
+    strip_hop_by_hop(headers);
+    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(UPGRADE, chosen);
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! Telling a person why their request was not served: a page for a browser, text for anything else.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use html_escape::encode_text;
+use http::{
+    HeaderName, HeaderValue, Method, Response, StatusCode,
+    header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
+};
+
+use super::{Call, Failure, Stage, Step, Viewer};
+use crate::{
+    health::{Reason, Verdict},
+    probe::accepts,
+    upstream::{Refusal, Replica},
+};
+
+/// How long a developer's browser spins before it is shown what the app is printing.
+const PATIENCE: Duration = Duration::from_secs(3);
+const POLL_PATIENCE: Duration = Duration::from_secs(1);
+/// The page asks for its own URL with this header, since no path is ours and the URL may work only once.
+const POLL: HeaderName = HeaderName::from_static("anteroom-poll");
+
+pub struct Diagnosis {
+    pub ready: Verdict,
+    /// What the app has printed lately.
+    pub output: String,
+    /// A replica that gets traffic, if any does.
+    pub serving: Option<Arc<Replica>>,
+}
+
+pub trait Diagnose: Sync {
+    fn diagnose(&self) -> Diagnosis;
+}
+
+pub struct Pages {
+    pub source: &'static dyn Diagnose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Client {
+    /// A navigation that can safely be made again.
+    Browser,
+    FormPost,
+    Program,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Visitor {
+    pages: &'static Pages,
+    viewer: Viewer,
+    client: Client,
+}
+
+impl Pages {
+    pub(super) fn visitor(&'static self, call: &Call) -> Visitor {
+        let headers = call.request.headers();
+        // Browsers send `Sec-Fetch-*` to secure and local origins only.
+        let navigates = headers.get("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
+            || headers.get(ACCEPT).is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"));
+        let client = match *call.request.method() {
+            _ if !navigates => Client::Program,
+            Method::GET => Client::Browser,
+            _ => Client::FormPost,
+        };
+        Visitor { pages: self, viewer: Viewer::of(call), client }
+    }
+}
+
+/// Answers the page's own polls: 204 once the app takes connections, and until then the page as it is now.
+impl Stage for Pages {
+    fn enter(&'static self, call: Call) -> Step {
+        if !call.request.headers().contains_key(POLL) {
+            return Step::Next(call);
+        }
+        Step::Answer(Box::pin(async move {
+            if let Some(replica) = self.source.diagnose().serving
+                && let Ok(Ok(())) = tokio::time::timeout(POLL_PATIENCE, accepts(&replica.dialer)).await
+            {
+                let mut recovered = Response::new(Bytes::new());
+                *recovered.status_mut() = StatusCode::NO_CONTENT;
+                recovered.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                return Ok(call.answer(recovered));
+            }
+            let visitor = Visitor { client: Client::Browser, ..self.visitor(&call) };
+            Ok(call.answer(visitor.explain(&Failure::Slow)))
+        }))
+    }
+}
+
+impl Visitor {
+    /// Only somebody who may see the output gains from a page; everyone else is better served by waiting.
+    pub fn patience(self) -> Option<Duration> {
+        (self.client == Client::Browser && self.viewer == Viewer::Local).then_some(PATIENCE)
+    }
+
+    pub fn explain(self, failure: &Failure) -> Response<Bytes> {
+        let awaits_recovery =
+            matches!(failure, Failure::Slow | Failure::Refused(_)) && *failure != Failure::Refused(Refusal::QueueFull);
+        let is_about_the_app = awaits_recovery || matches!(failure, Failure::AppClosed | Failure::BadResponse(_));
+        let diagnosis = (is_about_the_app || self.client != Client::Program).then(|| self.pages.source.diagnose());
+        let Some(Diagnosis { ready, output, .. }) = diagnosis else { return failure.response() };
+        let (detail, output) = match self.viewer {
+            Viewer::Local => (ready.message.public(), output.as_str()),
+            Viewer::Other => ("", ""),
+        };
+        if self.client == Client::Program {
+            let parts = [failure.text().as_str(), detail, output].map(str::to_owned);
+            let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+            return failure.response_saying(parts.join("\n\n") + "\n");
+        }
+
+        let (tone, title) = match (failure, ready.reason) {
+            (_, Some(Reason::ExitCode(_) | Reason::OomKilled)) => ("failed", "The app has crashed"),
+            (_, Some(Reason::RevisionFailed | Reason::ProgressDeadlineExceeded)) => ("failed", "The app did not start"),
+            _ if awaits_recovery => ("waiting", "Waiting for the app"),
+            _ => ("failed", "The request failed"),
+        };
+        let reason = ready.reason.map_or_else(|| failure.response().status().to_string(), |reason| reason.to_string());
+        let detail = if detail.is_empty() { failure.text() } else { detail.to_owned() };
+        let reload = match self.client {
+            Client::Browser if awaits_recovery => "on-recovery",
+            // Reloading at once would repeat the request that just failed, over and over.
+            Client::Browser => "after-outage",
+            _ => "never",
+        };
+        let page = format!(
+            include_str!("page.html"),
+            style = include_str!("page.css"),
+            script = include_str!("page.js"),
+            tone = tone,
+            title = title,
+            reload = reload,
+            reason = encode_text(&reason),
+            detail = encode_text(&detail),
+            output = encode_text(output),
+        );
+        let mut response = failure.response_saying(page);
+        let policy = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+        for (name, value) in
+            [(CONTENT_TYPE, "text/html; charset=utf-8"), (CACHE_CONTROL, "no-store"), (CONTENT_SECURITY_POLICY, policy)]
+        {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response
+    }
+}

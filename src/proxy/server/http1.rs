@@ -1,0 +1,305 @@
+//! An HTTP/1 connection.
+//!
+//! hyper runs only while there is a request. Between requests, and while a short head trickles in, the connection
+//! is parked without hyper's buffers, which is what makes an idle one cheap.
+
+use std::{
+    future::poll_fn,
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::TryFutureExt;
+use http::{HeaderValue, Request, StatusCode, Version, header::CONNECTION};
+use hyper::{
+    body::{Body, Incoming},
+    server::conn::http1::Builder,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
+    time::{Instant, timeout},
+};
+
+use super::{
+    Server,
+    phase::{Phase, PhaseWatch},
+    wire::{PEEK, Wire},
+};
+use crate::{
+    net::Stream,
+    proxy::{
+        Call, Exchange, Failure, Reply,
+        lane::{Lane, Peer, Watch},
+        timeouts::Alarm,
+        tunnel::Tunnel,
+    },
+    upstream::{HeaderCase, MOST_HEAD_BYTES, MOST_HEADERS},
+};
+
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+/// Closing with an upload unread resets the connection, which can destroy the response before the client reads it.
+const LINGER: Duration = Duration::from_secs(2);
+const NOT_FLUSHED: u64 = u64::MAX;
+
+/// Why hyper stopped.
+enum End {
+    Parked,
+    Closed,
+    Aborted,
+    Unreadable(StatusCode, &'static str),
+}
+
+struct Connection {
+    server: &'static Server,
+    lane: Arc<Lane>,
+    wire: Wire,
+    alarm: Alarm,
+    phase: PhaseWatch,
+    /// While part of a head has come.
+    head_deadline: Option<Instant>,
+    tunnel: Option<(Box<Tunnel>, Exchange)>,
+}
+
+/// Returns the connection if it turns out to be HTTP/2.
+pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) -> Option<Wire> {
+    let mut connection = Connection {
+        server,
+        lane: Lane::new(Arc::clone(peer)),
+        wire: Wire { stream, unread: bytes::Bytes::new() },
+        alarm: Alarm::default(),
+        phase: server.phases.watch(),
+        head_deadline: None,
+        tunnel: None,
+    };
+    let mut may_hold_a_request = false;
+    let end = loop {
+        if !may_hold_a_request && let Err(end) = poll_fn(|cx| connection.poll_parked(cx)).await {
+            break end;
+        }
+        let (unread, requests) = (&connection.wire.unread, connection.lane.finished());
+        if requests == 0 && unread.starts_with(HTTP2_PREFACE) {
+            return Some(connection.wire);
+        }
+        if requests > 0 || !HTTP2_PREFACE.starts_with(unread) {
+            match connection.run_hyper().await {
+                End::Parked => {}
+                end => break end,
+            }
+        }
+        // After many pipelined requests hyper yields, with more of them still in its buffer.
+        may_hold_a_request = connection.lane.finished() > requests && !connection.wire.unread.is_empty();
+    };
+    Box::pin(connection.finish(end)).await;
+    None
+}
+
+impl Connection {
+    fn poll_parked(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        if let Poll::Ready(more) = self.wire.poll_fill(cx) {
+            return Poll::Ready(if more { Ok(()) } else { Err(End::Aborted) });
+        }
+        if self.phase.poll(cx) == Phase::Closing {
+            return Poll::Ready(Err(End::Aborted));
+        }
+        if self.wire.unread.is_empty() {
+            return Poll::Pending;
+        }
+        let deadline = *self.head_deadline.get_or_insert_with(|| Instant::now() + self.server.settings.head_timeout);
+        self.alarm.poll_until(cx, deadline).map(|()| Err(TOO_SLOW))
+    }
+
+    async fn run_hyper(&mut self) -> End {
+        let Self { server, lane, wire, alarm, phase, head_deadline, .. } = self;
+        // A long head is not parsed from its start again for every piece.
+        let may_park_early = wire.unread.len() < PEEK;
+        let requests_before = lane.finished();
+        let seen = Seen { flushed_at: AtomicU64::new(NOT_FLUSHED), ..Seen::default() };
+        let service = service_fn(|request: Request<Incoming>| {
+            seen.request.store(true, Relaxed);
+            let version = request.version();
+            let answering = (server.handler)(Call::begin(request, lane, server.settings.timeouts));
+            answering.map_ok({
+                let (seen, lane, server) = (&seen, &*lane, *server);
+                move |reply| seen.adapt(reply, version, lane.peer.is_surplus || server.phases.get() > Phase::Serving)
+            })
+        });
+        let mut hyper = Builder::new()
+            .header_read_timeout(None)
+            .title_case_headers(true)
+            .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
+            .max_headers(MOST_HEADERS)
+            .max_header_size(MOST_HEAD_BYTES)
+            .serve_connection(TokioIo::new(Tap { wire, lane, seen: &seen }), service);
+
+        let end = poll_fn(|cx| {
+            loop {
+                if let Poll::Ready(result) = Pin::new(&mut hyper).poll(cx) {
+                    return Poll::Ready(seen.end(result));
+                }
+                match lane.watch(cx, alarm) {
+                    Watch::InTime => return Poll::Pending,
+                    Watch::Expired => continue,
+                    Watch::Abort => return Poll::Ready(End::Aborted),
+                    Watch::Idle => {}
+                }
+                let requests_seen = lane.finished();
+                if seen.wrote.swap(false, Relaxed) {
+                    *head_deadline = None;
+                }
+                let at_rest = lane.at_rest();
+                let is_flushed = seen.flushed_at.load(Relaxed) == requests_seen;
+                if is_flushed && at_rest.is_some_and(|requests| may_park_early || requests > requests_before) {
+                    return Poll::Ready(End::Parked);
+                }
+                // What is left is a long head, an upload after its response, or a client that reads slowly.
+                if is_flushed && phase.poll(cx) == Phase::Closing {
+                    return Poll::Ready(End::Aborted);
+                }
+                let deadline = *head_deadline.get_or_insert_with(|| Instant::now() + server.settings.head_timeout);
+                let late = if seen.request.load(Relaxed) { End::Aborted } else { TOO_SLOW };
+                return alarm.poll_until(cx, deadline).map(|()| late);
+            }
+        })
+        .await;
+
+        let unused = hyper.into_parts().read_buf;
+        if matches!(end, End::Aborted) && seen.ends_by_closing.load(Relaxed) {
+            self.lane.peer.socket.reset_on_close();
+        }
+        if self.lane.finished() > requests_before {
+            self.head_deadline = None;
+        }
+        self.wire.rewind(&unused);
+        self.tunnel = seen.tunnel.into_inner();
+        end
+    }
+
+    async fn finish(mut self, end: End) {
+        match (end, self.tunnel.take()) {
+            (End::Closed, Some((tunnel, exchange))) => {
+                let early = std::mem::take(&mut self.wire.unread);
+                tunnel.run(exchange, &mut self.wire.stream, early, &mut self.alarm).await;
+            }
+            (End::Closed, None) if self.lane.at_rest().is_none() => self.linger(&[]).await,
+            (End::Unreadable(status, fault), _) => {
+                let (head, body) = Failure::BadRequest(status, fault).response().into_parts();
+                let lines = head
+                    .headers
+                    .iter()
+                    .map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap_or_default()));
+                let (lines, length) = (lines.collect::<String>(), body.len());
+                let head = format!("HTTP/1.1 {status}\r\n{lines}content-length: {length}\r\nconnection: close\r\n\r\n");
+                self.linger(&[head.as_bytes(), &body].concat()).await;
+            }
+            _ => {}
+        }
+    }
+
+    async fn linger(&mut self, last_words: &[u8]) {
+        let stream = &mut self.wire.stream;
+        let lingering = async {
+            stream.write_all(last_words).await?;
+            let _ = stream.shutdown().await;
+            tokio::io::copy(stream, &mut tokio::io::sink()).await
+        };
+        let _ = timeout(LINGER, lingering).await;
+    }
+}
+
+const TOO_SLOW: End = End::Unreadable(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
+
+/// What the service and the socket observe during one run of hyper, which tells none of it.
+#[derive(Default)]
+struct Seen {
+    request: AtomicBool,
+    wrote: AtomicBool,
+    /// The number of finished requests when hyper last had nothing left to write.
+    flushed_at: AtomicU64,
+    /// The response has neither a length nor chunks, so only a reset can show that it was cut.
+    ends_by_closing: AtomicBool,
+    tunnel: Mutex<Option<(Box<Tunnel>, Exchange)>>,
+}
+
+impl Seen {
+    fn adapt(&self, mut reply: Reply, version: Version, is_last: bool) -> Reply {
+        self.ends_by_closing.store(version == Version::HTTP_10 && reply.body().size_hint().exact().is_none(), Relaxed);
+        if let Some(tunnel) = reply.body_mut().take_tunnel() {
+            *self.tunnel.lock() = Some(tunnel);
+        } else if is_last {
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        reply
+    }
+
+    fn end(&self, result: hyper::Result<()>) -> End {
+        match result {
+            Ok(()) => End::Closed,
+            Err(error) if self.request.load(Relaxed) || !error.is_parse() => End::Aborted,
+            Err(error) if error.is_parse_too_large() => {
+                End::Unreadable(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large")
+            }
+            Err(_) => End::Unreadable(StatusCode::BAD_REQUEST, "the request is not valid HTTP"),
+        }
+    }
+}
+
+/// The wire as hyper sees it.
+struct Tap<'a> {
+    wire: &'a mut Wire,
+    lane: &'a Lane,
+    seen: &'a Seen,
+}
+
+impl AsyncRead for Tap<'_> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.wire).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Tap<'_> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.seen.flushed_at.store(NOT_FLUSHED, Relaxed);
+        // With no request to answer, this is hyper's bare 400. Ours gives the cause and `Proxy-Status`.
+        if !self.seen.request.load(Relaxed) {
+            return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
+        }
+        let written = std::task::ready!(Pin::new(&mut *self.wire).poll_write_vectored(cx, bufs));
+        self.seen.wrote.store(true, Relaxed);
+        Poll::Ready(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        std::task::ready!(Pin::new(&mut *self.wire).poll_flush(cx))?;
+        self.seen.flushed_at.store(self.lane.finished(), Relaxed);
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.seen.flushed_at.store(NOT_FLUSHED, Relaxed);
+        if !self.seen.request.load(Relaxed) {
+            return Poll::Ready(Ok(()));
+        }
+        Pin::new(&mut *self.wire).poll_shutdown(cx)
+    }
+}

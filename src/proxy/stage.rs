@@ -1,0 +1,101 @@
+//! The seam between the server and what it serves: tower services over [`Call`]s.
+//!
+//! Stages live as long as the process and are held by reference, so a whole stack is copied for free.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::Response;
+use tower::{Layer, Service};
+
+use super::{Call, Reply, not_found};
+
+pub type Answering = BoxFuture<'static, Result<Reply, Infallible>>;
+
+pub type Handler = Arc<dyn Fn(Call) -> Answering + Send + Sync>;
+
+/// Our services are always ready: waiting is the proxy's own job, where it is ordered, bounded and counted.
+pub fn handler<S>(service: S) -> Handler
+where
+    S: Service<Call, Future = Answering> + Clone + Send + Sync + 'static,
+{
+    Arc::new(move |call| service.clone().call(call))
+}
+
+/// A port that serves one path, whatever the method.
+pub fn one_route(path: &'static str, respond: impl Fn() -> Response<Bytes> + Send + Sync + 'static) -> Handler {
+    Arc::new(move |call| {
+        let response = if call.request.uri().path() == path { respond() } else { not_found() };
+        Box::pin(std::future::ready(Ok(call.answer(response))))
+    })
+}
+
+/// Looks at a request before the proxy does. To see how it ends, a stage adds an observer to its exchange.
+pub trait Stage: Sync + 'static {
+    fn enter(&'static self, call: Call) -> Step;
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly every step is `Next`, and boxing it would cost each request")]
+pub enum Step {
+    Next(Call),
+    Answer(Answering),
+}
+
+impl Step {
+    pub fn answer(reply: Reply) -> Self {
+        Self::Answer(Box::pin(std::future::ready(Ok(reply))))
+    }
+}
+
+/// A stage as a tower layer. `None` is a stage that is switched off.
+pub struct StageLayer<T: 'static>(Option<&'static T>);
+
+impl<T> StageLayer<T> {
+    pub fn new(stage: impl Into<Option<&'static T>>) -> Self {
+        Self(stage.into())
+    }
+}
+
+impl<T, S> Layer<S> for StageLayer<T> {
+    type Service = Staged<T, S>;
+
+    fn layer(&self, inner: S) -> Staged<T, S> {
+        Staged { stage: self.0, inner }
+    }
+}
+
+pub struct Staged<T: 'static, S> {
+    stage: Option<&'static T>,
+    inner: S,
+}
+
+impl<T, S: Clone> Clone for Staged<T, S> {
+    fn clone(&self) -> Self {
+        Self { stage: self.stage, inner: self.inner.clone() }
+    }
+}
+
+impl<T: Stage, S: Service<Call, Future = Answering, Response = Reply, Error = Infallible>> Service<Call>
+    for Staged<T, S>
+{
+    type Response = Reply;
+    type Error = Infallible;
+    type Future = Answering;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, call: Call) -> Answering {
+        let Some(stage) = self.stage else { return self.inner.call(call) };
+        match stage.enter(call) {
+            Step::Next(call) => self.inner.call(call),
+            Step::Answer(answering) => answering,
+        }
+    }
+}

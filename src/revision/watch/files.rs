@@ -1,0 +1,118 @@
+//! The watched files as they are now. Comparing two scans hides the temporary files of an editor's save.
+
+use std::{
+    collections::BTreeMap,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use ignore::WalkBuilder;
+
+const MOST_ENTRIES: usize = 200_000;
+
+/// Ignored without any `.gitignore`: what tools and apps write, and people do not edit.
+const NOISE_NAMES: &[&str] = &[
+    ".git",
+    ".hg",
+    ".svn",
+    ".idea",
+    ".vscode",
+    ".DS_Store",
+    "node_modules",
+    ".next",
+    ".nuxt",
+    ".svelte-kit",
+    ".vite",
+    "__pycache__",
+    ".venv",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    "target",
+    ".cache",
+    "nohup.out",
+];
+const NOISE_ENDINGS: &[&str] = &[
+    ".log", ".pid", ".sock", ".tmp", ".pyc", ".swp", ".swx", "~", ".db", ".sqlite", ".sqlite3", "-journal", "-wal",
+    "-shm",
+];
+
+pub fn is_noise(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    NOISE_NAMES.contains(&&*name) || NOISE_ENDINGS.iter().any(|ending| name.ends_with(ending)) || name.starts_with(".#")
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    /// Unlike the time of modification, it also moves with `chmod +x`, and nothing can set it back.
+    changed: (i64, i64),
+}
+
+#[derive(Default)]
+pub struct Files {
+    files: BTreeMap<PathBuf, Stamp>,
+    /// With inode and birth time, since a folder that was made anew needs a new watch.
+    folders: BTreeMap<PathBuf, (u64, Option<std::time::SystemTime>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub path: PathBuf,
+    pub is_new: bool,
+}
+
+impl Files {
+    pub fn scan(roots: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut scan = Self::default();
+        for root in roots {
+            // An editor or a compiler replaces a file, so the watch has to be on its folder.
+            if let Some(parent) = root.parent().filter(|_| !root.is_dir()) {
+                scan.add(parent.to_owned());
+            }
+            let walk = WalkBuilder::new(root)
+                .hidden(false)
+                .require_git(false)
+                .filter_entry(|entry| !is_noise(entry.path()))
+                .build();
+            for entry in walk.flatten() {
+                scan.add(entry.into_path());
+                anyhow::ensure!(
+                    scan.files.len() + scan.folders.len() <= MOST_ENTRIES,
+                    "--watch {}: more than {MOST_ENTRIES} files; watch a smaller folder, or list some in .gitignore",
+                    root.display()
+                );
+            }
+        }
+        Ok(scan)
+    }
+
+    fn add(&mut self, path: PathBuf) {
+        match path.metadata() {
+            Ok(it) if it.is_dir() => drop(self.folders.insert(path, (it.ino(), it.created().ok()))),
+            Ok(it) if it.is_file() => {
+                self.files
+                    .insert(path, Stamp { inode: it.ino(), size: it.size(), changed: (it.ctime(), it.ctime_nsec()) });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn new_folders<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a PathBuf> {
+        self.folders
+            .iter()
+            .filter(|(path, identity)| earlier.folders.get(*path) != Some(identity))
+            .map(|(path, _)| path)
+    }
+
+    pub fn changes_since(&self, earlier: &Self) -> Vec<Change> {
+        let written =
+            self.files.iter().filter(|(path, stamp)| earlier.files.get(*path) != Some(stamp)).map(|(path, _)| path);
+        let removed = earlier.files.keys().filter(|path| !self.files.contains_key(*path));
+        written
+            .chain(removed)
+            .map(|path| Change { path: path.clone(), is_new: !earlier.files.contains_key(path) })
+            .collect()
+    }
+}

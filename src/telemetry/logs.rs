@@ -1,0 +1,174 @@
+//! anteroom's own log: short lines for a terminal, or JSON in a layout that Knative's settings can shape.
+
+use std::{
+    fmt::{self, Write},
+    io::IsTerminal,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use serde::{Serializer, ser::SerializeMap};
+use serde_json::Value;
+use tracing::{Event, Level, Subscriber, field::Field, level_filters::LevelFilter};
+use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
+
+use super::{Sink, metrics::Dropped};
+
+pub struct Settings {
+    pub level: LevelFilter,
+    pub format: Format,
+    pub sink: &'static Sink,
+}
+
+pub enum Format {
+    Text,
+    Json(Layout),
+}
+
+/// An empty key leaves its field out.
+pub struct Layout {
+    pub level_key: String,
+    pub time_key: String,
+    pub caller_key: String,
+    pub message_key: String,
+    pub levels: LevelNames,
+    pub time: TimeFormat,
+    /// On every line.
+    pub constants: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum LevelNames {
+    Lower,
+    Upper,
+    /// Upper case, with `WARNING` spelled out.
+    Stackdriver,
+}
+
+#[derive(Clone, Copy)]
+pub enum TimeFormat {
+    Seconds,
+    Millis,
+    Nanos,
+    EpochSeconds,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self {
+            level_key: "level".into(),
+            time_key: "timestamp".into(),
+            caller_key: String::new(),
+            message_key: "message".into(),
+            levels: LevelNames::Upper,
+            time: TimeFormat::Millis,
+            constants: Vec::new(),
+        }
+    }
+}
+
+pub fn start(settings: Settings) {
+    let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), settings.level);
+    let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let subscriber = tracing_subscriber::registry().with(filter).with(Log { settings, colour });
+    let _ = tracing::subscriber::set_global_default(subscriber);
+}
+
+/// The reason for an early exit. It is written whatever the level, and even if the log has not started.
+pub fn fatal(message: &str) {
+    if tracing::enabled!(Level::ERROR) {
+        tracing::error!("{message}");
+    } else {
+        Sink::stderr().write(format!("{}\n", text(Level::ERROR, message, false)).as_bytes(), Dropped::LogLine);
+    }
+}
+
+struct Log {
+    settings: Settings,
+    colour: bool,
+}
+
+#[derive(Default)]
+struct Fields {
+    message: String,
+    others: Vec<(&'static str, String)>,
+}
+
+impl<S: Subscriber> Layer<S> for Log {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut fields = Fields::default();
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
+            "message" => fields.message = format!("{value:?}"),
+            name => fields.others.push((name, format!("{value:?}"))),
+        });
+        let mut line = match &self.settings.format {
+            Format::Text => text(*event.metadata().level(), &fields.message, self.colour).into_bytes(),
+            Format::Json(layout) => layout.render(event.metadata(), &fields).unwrap_or_default(),
+        };
+        line.push(b'\n');
+        self.settings.sink.write(&line, Dropped::LogLine);
+    }
+}
+
+/// Fields repeat for machines what the message says, so text leaves them out.
+fn text(level: Level, message: &str, colour: bool) -> String {
+    let (label, style) = match level {
+        Level::ERROR => ("anteroom: error:", "1;31"),
+        Level::WARN => ("anteroom: warning:", "1;33"),
+        _ => ("anteroom:", "1;36"),
+    };
+    let mut line = if colour { format!("\x1b[{style}m{label}\x1b[0m ") } else { format!("{label} ") };
+    // Messages quote paths, headers and API errors, none of which may start a line or steer the terminal.
+    for character in message.chars() {
+        let _ = if character.is_control() {
+            write!(line, "{}", character.escape_default())
+        } else {
+            line.write_char(character)
+        };
+    }
+    line
+}
+
+impl Layout {
+    fn render(&self, metadata: &tracing::Metadata<'_>, fields: &Fields) -> serde_json::Result<Vec<u8>> {
+        let level = match (self.levels, *metadata.level()) {
+            (LevelNames::Stackdriver, Level::WARN) => "WARNING".to_owned(),
+            (LevelNames::Lower, level) => level.as_str().to_ascii_lowercase(),
+            (_, level) => level.as_str().to_owned(),
+        };
+        let now = SystemTime::now();
+        let time = match self.time {
+            TimeFormat::Seconds => Value::from(humantime::format_rfc3339_seconds(now).to_string()),
+            TimeFormat::Millis => humantime::format_rfc3339_millis(now).to_string().into(),
+            TimeFormat::Nanos => humantime::format_rfc3339_nanos(now).to_string().into(),
+            TimeFormat::EpochSeconds => now.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64().into(),
+        };
+        let file = metadata.file().unwrap_or_default().trim_start_matches("src/");
+        let caller = format!("{file}:{}", metadata.line().unwrap_or_default());
+        let own = [
+            (self.level_key.as_str(), level.into()),
+            (&self.time_key, time),
+            (&self.caller_key, caller.into()),
+            (&self.message_key, fields.message.as_str().into()),
+        ];
+        let constants = self.constants.iter().map(|(key, value)| (key.as_str(), value.as_str().into()));
+        let others = fields.others.iter().map(|(key, value)| (*key, value.as_str().into()));
+
+        let mut serializer = serde_json::Serializer::new(Vec::new());
+        let mut object = serializer.serialize_map(None)?;
+        for (key, value) in own.into_iter().chain(constants).chain(others).filter(|(key, _)| !key.is_empty()) {
+            object.serialize_entry(key, &value)?;
+        }
+        object.end()?;
+        Ok(serializer.into_inner())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_cannot_start_a_line_or_steer_the_terminal() {
+        assert_eq!(text(Level::WARN, "a\nb\x1b[2J é", false), r"anteroom: warning: a\nb\u{1b}[2J é");
+    }
+}

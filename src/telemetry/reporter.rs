@@ -1,0 +1,82 @@
+//! Where probes, the supervisor and the Pod watch report on one replica. Each change is logged and counted once, here.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tracing::{info, warn};
+
+use super::metrics::metrics;
+use crate::health::{Event, Health, Oversight, Reason};
+
+pub struct Reporter {
+    /// Starts each log line; empty while there is only one replica to speak of.
+    prefix: String,
+    health: watch::Sender<Health>,
+    unready_since: Mutex<Instant>,
+    /// Shared by all replicas, for whoever publishes the route table.
+    changed: Arc<Notify>,
+}
+
+impl Reporter {
+    pub fn new(oversight: Oversight, prefix: String, changed: Arc<Notify>) -> Self {
+        let health = watch::Sender::new(Health::new(oversight));
+        Self { prefix, health, unready_since: Mutex::new(Instant::now()), changed }
+    }
+
+    /// Do not hold the result across a call to `report`.
+    pub fn health(&self) -> watch::Ref<'_, Health> {
+        self.health.borrow()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Health> {
+        self.health.subscribe()
+    }
+
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    /// Has the route table published again, though health may not have changed.
+    pub fn republish(&self) {
+        self.changed.notify_one();
+    }
+
+    pub fn report(&self, event: Event) {
+        if let Event::Exited(exit) | Event::ExitedEarlier(exit) = &event {
+            metrics().exited(exit);
+            warn!(reason = %exit.reason(), "{}{}: {}", self.prefix, exit.reason(), exit.summary());
+        }
+        let spawned = matches!(event, Event::Spawned);
+        let changed = self.health.send_if_modified(|health| {
+            let (reason, restarts) = (health.reason(), health.restarts());
+            let changed = health.apply(event, SystemTime::now());
+            metrics().restarted(health.restarts().saturating_sub(restarts));
+            if spawned || (reason.is_none() && !health.is_ready()) {
+                *self.unready_since.lock() = Instant::now();
+            }
+            if health.reason() != reason {
+                self.announce(health);
+            }
+            changed
+        });
+        if changed {
+            self.republish();
+        }
+    }
+
+    fn announce(&self, health: &Health) {
+        let prefix = &self.prefix;
+        match health.reason() {
+            None => {
+                let took = Duration::from_millis(self.unready_since.lock().elapsed().as_millis() as u64);
+                info!("{prefix}the app is ready after {took:?}");
+            }
+            Some(Reason::ExitCode(_) | Reason::OomKilled | Reason::Deploying) => {}
+            Some(reason) => warn!(%reason, "{prefix}{reason}: {}", health.ready().message.public()),
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Who goes to which replica, who waits and who is refused: the hold and the breaker as one queue. No I/O.
+
+use std::{collections::BTreeMap, num::NonZeroUsize, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::health::Reason;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// For each replica; `None` is unlimited.
+    pub concurrency: Option<NonZeroUsize>,
+    pub queue_depth: usize,
+    pub hold_limit: usize,
+    pub hold_timeout: Duration,
+    pub hold_clock: HoldClock,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HoldClock {
+    PerRequest,
+    /// Once an outage is that old, requests are refused at once, so that a dead pod swallows no traffic.
+    PerOutage,
+}
+
+#[derive(Clone, Debug)]
+pub enum Route<R> {
+    Serve(Vec<R>),
+    Hold(Reason),
+    Refuse(Reason),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    QueueFull,
+    HoldLimit(Reason),
+    HoldTimeout(Reason),
+    Failed(Reason),
+    ShuttingDown,
+}
+
+/// How likely a running request is to end without being told to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    /// No response yet, or one of known length.
+    Ordinary,
+    /// A response of unknown length.
+    Streaming,
+    /// A tunnel or an event stream.
+    Endless,
+}
+
+/// A request's place in line, which it keeps if it has to wait again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket {
+    number: u64,
+    arrived: Instant,
+}
+
+#[derive(Debug)]
+pub enum Decision<R> {
+    Go(R),
+    Wait,
+    Refuse(Refusal),
+}
+
+struct Load<R> {
+    replica: R,
+    routed: bool,
+    by_class: [usize; 3],
+}
+
+impl<R> Load<R> {
+    fn up_to(&self, class: Class) -> usize {
+        self.by_class[..=class as usize].iter().sum()
+    }
+
+    fn total(&self) -> usize {
+        self.up_to(Class::Endless)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Outage {
+    since: Instant,
+    reason: Reason,
+    hopeless: bool,
+}
+
+/// `R` identifies a replica, and `W` is whatever wakes a waiter.
+pub struct Admission<R, W> {
+    limits: Limits,
+    /// The routed replicas, and any others that still have requests.
+    loads: Vec<Load<R>>,
+    /// Set exactly while no replica is routed.
+    outage: Option<Outage>,
+    shutting_down: bool,
+    waiters: BTreeMap<Ticket, W>,
+    tickets: u64,
+    turn: usize,
+}
+
+impl<R: Clone + PartialEq, W> Admission<R, W> {
+    pub fn new(limits: Limits, now: Instant) -> Self {
+        let outage = Some(Outage { since: now, reason: Reason::Deploying, hopeless: false });
+        Self { limits, loads: Vec::new(), outage, shutting_down: false, waiters: BTreeMap::new(), tickets: 0, turn: 0 }
+    }
+
+    /// After `Wait`, the caller has to `enqueue` the ticket before any other call.
+    pub fn arrive(&mut self, now: Instant) -> (Ticket, Decision<R>) {
+        self.tickets += 1;
+        let ticket = Ticket { number: self.tickets, arrived: now };
+        let waiting = self.waiters.len();
+        let decision = match (self.refusal(ticket, now), self.outage) {
+            (Some(refusal), _) => Decision::Refuse(refusal),
+            (None, Some(outage)) if waiting >= self.limits.hold_limit => {
+                Decision::Refuse(Refusal::HoldLimit(outage.reason))
+            }
+            (None, Some(_)) => Decision::Wait,
+            (None, None) => match (waiting == 0).then(|| self.take_slot()).flatten() {
+                Some(replica) => Decision::Go(replica),
+                None if waiting >= self.limits.queue_depth => Decision::Refuse(Refusal::QueueFull),
+                None => Decision::Wait,
+            },
+        };
+        (ticket, decision)
+    }
+
+    /// Also for a request that had a slot but never reached the app. No limit applies to it a second time.
+    pub fn enqueue(&mut self, ticket: Ticket, waiter: W) {
+        self.waiters.insert(ticket, waiter);
+    }
+
+    pub fn cancel(&mut self, ticket: Ticket) -> Option<W> {
+        self.waiters.remove(&ticket)
+    }
+
+    /// The oldest waiter, if its wait is over. Call it until it has none after every other change.
+    pub fn next(&mut self, now: impl FnOnce() -> Instant) -> Option<(Ticket, W, Result<R, Refusal>)> {
+        let ticket = *self.waiters.first_key_value()?.0;
+        let result = match self.outage {
+            Some(_) => Err(self.refusal(ticket, now())?),
+            None => Ok(self.take_slot()?),
+        };
+        self.waiters.pop_first().map(|(ticket, waiter)| (ticket, waiter, result))
+    }
+
+    /// When `next` will have a waiter to refuse, if nothing else happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.hold_ends(*self.waiters.first_key_value()?.0, self.outage?)
+    }
+
+    fn hold_ends(&self, ticket: Ticket, outage: Outage) -> Option<Instant> {
+        let start = match self.limits.hold_clock {
+            HoldClock::PerRequest => outage.since.max(ticket.arrived),
+            HoldClock::PerOutage => outage.since,
+        };
+        start.checked_add(self.limits.hold_timeout)
+    }
+
+    fn refusal(&self, ticket: Ticket, now: Instant) -> Option<Refusal> {
+        match self.outage? {
+            Outage { hopeless: true, reason, .. } => Some(Refusal::Failed(reason)),
+            _ if self.shutting_down => Some(Refusal::ShuttingDown),
+            outage => (self.hold_ends(ticket, outage)? <= now).then_some(Refusal::HoldTimeout(outage.reason)),
+        }
+    }
+
+    /// The least busy replica with room. Equally busy ones take turns.
+    fn take_slot(&mut self) -> Option<R> {
+        let limit = self.limits.concurrency.map_or(usize::MAX, NonZeroUsize::get);
+        let (earlier, later) = self.loads.split_at(self.turn.min(self.loads.len()));
+        let in_turn = (earlier.len()..).zip(later).chain((0..).zip(earlier));
+        let (index, _) =
+            in_turn.filter(|(_, load)| load.routed && load.total() < limit).min_by_key(|(_, load)| load.total())?;
+        self.turn = index + 1;
+        let load = &mut self.loads[index];
+        load.by_class[Class::Ordinary as usize] += 1;
+        Some(load.replica.clone())
+    }
+
+    pub fn reclassify(&mut self, replica: &R, from: Class, to: Class) {
+        if let Some(load) = self.loads.iter_mut().find(|load| load.replica == *replica) {
+            load.by_class[from as usize] -= 1;
+            load.by_class[to as usize] += 1;
+        }
+    }
+
+    pub fn release(&mut self, replica: &R, class: Class) {
+        let Some(index) = self.loads.iter().position(|load| load.replica == *replica) else { return };
+        let load = &mut self.loads[index];
+        load.by_class[class as usize] -= 1;
+        if !load.routed && load.total() == 0 {
+            self.loads.remove(index);
+        }
+    }
+
+    pub fn publish(&mut self, route: Route<R>, now: Instant) {
+        let (replicas, reason, hopeless) = match route {
+            Route::Serve(replicas) => (replicas, Reason::Deploying, false),
+            Route::Hold(reason) => (Vec::new(), reason, false),
+            Route::Refuse(reason) => (Vec::new(), reason, true),
+        };
+        let since = self.outage.map_or(now, |outage| outage.since);
+        self.outage = replicas.is_empty().then_some(Outage { since, reason, hopeless });
+        self.loads.retain_mut(|load| {
+            load.routed = replicas.contains(&load.replica);
+            load.routed || load.total() > 0
+        });
+        for replica in replicas {
+            if !self.loads.iter().any(|load| load.replica == replica) {
+                self.loads.push(Load { replica, routed: true, by_class: [0; 3] });
+            }
+        }
+    }
+
+    /// Takes one replica out until the next `publish`.
+    pub fn withdraw(&mut self, replica: &R, now: Instant) {
+        if self.outage.is_none() {
+            let others = self.loads.iter().filter(|load| load.routed && load.replica != *replica);
+            let others: Vec<R> = others.map(|load| load.replica.clone()).collect();
+            self.publish(if others.is_empty() { Route::Hold(Reason::Unreachable) } else { Route::Serve(others) }, now);
+        }
+    }
+
+    /// From now on nobody waits for readiness, as nobody will bring the app back.
+    pub fn shut_down(&mut self) {
+        self.shutting_down = true;
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.outage.is_none()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiters.len()
+    }
+
+    /// Running requests of this class and the classes before it, on the replicas that `which` picks.
+    pub fn running(&self, up_to: Class, which: impl Fn(&R) -> bool) -> usize {
+        self.loads.iter().filter(|load| which(&load.replica)).map(|load| load.up_to(up_to)).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests;

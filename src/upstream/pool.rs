@@ -1,0 +1,235 @@
+//! Connections to one replica: a stack of idle HTTP/1 ones, and a few shared HTTP/2 ones.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Request, Response, Version};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_HEADERS, MOST_STREAMS, Replica, STREAM_WINDOW, Upload};
+use crate::net::{Descriptors, DialError, Socket};
+
+/// Below the shortest keep-alive of common servers (gunicorn's 2 s), so that a POST never races the app's close.
+const IDLE_LIFE: Duration = Duration::from_secs(1);
+const MOST_IDLE: usize = 8192;
+/// How long an upload may go on after its response has ended.
+const LATE_UPLOAD: Duration = Duration::from_secs(60);
+
+/// How HTTP/1 header names are spelled on the next hop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeaderCase {
+    AsReceived,
+    /// `Content-Type`, as Go writes them.
+    Title,
+}
+
+pub(super) struct Pool {
+    case: HeaderCase,
+    idle: Mutex<Idle>,
+    shared: Mutex<Vec<Arc<Multiplexed>>>,
+    /// A burst of HTTP/2 requests makes one connection, not one each.
+    opening: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Idle {
+    /// Newest last, so that a light load keeps few connections warm.
+    stack: Vec<(Exclusive, Instant)>,
+    swept: bool,
+}
+
+struct Exclusive {
+    sender: http1::SendRequest<Upload>,
+    /// Our port and the app's.
+    ports: (u16, u16),
+    /// hyper would first flush an upload, which a frozen app never takes.
+    task: AbortOnDropHandle<()>,
+}
+
+/// Each lease holds a reference, so their count is the number of streams.
+struct Multiplexed {
+    sender: http2::SendRequest<Upload>,
+    /// The app's own limit, as last seen.
+    most_streams: Arc<AtomicUsize>,
+}
+
+enum Connection {
+    Exclusive(Exclusive),
+    Multiplexed(Arc<Multiplexed>),
+}
+
+/// The use of a connection for one request. Dropping it cancels the request.
+pub struct Lease {
+    connection: Connection,
+    reused: bool,
+}
+
+pub enum SendError {
+    /// No byte of the request was written.
+    Unsent(Box<Request<Upload>>),
+    Broken(hyper::Error),
+}
+
+impl Pool {
+    pub fn new(case: HeaderCase) -> Self {
+        Self { case, idle: Mutex::default(), shared: Mutex::default(), opening: tokio::sync::Mutex::new(()) }
+    }
+
+    pub fn clear(&self) {
+        self.idle.lock().stack = Vec::new();
+        self.shared.lock().clear();
+    }
+}
+
+impl Replica {
+    pub fn reuse(&self, version: Version, now: Instant) -> Option<Lease> {
+        let connection = if version == Version::HTTP_2 {
+            let mut shared = self.pool.shared.lock();
+            shared.retain(|connection| !connection.sender.is_closed());
+            let has_room = |connection: &&Arc<Multiplexed>| {
+                Arc::strong_count(connection) <= connection.most_streams.load(Relaxed).min(MOST_STREAMS as usize)
+            };
+            Connection::Multiplexed(Arc::clone(shared.iter().find(has_room)?))
+        } else {
+            let stack = &mut self.pool.idle.lock().stack;
+            let usable =
+                |(connection, since): &(Exclusive, Instant)| connection.sender.is_ready() && now < *since + IDLE_LIFE;
+            Connection::Exclusive(std::iter::from_fn(|| stack.pop()).find(usable)?.0)
+        };
+        Some(Lease { connection, reused: true })
+    }
+
+    /// For HTTP/2, a connection that another request opened meanwhile serves as well.
+    pub async fn connect(&self, version: Version) -> Result<Lease, DialError> {
+        if version != Version::HTTP_2 {
+            return self.connect_anew(version).await;
+        }
+        let _opening = self.pool.opening.lock().await;
+        match self.reuse(version, Instant::now()) {
+            Some(lease) => Ok(lease),
+            None => self.connect_anew(version).await,
+        }
+    }
+
+    pub async fn connect_anew(&self, version: Version) -> Result<Lease, DialError> {
+        let descriptor = Descriptors::get().for_app().ok_or(DialError::Exhausted)?;
+        let stream = self.dial().await?;
+        let ports = (stream.local_addr().map_or(0, |address| address.port()), self.dialer.address().port());
+        let io = TokioIo::new(Socket::new(stream));
+        let closed = |_| DialError::Closed(ports.1);
+        let connection = if version == Version::HTTP_2 {
+            let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
+                .initial_stream_window_size(STREAM_WINDOW)
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .max_header_list_size(MOST_HEAD_BYTES as u32)
+                .handshake(io)
+                .await
+                .map_err(closed)?;
+            let most_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
+            let shared = Arc::new(Multiplexed { sender, most_streams: Arc::clone(&most_streams) });
+            let driving = poll_fn(move |cx| {
+                most_streams.store(connection.current_max_send_streams(), Relaxed);
+                Pin::new(&mut connection).poll(cx)
+            });
+            tokio::spawn(async move { drop((driving.await, descriptor)) });
+            self.pool.shared.lock().push(Arc::clone(&shared));
+            Connection::Multiplexed(shared)
+        } else {
+            let (sender, connection) = http1::Builder::new()
+                .title_case_headers(true)
+                .preserve_header_case(self.pool.case == HeaderCase::AsReceived)
+                .max_headers(MOST_HEADERS)
+                .max_header_size(MOST_HEAD_BYTES)
+                .handshake(io)
+                .await
+                .map_err(closed)?;
+            let connection = connection.with_upgrades();
+            let task = tokio::spawn(async move { drop((connection.await, descriptor)) });
+            Connection::Exclusive(Exclusive { sender, ports, task: AbortOnDropHandle::new(task) })
+        };
+        Ok(Lease { connection, reused: false })
+    }
+
+    /// Takes back a lease whose response was read to its end.
+    pub fn recycle(self: &Arc<Self>, lease: Lease, now: Instant) {
+        let Connection::Exclusive(mut connection) = lease.connection else { return };
+        if connection.sender.is_ready() {
+            self.park(connection, now);
+        } else if !connection.task.is_finished() {
+            let replica = Arc::clone(self);
+            tokio::spawn(async move {
+                if let Ok(Ok(())) = timeout(LATE_UPLOAD, connection.sender.ready()).await {
+                    replica.park(connection, Instant::now());
+                }
+            });
+        }
+    }
+
+    fn park(self: &Arc<Self>, connection: Exclusive, now: Instant) {
+        let mut idle = self.pool.idle.lock();
+        if idle.stack.len() < MOST_IDLE {
+            idle.stack.push((connection, now));
+        }
+        if !std::mem::replace(&mut idle.swept, true) {
+            tokio::spawn(sweep(Arc::downgrade(self)));
+        }
+    }
+}
+
+/// Runs only while there are idle connections, so an idle proxy does not wake.
+async fn sweep(replica: Weak<Replica>) {
+    loop {
+        sleep(IDLE_LIFE / 2).await;
+        let Some(replica) = replica.upgrade() else { return };
+        let mut idle = replica.pool.idle.lock();
+        idle.stack.retain(|(_, since)| since.elapsed() < IDLE_LIFE);
+        if idle.stack.is_empty() {
+            *idle = Idle::default();
+            return;
+        }
+    }
+}
+
+impl Lease {
+    pub fn is_reused(&self) -> bool {
+        self.reused
+    }
+
+    /// Our port and the app's, for an HTTP/1 connection.
+    pub fn ports(&self) -> Option<(u16, u16)> {
+        match &self.connection {
+            Connection::Exclusive(connection) => Some(connection.ports),
+            Connection::Multiplexed(_) => None,
+        }
+    }
+
+    /// Queues the request at once; the future only waits for the response head.
+    pub fn send(
+        &mut self,
+        request: Request<Upload>,
+    ) -> impl Future<Output = Result<Response<Incoming>, SendError>> + use<> {
+        use futures_util::{TryFutureExt, future::Either};
+        let sent = match &mut self.connection {
+            Connection::Exclusive(connection) => Either::Left(connection.sender.try_send_request(request)),
+            Connection::Multiplexed(connection) => Either::Right(connection.sender.clone().try_send_request(request)),
+        };
+        sent.map_err(|mut error: TrySendError<_>| match error.take_message() {
+            Some(request) => SendError::Unsent(Box::new(request)),
+            None => SendError::Broken(error.into_error()),
+        })
+    }
+}

@@ -1,0 +1,236 @@
+//! The route table at work: `Admission` behind a lock, with the wake-ups and the timer that it needs.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Class, Limits, Refusal, Replica, Route,
+    admission::{Admission, Decision, Ticket},
+};
+
+type Wake = oneshot::Sender<Result<Slot, Refusal>>;
+
+pub struct Router {
+    state: Mutex<State>,
+    /// Whether requests are waiting for readiness, which makes probers hurry.
+    holding: watch::Sender<bool>,
+    deadline_moved: Notify,
+    load_changed: Notify,
+}
+
+struct State {
+    admission: Admission<Arc<Replica>, Wake>,
+    serving_since: Instant,
+    deadline: Option<Instant>,
+    holding: bool,
+    /// Until somebody asks, requests are spared the notification.
+    load_watched: bool,
+}
+
+pub enum Arrival {
+    Admitted(Slot),
+    Waiting(Waiter),
+    Refused(Refusal),
+}
+
+impl Router {
+    pub fn start(limits: Limits) -> &'static Self {
+        let now = Instant::now();
+        let admission = Admission::new(limits, now);
+        let state = State { admission, serving_since: now, deadline: None, holding: false, load_watched: false };
+        let router: &Self = crate::forever(Self {
+            state: Mutex::new(state),
+            holding: watch::Sender::new(false),
+            deadline_moved: Notify::new(),
+            load_changed: Notify::new(),
+        });
+        tokio::spawn(router.expire_holds());
+        router
+    }
+
+    pub fn arrive(&'static self, now: Instant) -> Arrival {
+        self.change(|state| match state.admission.arrive(now) {
+            (ticket, Decision::Go(replica)) => Arrival::Admitted(self.slot(state, replica, ticket)),
+            (ticket, Decision::Wait) => Arrival::Waiting(self.enqueue(state, ticket)),
+            (_, Decision::Refuse(refusal)) => Arrival::Refused(refusal),
+        })
+    }
+
+    pub fn publish(&'static self, route: Route<Arc<Replica>>) {
+        self.change(|state| {
+            let now = Instant::now();
+            if !state.admission.is_serving() {
+                state.serving_since = now;
+            }
+            state.admission.publish(route, now);
+        });
+    }
+
+    pub fn shut_down(&'static self) {
+        self.change(|state| state.admission.shut_down());
+    }
+
+    pub fn holding(&self) -> watch::Receiver<bool> {
+        self.holding.subscribe()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.state.lock().admission.is_serving()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.state.lock().admission.waiting()
+    }
+
+    pub fn running(&self) -> usize {
+        self.state.lock().admission.running(Class::Endless, |_| true)
+    }
+
+    /// Resolves when nobody waits and no request up to this class runs.
+    pub async fn drained(&self, up_to: Class) {
+        self.until(|admission| admission.waiting() == 0 && admission.running(up_to, |_| true) == 0).await;
+    }
+
+    /// Resolves when these replicas run no request up to this class.
+    pub async fn vacated(&self, replicas: &[Arc<Replica>], up_to: Class) {
+        self.until(|admission| admission.running(up_to, |replica| replicas.contains(replica)) == 0).await;
+    }
+
+    async fn until(&self, done: impl Fn(&Admission<Arc<Replica>, Wake>) -> bool) {
+        loop {
+            let changed = self.load_changed.notified();
+            {
+                let mut state = self.state.lock();
+                if done(&state.admission) {
+                    return;
+                }
+                state.load_watched = true;
+            }
+            changed.await;
+        }
+    }
+
+    fn slot(&'static self, state: &State, replica: Arc<Replica>, ticket: Ticket) -> Slot {
+        Slot { router: self, replica, ticket, class: Class::Ordinary, ready_since: state.serving_since }
+    }
+
+    fn enqueue(&'static self, state: &mut State, ticket: Ticket) -> Waiter {
+        let (wake, woken) = oneshot::channel();
+        state.admission.enqueue(ticket, wake);
+        Waiter { router: self, ticket: Some(ticket), woken }
+    }
+
+    /// Every change goes through here, so that whoever it releases is woken.
+    fn change<T>(&'static self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        let mut undelivered = Vec::new();
+        while let Some((ticket, wake, result)) = state.admission.next(Instant::now) {
+            let result = result.map(|replica| self.slot(&state, replica, ticket));
+            undelivered.extend(wake.send(result).err());
+        }
+        let deadline = state.admission.deadline();
+        if std::mem::replace(&mut state.deadline, deadline) != deadline {
+            self.deadline_moved.notify_one();
+        }
+        let holding = !state.admission.is_serving() && state.admission.waiting() > 0;
+        if std::mem::replace(&mut state.holding, holding) != holding {
+            self.holding.send_replace(holding);
+        }
+        if std::mem::take(&mut state.load_watched) {
+            self.load_changed.notify_waiters();
+        }
+        // A slot takes the lock when it is dropped.
+        drop(state);
+        drop(undelivered);
+        result
+    }
+
+    async fn expire_holds(&'static self) {
+        loop {
+            let deadline = self.state.lock().deadline;
+            tokio::select! {
+                () = self.deadline_moved.notified() => {}
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => self.change(|_| {}),
+            }
+        }
+    }
+}
+
+/// The right to be at one replica, until dropped.
+pub struct Slot {
+    router: &'static Router,
+    replica: Arc<Replica>,
+    ticket: Ticket,
+    class: Class,
+    ready_since: Instant,
+}
+
+impl Slot {
+    pub fn replica(&self) -> &Arc<Replica> {
+        &self.replica
+    }
+
+    /// When the last outage ended, which splits a wait into its hold and its time in the queue.
+    pub fn ready_since(&self) -> Instant {
+        self.ready_since
+    }
+
+    pub fn reclassify(&mut self, class: Class) {
+        let before = std::mem::replace(&mut self.class, class);
+        if before != class {
+            self.router.change(|state| state.admission.reclassify(&self.replica, before, class));
+        }
+    }
+
+    /// For a request that found the port closed: takes the replica out, and puts the request back in its old place.
+    pub fn wait_again(self) -> Waiter {
+        let waiter = self.router.change(|state| {
+            state.admission.withdraw(&self.replica, Instant::now());
+            self.router.enqueue(state, self.ticket)
+        });
+        // The replica may have come back meanwhile, and only its health knows.
+        self.replica.reporter.republish();
+        waiter
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.router.change(|state| state.admission.release(&self.replica, self.class));
+    }
+}
+
+/// A place in line, given up on drop.
+pub struct Waiter {
+    router: &'static Router,
+    ticket: Option<Ticket>,
+    woken: oneshot::Receiver<Result<Slot, Refusal>>,
+}
+
+impl Future for Waiter {
+    type Output = Result<Slot, Refusal>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = std::task::ready!(Pin::new(&mut self.woken).poll(cx));
+        self.ticket = None;
+        Poll::Ready(result.unwrap_or(Err(Refusal::ShuttingDown)))
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.router.change(|state| state.admission.cancel(ticket));
+        }
+    }
+}
