@@ -1,0 +1,29 @@
+import os
+from collections.abc import Iterator
+
+import pytest
+
+from cluster import kube
+
+
+@pytest.fixture(scope="session", autouse=True)
+def images() -> None:
+    """Naming the image is also the consent to use whichever cluster kubectl points at."""
+    if "TEST_IMAGE" not in os.environ:
+        pytest.skip("needs a cluster and TEST_IMAGE; see docs/kubernetes.md")
+    missing = [variable for variable in kube.IMAGES.values() if variable not in os.environ]
+    assert not missing, f"also set {' and '.join(missing)}"
+
+
+@pytest.fixture(scope="session")
+def client() -> Iterator[kube.Client]:
+    with kube.client() as client:
+        yield client
+
+
+@pytest.fixture
+def space() -> Iterator[kube.Namespace]:
+    with kube.namespace() as space:
+        yield space
+        # pytest shows this for a test that failed.
+        print(space.describe())
