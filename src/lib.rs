@@ -25,6 +25,12 @@ mod telemetry;
 
 mod health;
 
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod internals;
+#[cfg(test)]
+mod properties;
+
 #[doc(hidden)]
 pub use cli::main;
 

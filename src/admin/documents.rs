@@ -17,6 +17,9 @@ pub struct Status {
     pub restart_count: u32,
     pub last_exit: Option<LastExit>,
     pub revisions: Vec<Revision>,
+    /// What an app that runs, but is not ready, has printed lately. A reloader shows its errors nowhere else.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub output: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +92,10 @@ impl Status {
                 container: exit.container.clone(),
             }),
             revisions: snapshot.revisions.iter().map(revision).collect(),
+            output: match snapshot.current.conditions.ready.verdict.reason {
+                Some(Reason::Deploying | Reason::ProbeFailed) if viewer == Viewer::Local => snapshot.output(),
+                _ => String::new(),
+            },
         }
     }
 
@@ -117,7 +124,7 @@ impl Outcome {
         let Verdict { reason, message, .. } =
             verdict.unwrap_or_else(|| Verdict::fails(Reason::Draining, "anteroom is shutting down"));
         let (routed, reason) = (reason.is_none(), reason.map(|reason| reason.to_string()).unwrap_or_default());
-        Self { revision, routed, reason, message: message.full().into(), summary: message.public().into() }
+        Self { revision, routed, reason, message: message.full().into(), summary: message.summary().into() }
     }
 }
 

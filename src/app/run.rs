@@ -1,12 +1,19 @@
 //! `anteroom run`.
 
-use std::{fs::OpenOptions, io::Write, net::SocketAddr, path::Path, process::ExitCode, time::Duration};
+use std::{
+    fs::OpenOptions,
+    io::Write,
+    net::{Ipv4Addr, SocketAddr},
+    path::Path,
+    process::ExitCode,
+    time::Duration,
+};
 
 use anyhow::{Context, bail, ensure};
 use rustix::process::Signal;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tower::ServiceBuilder;
 use tracing::info;
@@ -56,6 +63,9 @@ async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App
     let listener = bind("--listen", Some(listen.ip()), listen.port())?;
     let admin_listener = bind("--admin", Some(admin.ip()), admin.port())?;
     let (listen, admin) = (listener.local_addr()?, admin_listener.local_addr()?);
+    // Dev servers trust the name localhost, and some of them no other.
+    let is_local = listen.ip() == Ipv4Addr::LOCALHOST || listen.ip().is_unspecified();
+    let url = if is_local { format!("http://localhost:{}", listen.port()) } else { format!("http://{listen}") };
     let (router, board) = (Router::start(traffic.limits), Board::new(Controller::first_name()));
     let drain = Drain::new(traffic.drain_quiet_period, router);
 
@@ -81,17 +91,18 @@ async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App
             let launcher = forever(Launcher::new(program, arguments, terminal)?);
             let cleanup = Cleanup { launcher, terminal };
             forward_signals(launcher)?;
-            let (controller, control) = Controller::new(revisions, launcher, router, board);
+            let patience = terminal.map(|_| revisions.stop_timeout);
+            let (controller, control) = Controller::new(revisions, url.clone(), launcher, router, board);
             if let Some(watch) = watch {
                 tokio::spawn(watch.run(control.clone(), board, launcher));
             }
-            (Some(Supervised { controller, termination_log, _cleanup: cleanup }), Some(control))
+            (Some(Supervised { controller, patience, termination_log, _cleanup: cleanup }), Some(control))
         }
     };
     let server = Server::new(stack(&traffic, router, board, drain), traffic.server);
     server.serve(listener, None);
     let admin_server = side_server(forever(Admin { board, router, control }).handler(), admin_listener, None);
-    info!(%listen, %admin, "listening on http://{listen} (status: http://{admin}/status)");
+    info!(%listen, %admin, "listening on {url} (status: http://{admin}/status)");
 
     let mut ending = tokio::select! {
         () = signals.next() => None,
@@ -100,12 +111,14 @@ async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App
     drain.signal();
     board.begin_draining();
     server.discourage_reuse();
+    let patience = supervised.as_ref().and_then(|supervised| supervised.patience);
     let shutdown = async {
         if ending.is_none() {
             say_stopping(router);
             supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
             tokio::select! {
                 () = drain.finished() => {}
+                () = sleep(patience.unwrap_or_default()), if patience.is_some() => {}
                 late = Supervised::run(&mut supervised) => ending = Some(late),
             }
         }
@@ -149,6 +162,8 @@ fn say_stopping(router: &Router) {
 
 struct Supervised {
     controller: Controller,
+    /// How long a person at a terminal is kept waiting by requests that a hung app never answers.
+    patience: Option<Duration>,
     termination_log: std::path::PathBuf,
     _cleanup: Cleanup,
 }

@@ -1,6 +1,6 @@
 //! Talking to a running anteroom: the client for its admin port, and the `deploy` and `rollback` commands.
 
-use std::{net::SocketAddr, process::ExitCode, time::Duration};
+use std::{io::IsTerminal, net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -74,7 +74,8 @@ pub async fn deploy(remote: Remote) -> anyhow::Result<ExitCode> {
             }
             DeployEvent::Output(text) => {
                 at_line_start = text.is_empty() && at_line_start || text.ends_with('\n');
-                print(&text);
+                let is_terminal = std::io::stdout().is_terminal();
+                print(&if is_terminal { text } else { anstream::adapter::strip_str(&text).to_string() });
             }
             DeployEvent::Outcome(outcome) => {
                 print(if at_line_start { "" } else { "\n" });

@@ -45,6 +45,7 @@ fn render(status: &Status) -> String {
         status.last_exit.iter().map(|exit| format!("{:<17} code {} at {}", "Last exit", exit.code, exit.finished_at)),
     );
     lines.extend(explanation(&status.conditions));
+    lines.extend((!status.output.is_empty()).then(|| format!("\nRecent output:\n{}", status.output)));
 
     if let [_, .., newest] = &status.revisions[..] {
         lines.push("\nREVISION  TRAFFIC  READY  REASON".into());

@@ -51,6 +51,11 @@ impl Message {
         &self.public
     }
 
+    /// The public form without the prefix that Knative's conditions have.
+    pub fn summary(&self) -> &str {
+        self.public.trim_start_matches(super::exit::PREFIX)
+    }
+
     /// May quote the app's output.
     pub fn full(&self) -> &str {
         self.with_output.as_deref().unwrap_or(&self.public)

@@ -6,7 +6,7 @@ use signal_hook::low_level::signal_name;
 
 use super::{Message, Reason, Verdict};
 
-const PREFIX: &str = "Container failed with: ";
+pub(super) const PREFIX: &str = "Container failed with: ";
 const SIGNAL_BASE: i32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -64,21 +64,37 @@ fn adapt(source: &str) -> String {
     // Knative 1.20's default prints this header unescaped, inside a JSON string.
     let source = source
         .replace(r#"{{index .Request.Header "X-B3-Traceid"}}"#, r#"{{js (index .Request.Header "X-B3-Traceid")}}"#);
-    let is_in_name = |character: char| character.is_alphanumeric() || "$._".contains(character);
-    let words = source.split_inclusive(|character| !is_in_name(character)).map(|word| {
-        let (name, rest) = word.split_at(word.find(|character| !is_in_name(character)).unwrap_or(word.len()));
+    let adapt_action = |piece: &str| match piece.split_once("{{") {
+        Some((text, action)) => format!("{text}{{{{{}", adapt_names(action)),
+        None => piece.to_owned(),
+    };
+    source.split_inclusive("}}").map(adapt_action).collect()
+}
+
+fn adapt_names(action: &str) -> String {
+    let ends_name = |character: char| !character.is_alphanumeric() && !"$._".contains(character);
+    let words = action.split_inclusive(ends_name).map(|word| {
+        let (name, rest) = word.split_at(word.find(ends_name).unwrap_or(word.len()));
         match name.strip_suffix(".Get") {
-            Some(receiver) if receiver.ends_with(".Header") => format!("headerGet {receiver}{rest}"),
-            _ if name.ends_with(".Request.URL") => format!("{name}.String{rest}"),
-            _ => word.to_owned(),
+            Some("") => format!("headerGet .{rest}"),
+            Some(receiver) => format!("headerGet {receiver}{rest}"),
+            None if name.ends_with(".URL") => format!("{name}.String{rest}"),
+            None => word.to_owned(),
         }
     });
     words.collect()
 }
 
-/// Go's writes `\'`, which JSON does not have.
+/// Go's writes `\'`, and five-digit escapes beyond the basic plane. JSON has neither.
 fn js(arguments: &[Value]) -> Result<Value, FuncError> {
-    Ok(funcs::js(arguments)?.to_string().replace(r"\'", r"\u0027").into())
+    let (text, mut escaped) = (funcs::print(arguments)?.to_string(), String::new());
+    let is_astral = |character| character > '\u{ffff}';
+    for piece in text.split_inclusive(is_astral) {
+        let basic = piece.trim_end_matches(is_astral);
+        escaped += &funcs::js(&[basic.into()])?.to_string().replace(r"\'", r"\u0027");
+        escaped += &piece[basic.len()..];
+    }
+    Ok(escaped.into())
 }
 
 /// In Go a missing header is an empty list.

@@ -3,7 +3,7 @@
 mod api;
 mod events;
 pub mod model;
-mod tracker;
+pub mod tracker;
 mod watch;
 
 pub use watch::{Mode, Settings, watch};

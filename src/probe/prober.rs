@@ -115,7 +115,8 @@ impl Prober {
             let asked = pin!(self.asked.notified());
             self.attempts.send_replace(());
             let (epoch, standing) = (health.borrow().epoch(), health.borrow().standing());
-            let wanted = *requests_waiting.borrow_and_update() || self.attempts.receiver_count() > 0;
+            let checks_waiting = self.timing.mode == Mode::Aggressive && self.attempts.receiver_count() > 0;
+            let wanted = *requests_waiting.borrow_and_update() || checks_waiting;
             let demand = if wanted { Demand::Waiting } else { Demand::None };
             let pause = schedule.pause(standing, demand, Instant::now());
             tokio::select! {

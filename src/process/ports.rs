@@ -119,7 +119,11 @@ impl Search {
             steady.map(|listener| listener.address.port()).collect()
         };
         let open = ports_open_for(Duration::ZERO);
-        let is_debugger = |port: &u16| survey.debuggers.contains(port) || *port == DEBUGGERS[0];
+        // A debugger that was told port 0 has one of the kernel's choosing.
+        let is_debugger = |&port: &u16| {
+            port == DEBUGGERS[0]
+                || survey.debuggers.iter().any(|&told| told == port || (told == 0 && port >= EPHEMERAL_FROM))
+        };
         // Parcel serves on 1234, so the other debuggers' usual ports only rank lower.
         let is_likely = |port: &u16| *port < EPHEMERAL_FROM && !DEBUGGERS.contains(port) && !is_debugger(port);
         let candidates: Vec<u16> =
@@ -190,6 +194,16 @@ mod tests {
         let all: &[&str] = &["127.0.0.1:9229", "127.0.0.1:5678", "127.0.0.1:45000", "0.0.0.0:3000"];
         assert_eq!(after(&[all; 2]), found("127.0.0.1:3000"));
         assert_eq!(after(&[&["127.0.0.1:45000"][..]; 3]), found("127.0.0.1:45000"));
+    }
+
+    #[test]
+    fn a_debugger_on_any_free_port_is_never_chosen() {
+        let listeners = vec![Listener { address: "127.0.0.1:39005".parse().unwrap(), inode: 1 }];
+        let (survey, mut search) =
+            (Survey { listeners, debuggers: debugger_ports("node --inspect=0 app.js") }, Search::new(21_000));
+        for seconds in [0, 60] {
+            assert_eq!(search.judge(&survey, Instant::now() + Duration::from_secs(seconds)), Finding::Nothing);
+        }
     }
 
     #[test]

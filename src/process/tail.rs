@@ -19,13 +19,20 @@ impl Tail {
 
     /// The last lines as plain text.
     pub fn text(&mut self) -> String {
-        let plain = anstream::adapter::strip_str(&String::from_utf8_lossy(self.0.make_contiguous())).to_string();
-        // A progress bar redraws its line after a carriage return, and only its last state was ever meant to be seen.
-        let lines: Vec<&str> =
-            plain.trim_end().lines().filter_map(|line| line.trim_end().rsplit('\r').next()).collect();
+        let raw = String::from_utf8_lossy(self.0.make_contiguous());
+        let mut lines: Vec<String> = raw.lines().map(last_state).collect();
+        // Clearing a screen leaves a screenful of empty lines.
+        lines.dedup_by(|line, previous| line.is_empty() && previous.is_empty());
+        lines.pop_if(|line| line.is_empty());
         let text = lines[lines.len().saturating_sub(MOST_LINES)..].join("\n");
         text[text.ceil_char_boundary(text.len().saturating_sub(MOST_BYTES))..].trim_start_matches('\n').to_owned()
     }
+}
+
+/// A progress bar or a spinner redraws its line, and only its last state was ever meant to be seen.
+fn last_state(line: &str) -> String {
+    let redrawn = line.trim_end().rsplit('\r').next().and_then(|rest| rest.rsplit("\x1b[1G").next());
+    anstream::adapter::strip_str(redrawn.unwrap_or_default()).to_string().trim_end().to_owned()
 }
 
 #[cfg(test)]
@@ -44,6 +51,11 @@ mod tests {
         let lines: Vec<String> = (0..100_000).map(|number| number.to_string()).collect();
         assert_eq!(text(lines.join("\n").as_bytes()), lines[99_920..].join("\n"));
         assert_eq!(text("€".repeat(100_000).as_bytes()), "€".repeat(MOST_BYTES / 3));
+    }
+
+    #[test]
+    fn spinners_and_cleared_screens_leave_nothing_behind() {
+        assert_eq!(text(b"a\n\n\n\n\x1b[0J\n|\x1b[1G\x1b[0Kb\n\n/\x1b[1G\x1b[0K"), "a\n\nb");
     }
 
     #[test]

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Progress, Upload},
+    upstream::{Progress, Router, Upload},
 };
 
 pub struct Call {
@@ -40,7 +40,8 @@ impl Call {
             request_bytes: 0,
             response_bytes: 0,
         };
-        let exchange = Exchange { lane: Arc::clone(lane), upload, record, counted: false, observers: Vec::new() };
+        let exchange =
+            Exchange { lane: Arc::clone(lane), upload, record, counted: false, waits_at: None, observers: Vec::new() };
         Self { request, exchange }
     }
 
@@ -90,6 +91,7 @@ pub struct Exchange {
     pub(super) record: Record,
     /// Whether it is traffic, as against a probe or a scrape.
     pub(super) counted: bool,
+    pub(super) waits_at: Option<&'static Router>,
     pub(super) observers: Vec<Box<dyn Observer>>,
 }
 
@@ -132,6 +134,9 @@ impl Drop for Exchange {
         let record = &mut self.record;
         record.ended = Instant::now();
         record.request_bytes = self.upload.as_ref().map_or(0, |upload| upload.bytes());
+        if record.admitted.is_none() && self.waits_at.is_some_and(|router| !router.is_serving()) {
+            record.ready = record.ended;
+        }
         if let Some(timeout) = self.lane.finish() {
             record.outcome = Outcome::Timeout;
             tracing::warn!("a request ran into {timeout} after {:.1?}", record.duration());

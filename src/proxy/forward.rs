@@ -85,9 +85,6 @@ impl Proxy {
             })
             .await
         };
-        if result.is_err() && exchange.record.admitted.is_none() && !self.router.is_serving() {
-            exchange.record.ready = Instant::now();
-        }
         Ok(match (result, visitor) {
             (Ok(response), _) => exchange.reply(response),
             (Err(failure), Some(visitor)) => exchange.fail(&failure, visitor.explain(&failure)),
@@ -115,7 +112,7 @@ impl Proxy {
                 Arrival::Admitted(slot) => (slot, exchange.record.started),
                 Arrival::Refused(refusal) => return Err(Failure::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
-                    exchange.record.admitted = None;
+                    (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
                     let waiting = wait(waiter, &self.room, &mut request, &exchange.lane.peer, self.router, patience);
                     (Box::pin(waiting).await?, Instant::now())
                 }
@@ -134,9 +131,6 @@ impl Proxy {
                 Ok(response) => {
                     exchange.record.responded = (!exchange.observers.is_empty()).then(Instant::now);
                     return response;
-                }
-                Err(Undelivered::Failed(_)) if exchange.upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
-                    return Err(Failure::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
                 }
                 Err(Undelivered::Failed(failure)) => return Err(failure),
                 Err(Undelivered::Returned(returned)) => {

@@ -63,14 +63,23 @@ pub(super) fn validate<B>(request: &Request<B>) -> Result<(), Failure> {
         _ if request.method() == Method::CONNECT => (StatusCode::NOT_IMPLEMENTED, "CONNECT is not supported"),
         (None, _) if request.version() == Version::HTTP_11 => (StatusCode::BAD_REQUEST, "missing required Host header"),
         (_, Some(_)) => (StatusCode::BAD_REQUEST, "more than one Host header"),
+        (Some(host), _) if !is_valid_host(host) => (StatusCode::BAD_REQUEST, "malformed Host header"),
         _ if !is_plainly_framed(headers) => (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding"),
-        _ if headers.contains_key(EXPECT) && !expects_continue(headers) => {
+        _ if items(headers, &EXPECT).next().is_some() && !expects_continue(headers) => {
             (StatusCode::EXPECTATION_FAILED, "unsupported expectation")
         }
         _ if request.uri().path_and_query().is_none() => (StatusCode::BAD_REQUEST, "the request target has no path"),
         _ => return Ok(()),
     };
     Err(Failure::BadRequest(status, fault))
+}
+
+fn is_valid_host(host: &HeaderValue) -> bool {
+    let is_allowed = |byte: &u8| {
+        byte.is_ascii_alphanumeric()
+            || matches!(byte, b'!' | b'$'..=b'.' | b':' | b';' | b'=' | b'[' | b']' | b'_' | b'~')
+    };
+    host.as_bytes().iter().all(is_allowed)
 }
 
 pub(super) fn expects_continue(headers: &HeaderMap) -> bool {

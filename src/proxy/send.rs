@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{HeaderValue, Request, Response, Version, header::HOST};
+use http::{HeaderValue, Request, Response, StatusCode, Version, header::HOST};
 use hyper::body::{Body, Incoming};
 use tokio::time::Instant;
 
@@ -53,6 +53,7 @@ pub async fn deliver(
             Err(DialError::Exhausted) => return Err(Undelivered::Failed(Failure::Overloaded("sockets"))),
         };
         let spare = (lease.is_reused() && is_safe_to_repeat(&request)).then(|| copy_head(&request));
+        let upload = request.body().progress().cloned();
         let sending = lease.send(request);
         let result = match patience {
             Some(patience) => Box::pin(unless_ignored(sending, &lease, patience)).await?,
@@ -66,9 +67,11 @@ pub async fn deliver(
             (Err(SendError::Broken(error)), _) if error.is_parse() => {
                 return Err(failed(Failure::BadResponse("it is not valid HTTP"), &error));
             }
-            // The client's body failed, not the app.
-            (Err(SendError::Broken(error)), _) if error.is_user() => {
-                return Err(Undelivered::Failed(Failure::AppClosed));
+            (Err(SendError::Broken(_)), _) if upload.is_some_and(|upload| upload.is_broken()) => {
+                return Err(Undelivered::Failed(Failure::BadRequest(
+                    StatusCode::BAD_REQUEST,
+                    "the request body is cut or malformed",
+                )));
             }
             (Err(SendError::Broken(_)), Some(spare)) => (request, resent) = (spare, true),
             (Err(SendError::Broken(error)), None) => {

@@ -78,6 +78,18 @@ pub struct Snapshot {
     pub(super) serving: Option<Arc<Replica>>,
 }
 
+impl Snapshot {
+    /// What the current revision has printed lately.
+    pub fn output(&self) -> String {
+        // During a restart the new process has printed nothing yet, and the exit is still the news.
+        let reason = self.current.conditions.ready.verdict.reason;
+        let exit = self.current.last_exit.as_ref().filter(|exit| reason == Some(exit.reason()));
+        exit.map(|exit| exit.output.clone())
+            .or_else(|| self.output.as_ref().map(|output| output.text()))
+            .unwrap_or_default()
+    }
+}
+
 pub struct Board {
     snapshot: Mutex<Arc<Snapshot>>,
     draining_since: Mutex<Option<SystemTime>>,
@@ -113,15 +125,11 @@ impl Board {
 
 impl Diagnose for Board {
     fn diagnose(&self) -> Diagnosis {
-        let Snapshot { current, output, serving, .. } = &*self.snapshot();
-        // During a restart the new process has printed nothing yet, and the exit is still the news.
-        let exit =
-            current.last_exit.as_ref().filter(|exit| current.conditions.ready.verdict.reason == Some(exit.reason()));
-        let output = exit.map(|exit| exit.output.clone()).or_else(|| output.as_ref().map(|output| output.text()));
+        let snapshot = self.snapshot();
         Diagnosis {
-            ready: current.conditions.ready.verdict.clone(),
-            output: output.unwrap_or_default(),
-            serving: serving.clone(),
+            ready: snapshot.current.conditions.ready.verdict.clone(),
+            output: snapshot.output(),
+            serving: snapshot.serving.clone(),
         }
     }
 }

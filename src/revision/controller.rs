@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     health::{Health, Reason, Status, Verdict},
-    process::{Launcher, Output},
+    process::{Launcher, Output, reloader},
     upstream::{Route, Router},
 };
 
@@ -106,6 +106,7 @@ impl Controller {
 
     pub fn new(
         settings: Settings,
+        url: String,
         launcher: &'static Launcher,
         router: &'static Router,
         board: &'static Board,
@@ -115,6 +116,7 @@ impl Controller {
         let has_own_port = AtomicBool::new(settings.port.is_some());
         let shared = crate::forever(Shared {
             settings,
+            url,
             launcher,
             router,
             changed: Arc::default(),
@@ -175,7 +177,7 @@ impl Controller {
 
     fn deploy(&mut self) -> Deployment {
         let strategy = match self.shared.settings.strategy {
-            Strategy::Auto if self.shared.has_own_port.load(Relaxed) => Strategy::Restart,
+            Strategy::Auto if self.cannot_run_twice() => Strategy::Restart,
             strategy => strategy,
         };
         let displaces = strategy == Strategy::Restart && self.rollout.routed().is_some();
@@ -184,7 +186,7 @@ impl Controller {
             && !std::mem::replace(&mut self.told_of_restarts, true)
         {
             warn!(
-                "the app has a fixed port, so the old version cannot be kept: it is stopped first, and requests wait"
+                "the app cannot run twice, so the old version cannot be kept: it is stopped first, and requests wait"
             );
         }
         let id = self.rollout.deploy(strategy);
@@ -195,6 +197,11 @@ impl Controller {
             Revision { view, running: None, health: Vec::new(), followers: Some(followers), verdict: Some(decide) };
         self.revisions.insert(id, revision);
         deployment
+    }
+
+    fn cannot_run_twice(&self) -> bool {
+        self.shared.has_own_port.load(Relaxed)
+            || reloader::among(&self.shared.launcher.processes()).is_some_and(reloader::locks_its_folder)
     }
 
     fn reconcile(&mut self) {
@@ -247,7 +254,7 @@ impl Controller {
     fn announce(&mut self) {
         let before = std::mem::replace(&mut self.routed, self.rollout.routed());
         match (before, self.routed) {
-            (Some(old), Some(new)) if new < old => warn!("revision {new} has the traffic back from revision {old}"),
+            (Some(old), Some(new)) if new < old => info!("revision {new} has the traffic back from revision {old}"),
             (_, Some(new)) if before != self.routed && new != Id::FIRST => info!("revision {new} has the traffic"),
             _ => {}
         }

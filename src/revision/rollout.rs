@@ -200,6 +200,10 @@ impl Rollout {
         {
             self.hand_back(warm, Fate::Failed);
         }
+        // A failure that could not be answered when it came must not take the traffic away later.
+        if let Some(routed) = self.routed() {
+            self.entries.insert(routed, Entry { role: Role::Routed, failures: vitals(routed).failures });
+        }
         if let Some(candidate) = self.find(|role| role == Role::Candidate) {
             // With nothing else to serve, a failed candidate keeps trying.
             if has_failed(self, candidate) && self.routed().is_some() {

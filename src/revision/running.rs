@@ -45,6 +45,7 @@ impl Running {
                 _ => format!("revision {id}, replica {number}: "),
             };
             let reporter = Reporter::new(Oversight::Supervised, prefix, Arc::clone(&shared.changed));
+            let reporter = reporter.with_url((number == 1).then(|| shared.url.clone()));
             Replica::new(Vec::new(), reporter, HeaderCase::AsReceived)
         };
         let replicas: Vec<_> = (1..=scale).map(replica).collect();

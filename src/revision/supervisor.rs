@@ -25,7 +25,8 @@ use crate::{
 };
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
-const MOST_BACK_OFF: Duration = Duration::from_secs(10);
+/// Short, since a developer who has repaired the app waits for it.
+const MOST_BACK_OFF: Duration = Duration::from_secs(5);
 /// A process that got ready and ran this long starts the back-off afresh.
 const STABLE_RUN: Duration = Duration::from_secs(10);
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
@@ -46,6 +47,8 @@ pub struct Shared {
     pub settings: Settings,
     pub launcher: &'static Launcher,
     pub router: &'static Router,
+    /// Where a browser reaches anteroom.
+    pub url: String,
     /// Wakes the controller.
     pub changed: Arc<Notify>,
     /// The app was found listening elsewhere than on `$PORT`, so it cannot run twice.

@@ -74,6 +74,7 @@ pub struct Metrics {
     wait: Histogram,
     queue_length: IntGauge,
     in_flight: IntGauge,
+    tasks: IntGauge,
     probes: Vec<IntCounter>,
     restarts: IntCounter,
     exits: Vec<IntCounter>,
@@ -111,6 +112,7 @@ impl Metrics {
             wait: histogram("request_wait_seconds", "Time that a request waited for readiness and for a slot.")?,
             queue_length: gauge("queue_length", "Requests waiting for readiness or for a slot.")?,
             in_flight: gauge("requests_in_flight", "Requests that hold a slot.")?,
+            tasks: gauge("tasks", "Tasks alive in the runtime, which shows a leak.")?,
             probes: counters("probes_total", "Probe attempts.", "result", ProbeResult::VALUES)?,
             restarts: register(&registry, IntCounter::new("restarts_total", "Restarts of the app.")?)?,
             exits: counters("exits_total", "Exits that anteroom did not ask for.", "cause", ExitCause::VALUES)?,
@@ -160,6 +162,7 @@ impl Metrics {
     pub fn gather(&self, waiting: usize, in_flight: usize, conditions: &Conditions) -> Vec<MetricFamily> {
         self.queue_length.set(waiting as i64);
         self.in_flight.set(in_flight as i64);
+        self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         for (name, condition) in conditions.named() {
             for (status, label) in [(Status::True, "True"), (Status::False, "False"), (Status::Unknown, "Unknown")] {
                 self.conditions.with_label_values(&[name, label]).set((condition.verdict.status == status).into());

@@ -10,11 +10,13 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::metrics::metrics;
-use crate::health::{Event, Health, Oversight, Reason};
+use crate::health::{Event, Health, Oversight, Reason, Standing};
 
 pub struct Reporter {
     /// Starts each log line; empty while there is only one replica to speak of.
     prefix: String,
+    /// Told with the first readiness, since the app's own banner names a URL that goes around anteroom.
+    url: Mutex<Option<String>>,
     health: watch::Sender<Health>,
     unready_since: Mutex<Instant>,
     /// Shared by all replicas, for whoever publishes the route table.
@@ -24,7 +26,11 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(oversight: Oversight, prefix: String, changed: Arc<Notify>) -> Self {
         let health = watch::Sender::new(Health::new(oversight));
-        Self { prefix, health, unready_since: Mutex::new(Instant::now()), changed }
+        Self { prefix, url: Mutex::default(), health, unready_since: Mutex::new(Instant::now()), changed }
+    }
+
+    pub fn with_url(self, url: Option<String>) -> Self {
+        Self { url: Mutex::new(url), ..self }
     }
 
     /// Do not hold the result across a call to `report`.
@@ -73,9 +79,14 @@ impl Reporter {
         match health.reason() {
             None => {
                 let took = Duration::from_millis(self.unready_since.lock().elapsed().as_millis() as u64);
-                info!("{prefix}the app is ready after {took:?}");
+                let open = self.url.lock().take().map(|url| format!("; open {url}")).unwrap_or_default();
+                info!("{prefix}the app is ready after {took:?}{open}");
             }
             Some(Reason::ExitCode(_) | Reason::OomKilled | Reason::Deploying) => {}
+            // A dev server does this on every save.
+            Some(Reason::ProbeFailed) if health.standing() == Standing::Absent => {
+                info!("{prefix}the app has closed its port; requests wait");
+            }
             Some(reason) => warn!(%reason, "{prefix}{reason}: {}", health.ready().message.public()),
         }
     }

@@ -39,16 +39,17 @@ pub enum HeaderCase {
 
 pub(super) struct Pool {
     case: HeaderCase,
-    idle: Mutex<Idle>,
-    shared: Mutex<Vec<Arc<Multiplexed>>>,
+    open: Mutex<Open>,
     /// A burst of HTTP/2 requests makes one connection, not one each.
     opening: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
-struct Idle {
+struct Open {
     /// Newest last, so that a light load keeps few connections warm.
-    stack: Vec<(Exclusive, Instant)>,
+    idle: Vec<(Exclusive, Instant)>,
+    /// Each with the time when it was last known to be in use.
+    shared: Vec<(Arc<Multiplexed>, Instant)>,
     swept: bool,
 }
 
@@ -86,26 +87,28 @@ pub enum SendError {
 
 impl Pool {
     pub fn new(case: HeaderCase) -> Self {
-        Self { case, idle: Mutex::default(), shared: Mutex::default(), opening: tokio::sync::Mutex::new(()) }
+        Self { case, open: Mutex::default(), opening: tokio::sync::Mutex::new(()) }
     }
 
     pub fn clear(&self) {
-        self.idle.lock().stack = Vec::new();
-        self.shared.lock().clear();
+        let mut open = self.open.lock();
+        (open.idle, open.shared) = (Vec::new(), Vec::new());
     }
 }
 
 impl Replica {
     pub fn reuse(&self, version: Version, now: Instant) -> Option<Lease> {
         let connection = if version == Version::HTTP_2 {
-            let mut shared = self.pool.shared.lock();
-            shared.retain(|connection| !connection.sender.is_closed());
-            let has_room = |connection: &&Arc<Multiplexed>| {
+            let shared = &mut self.pool.open.lock().shared;
+            shared.retain(|(connection, _)| !connection.sender.is_closed());
+            let has_room = |connection: &Arc<Multiplexed>| {
                 Arc::strong_count(connection) <= connection.most_streams.load(Relaxed).min(MOST_STREAMS as usize)
             };
-            Connection::Multiplexed(Arc::clone(shared.iter().find(has_room)?))
+            let (connection, used) = shared.iter_mut().find(|(connection, _)| has_room(connection))?;
+            *used = now;
+            Connection::Multiplexed(Arc::clone(connection))
         } else {
-            let stack = &mut self.pool.idle.lock().stack;
+            let stack = &mut self.pool.open.lock().idle;
             let usable =
                 |(connection, since): &(Exclusive, Instant)| connection.sender.is_ready() && now < *since + IDLE_LIFE;
             Connection::Exclusive(std::iter::from_fn(|| stack.pop()).find(usable)?.0)
@@ -114,7 +117,7 @@ impl Replica {
     }
 
     /// For HTTP/2, a connection that another request opened meanwhile serves as well.
-    pub async fn connect(&self, version: Version) -> Result<Lease, DialError> {
+    pub async fn connect(self: &Arc<Self>, version: Version) -> Result<Lease, DialError> {
         if version != Version::HTTP_2 {
             return self.connect_anew(version).await;
         }
@@ -125,7 +128,7 @@ impl Replica {
         }
     }
 
-    pub async fn connect_anew(&self, version: Version) -> Result<Lease, DialError> {
+    pub async fn connect_anew(self: &Arc<Self>, version: Version) -> Result<Lease, DialError> {
         let descriptor = Descriptors::get().for_app().ok_or(DialError::Exhausted)?;
         let stream = self.dial().await?;
         let ports = (stream.local_addr().map_or(0, |address| address.port()), self.dialer.address().port());
@@ -146,10 +149,13 @@ impl Replica {
                 Pin::new(&mut connection).poll(cx)
             });
             tokio::spawn(async move { drop((driving.await, descriptor)) });
-            self.pool.shared.lock().push(Arc::clone(&shared));
+            self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
             Connection::Multiplexed(shared)
         } else {
             let (sender, connection) = http1::Builder::new()
+                // RFC 9112, section 5: a proxy tidies these two in a response rather than refuse it.
+                .allow_spaces_after_header_name_in_responses(true)
+                .allow_obsolete_multiline_headers_in_responses(true)
                 .title_case_headers(true)
                 .preserve_header_case(self.pool.case == HeaderCase::AsReceived)
                 .max_headers(MOST_HEADERS)
@@ -180,25 +186,37 @@ impl Replica {
     }
 
     fn park(self: &Arc<Self>, connection: Exclusive, now: Instant) {
-        let mut idle = self.pool.idle.lock();
-        if idle.stack.len() < MOST_IDLE {
-            idle.stack.push((connection, now));
-        }
-        if !std::mem::replace(&mut idle.swept, true) {
+        self.keep(|open| {
+            if open.idle.len() < MOST_IDLE {
+                open.idle.push((connection, now));
+            }
+        });
+    }
+
+    fn keep(self: &Arc<Self>, add: impl FnOnce(&mut Open)) {
+        let mut open = self.pool.open.lock();
+        add(&mut open);
+        if !std::mem::replace(&mut open.swept, true) {
             tokio::spawn(sweep(Arc::downgrade(self)));
         }
     }
 }
 
-/// Runs only while there are idle connections, so an idle proxy does not wake.
+/// Runs only while there are connections, so an idle proxy does not wake.
 async fn sweep(replica: Weak<Replica>) {
     loop {
         sleep(IDLE_LIFE / 2).await;
         let Some(replica) = replica.upgrade() else { return };
-        let mut idle = replica.pool.idle.lock();
-        idle.stack.retain(|(_, since)| since.elapsed() < IDLE_LIFE);
-        if idle.stack.is_empty() {
-            *idle = Idle::default();
+        let mut open = replica.pool.open.lock();
+        open.idle.retain(|(_, since)| since.elapsed() < IDLE_LIFE);
+        open.shared.retain_mut(|(connection, used)| {
+            if Arc::strong_count(connection) > 1 {
+                *used = Instant::now();
+            }
+            used.elapsed() < IDLE_LIFE
+        });
+        if open.idle.is_empty() && open.shared.is_empty() {
+            *open = Open::default();
             return;
         }
     }

@@ -175,16 +175,19 @@ impl Traced {
         if record.ready > record.started {
             spans.push(span("anteroom.hold", SpanKind::Internal, &proxy.span_id, record.started, record.ready));
         }
+        let mut innermost = proxy.span_id.clone();
         if self.tracer.has_breaker {
             let until = record.admitted.unwrap_or(record.ended);
-            spans.push(span("kn.queueproxy.wait", SpanKind::Internal, &proxy.span_id, record.ready, until));
+            let wait = span("kn.queueproxy.wait", SpanKind::Internal, &proxy.span_id, record.ready, until);
+            innermost.clone_from(&wait.span_id);
+            spans.push(wait);
         }
         if let Some((admitted, app)) = record.admitted.zip(record.app) {
             spans.push(Span {
                 span_id: self.outgoing.span.to_be_bytes().into(),
                 attributes: self.client_attributes(record, app),
                 status: failed_from(400),
-                ..span(&format!("HTTP {}", self.method), SpanKind::Client, &proxy.span_id, admitted, record.ended)
+                ..span(&format!("HTTP {}", self.method), SpanKind::Client, &innermost, admitted, record.ended)
             });
         }
         spans.extend([proxy, server]);

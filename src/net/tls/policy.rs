@@ -39,9 +39,9 @@ impl Policy {
         let versions = allowed.filter(|(version, _)| (least..=most).contains(version)).map(|(_, it)| it).collect();
 
         let mut provider = default_provider();
-        let suites = choose(setting("CIPHER_SUITES"), cipher_suite)?;
         // As in Go, the list narrows TLS 1.2 only.
-        if least == Version::Tls12 && !suites.is_empty() {
+        let suites = if least == Version::Tls12 { choose(setting("CIPHER_SUITES"), cipher_suite)? } else { Vec::new() };
+        if !suites.is_empty() {
             provider.cipher_suites.retain(|suite| suite.tls13().is_some());
             provider.cipher_suites.extend(suites.into_iter().filter(|suite| suite.tls13().is_none()));
         }

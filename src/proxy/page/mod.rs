@@ -102,7 +102,7 @@ impl Visitor {
         let diagnosis = (is_about_the_app || self.client != Client::Program).then(|| self.pages.source.diagnose());
         let Some(Diagnosis { ready, output, .. }) = diagnosis else { return failure.response() };
         let (detail, output) = match self.viewer {
-            Viewer::Local => (ready.message.public(), output.as_str()),
+            Viewer::Local => (ready.message.summary(), output.as_str()),
             Viewer::Other => ("", ""),
         };
         if self.client == Client::Program {
@@ -117,10 +117,16 @@ impl Visitor {
             _ if awaits_recovery => ("waiting", "Waiting for the app"),
             _ => ("failed", "The request failed"),
         };
-        let reason = ready.reason.map_or_else(|| failure.response().status().to_string(), |reason| reason.to_string());
+        let reason = match ready.reason {
+            Some(reason) => reason.to_string(),
+            None if *failure == Failure::Slow => "Not accepting".into(),
+            None => failure.response().status().to_string(),
+        };
         let detail = if detail.is_empty() { failure.text() } else { detail.to_owned() };
         let reload = match self.client {
             Client::Browser if awaits_recovery => "on-recovery",
+            // A reloader drops the request that it has when it restarts.
+            Client::Browser if *failure == Failure::AppClosed => "once",
             // Reloading at once would repeat the request that just failed, over and over.
             Client::Browser => "after-outage",
             _ => "never",

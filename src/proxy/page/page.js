@@ -22,5 +22,11 @@ async function poll() {
   setTimeout(poll, 300);
 }
 
+// One retry, and no second one soon after: the request itself may be what breaks the app.
+if (main().dataset.reload === "once" && Date.now() - (sessionStorage.anteroomRetried ?? 0) > 10000) {
+  sessionStorage.anteroomRetried = Date.now();
+  main().dataset.reload = "on-recovery";
+}
+
 showEnd();
 if (main().dataset.reload !== "never") poll();

@@ -119,6 +119,9 @@ impl Connection {
 
     async fn run_hyper(&mut self) -> End {
         let Self { server, lane, wire, alarm, phase, head_deadline, .. } = self;
+        if let Some(escaped) = super::target::escape(&wire.unread) {
+            wire.unread = escaped.into();
+        }
         // A long head is not parsed from its start again for every piece.
         let may_park_early = wire.unread.len() < PEEK;
         let requests_before = lane.finished();

@@ -3,6 +3,7 @@
 mod http1;
 mod http2;
 mod phase;
+pub mod target;
 mod wire;
 
 use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};

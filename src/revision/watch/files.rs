@@ -2,13 +2,16 @@
 
 use std::{
     collections::BTreeMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use ignore::WalkBuilder;
 
 const MOST_ENTRIES: usize = 200_000;
+const MOST_DIGESTED: u64 = 256 * 1024;
 
 /// Ignored without any `.gitignore`: what tools and apps write, and people do not edit.
 const NOISE_NAMES: &[&str] = &[
@@ -47,20 +50,23 @@ struct Stamp {
     inode: u64,
     size: u64,
     /// Unlike the time of modification, it also moves with `chmod +x`, and nothing can set it back.
-    changed: (i64, i64),
+    changed: SystemTime,
 }
 
 #[derive(Default)]
 pub struct Files {
     files: BTreeMap<PathBuf, Stamp>,
     /// With inode and birth time, since a folder that was made anew needs a new watch.
-    folders: BTreeMap<PathBuf, (u64, Option<std::time::SystemTime>)>,
+    folders: BTreeMap<PathBuf, (u64, Option<SystemTime>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
     pub path: PathBuf,
     pub is_new: bool,
+    pub at: SystemTime,
+    /// Of the content, unless the file is gone or large.
+    pub digest: Option<u64>,
 }
 
 impl Files {
@@ -92,8 +98,8 @@ impl Files {
         match path.metadata() {
             Ok(it) if it.is_dir() => drop(self.folders.insert(path, (it.ino(), it.created().ok()))),
             Ok(it) if it.is_file() => {
-                self.files
-                    .insert(path, Stamp { inode: it.ino(), size: it.size(), changed: (it.ctime(), it.ctime_nsec()) });
+                let changed = UNIX_EPOCH + Duration::new(it.ctime().unsigned_abs(), it.ctime_nsec() as u32);
+                self.files.insert(path, Stamp { inode: it.ino(), size: it.size(), changed });
             }
             _ => {}
         }
@@ -110,9 +116,21 @@ impl Files {
         let written =
             self.files.iter().filter(|(path, stamp)| earlier.files.get(*path) != Some(stamp)).map(|(path, _)| path);
         let removed = earlier.files.keys().filter(|path| !self.files.contains_key(*path));
-        written
-            .chain(removed)
-            .map(|path| Change { path: path.clone(), is_new: !earlier.files.contains_key(path) })
-            .collect()
+        let digest = |path: &PathBuf| {
+            let content = self
+                .files
+                .get(path)
+                .filter(|stamp| stamp.size <= MOST_DIGESTED)
+                .and_then(|_| std::fs::read(path).ok())?;
+            Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(content))
+        };
+        let at = |path: &PathBuf| self.files.get(path).map_or_else(SystemTime::now, |stamp| stamp.changed);
+        let change = |path: &PathBuf| Change {
+            path: path.clone(),
+            is_new: !earlier.files.contains_key(path),
+            at: at(path),
+            digest: digest(path),
+        };
+        written.chain(removed).map(change).collect()
     }
 }

@@ -19,12 +19,12 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::{
-    authorship::{Authorship, Moment},
-    files::Files,
+    authorship::{Authorship, Moment, is_scratch},
+    files::{Change, Files},
 };
 use super::{Board, Control};
 use crate::{
-    health::Status,
+    health::{Condition, Status},
     process::{Launcher, reloader},
 };
 
@@ -77,7 +77,6 @@ impl Watch {
         let (mut authorship, mut warned) = (Authorship::default(), false);
         loop {
             self.touched.notified().await;
-            let moment = moment(board);
             let give_up = Instant::now() + MOST_DELAY;
             while Instant::now() < give_up && timeout(QUIET, self.touched.notified()).await.is_ok() {}
 
@@ -103,7 +102,7 @@ impl Watch {
             }
 
             let processes = launcher.processes();
-            if let Some(name) = processes.iter().find_map(|process| reloader::recognise(&process.arguments())) {
+            if let Some(name) = reloader::among(&processes) {
                 if !std::mem::replace(&mut warned, true) {
                     warn!("{name} reloads by itself, so --watch leaves it alone while it runs");
                 }
@@ -111,8 +110,14 @@ impl Watch {
             }
             let written: HashSet<PathBuf> =
                 processes.iter().flat_map(|process| process.files_open_for_writing()).collect();
-            let changes = changes.into_iter().filter(|change| !written.contains(&change.path));
-            let edits = authorship.edits(changes, moment, Instant::now());
+            let changes = changes
+                .into_iter()
+                .filter(|change| !written.contains(&change.path) && !is_scratch(self.short(&change.path)));
+            // A file that the developer named is theirs, whatever it looks like.
+            let (named, found): (Vec<_>, Vec<_>) = changes.partition(|change| self.roots.contains(&change.path));
+            let mut edits =
+                authorship.edits(found.into_iter().map(|change| (moment(board, &change), change)), Instant::now());
+            edits.extend(named.into_iter().map(|change| change.path));
             if let Some(first) = edits.first() {
                 let others = if edits.len() > 1 { format!(" and {} more", edits.len() - 1) } else { String::new() };
                 info!("{}{others} changed; deploying", self.short(first).display());
@@ -126,16 +131,12 @@ impl Watch {
     fn short<'a>(&self, path: &'a Path) -> &'a Path {
         let relative =
             self.roots.iter().find_map(|root| path.strip_prefix(root).ok().filter(|rest| *rest != Path::new("")));
-        relative.unwrap_or(path)
+        relative.or(path.file_name().map(Path::new)).unwrap_or(path)
     }
 }
 
-fn moment(board: &Board) -> Moment {
-    /// Apps write their pid files and the like just after they listen.
-    const JUST_READY: Duration = Duration::from_millis(20);
-    let snapshot = board.snapshot();
-    let starting = snapshot.revisions.last().map(|newest| &newest.conditions.ready).is_some_and(|ready| {
-        ready.verdict.status == Status::Unknown || ready.last_transition.elapsed().is_ok_and(|age| age < JUST_READY)
-    });
+fn moment(board: &Board, change: &Change) -> Moment {
+    let is_starting = |ready: &Condition| ready.verdict.status == Status::Unknown || change.at <= ready.last_transition;
+    let starting = board.snapshot().revisions.last().is_some_and(|newest| is_starting(&newest.conditions.ready));
     if starting { Moment::AppStarting } else { Moment::Other }
 }

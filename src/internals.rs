@@ -1,0 +1,157 @@
+//! What the benchmarks and the fuzzer call. Not an interface.
+
+use std::{hint::black_box, num::NonZeroUsize, time::Duration};
+
+use http::{HeaderMap, HeaderValue, Request};
+use tokio::time::Instant;
+
+use crate::{
+    config::{annotations, flags},
+    knative::{
+        stats::{Origin, Windows},
+        traces::TraceParent,
+    },
+    net::{AppAddress, ListenAddress, grpc, is_loopback_name},
+    pod::{model::WatchEvent, tracker::Tracker},
+    probe::{Handler, kubernetes},
+    process::linux,
+    proxy::{forwarded, headers, server::target},
+    telemetry::metrics::{Outcome, metrics},
+    upstream::{Class, HoldClock, Limits, Route, Upload, admission::Admission},
+};
+
+/// Gives the bytes to every parser of ours. None may panic.
+pub fn parse_everything(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let _ = black_box((text.parse::<AppAddress>(), text.parse::<ListenAddress>(), is_loopback_name(&text)));
+    let _ = black_box((text.parse::<Handler>(), kubernetes::parse_file(bytes), flags::duration(&text)));
+    let _ = black_box(serde_json::from_slice(bytes).map(kubernetes::from_controller));
+    black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
+    black_box((linux::parse_stat(&text), linux::parse_socket(&text), target::escape(bytes)));
+    if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
+        Tracker::new(8080).observe(&pod).exits.iter().for_each(|sighting| drop(sighting.exit.verdict()));
+    }
+    if let Ok(value) = HeaderValue::from_bytes(bytes) {
+        let headers = HeaderMap::from_iter([(forwarded::X_FORWARDED_HOST, value)]);
+        let built = forwarded::build(&headers).unwrap_or(HeaderValue::from_static("host="));
+        assert_eq!(
+            unquoted(built.as_bytes()).iter().filter(|byte| b"=;,".contains(byte)).count(),
+            1,
+            "a client added a pair"
+        );
+        black_box(forwarded::build(
+            &headers.into_iter().map(|(_, value)| (forwarded::X_FORWARDED_FOR, value)).collect(),
+        ));
+    }
+}
+
+/// The bytes that stand outside quoted strings.
+fn unquoted(value: &[u8]) -> Vec<u8> {
+    let (mut bytes, mut outside, mut is_quoted) = (value.iter(), Vec::new(), false);
+    while let Some(&byte) = bytes.next() {
+        match byte {
+            b'"' => is_quoted = !is_quoted,
+            b'\\' if is_quoted => drop(bytes.next()),
+            _ => outside.extend((!is_quoted).then_some(byte)),
+        }
+    }
+    outside
+}
+
+pub type Piece = (&'static str, Box<dyn FnMut()>);
+
+/// The work of our own that every request costs, piece by piece.
+pub fn hot_pieces() -> Vec<Piece> {
+    let direct = [("host", "app.test"), ("user-agent", "curl/8"), ("accept", "*/*")];
+    let ingress =
+        [("x-forwarded-for", "203.0.113.7, 10.0.0.1"), ("x-forwarded-proto", "https"), ("connection", "keep-alive")];
+    let mut windows = Windows::new(Instant::now());
+    let stats = move || {
+        let now = Instant::now();
+        windows.arrive(Origin::Direct, now);
+        windows.depart(Origin::Direct, now);
+    };
+    let count = || {
+        metrics().request(
+            Outcome::Proxied,
+            Some(http::StatusCode::OK),
+            Duration::ZERO,
+            black_box(Duration::from_millis(3)),
+        )
+    };
+    vec![
+        ("headers/direct", rewrite(&direct)),
+        ("headers/behind an ingress", rewrite(&[direct, ingress].concat())),
+        ("admission/free slot", admit(0)),
+        ("admission/10 waiters", admit(10)),
+        ("admission/10000 waiters", admit(10_000)),
+        ("autoscaler stats", Box::new(stats)),
+        ("metrics", Box::new(count)),
+    ]
+}
+
+fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
+    let lines =
+        lines.iter().map(|(name, value)| (http::HeaderName::from_static(name), HeaderValue::from_static(value)));
+    let (lines, client): (HeaderMap, _) = (lines.collect(), HeaderValue::from_static("10.0.0.2"));
+    Box::new(move || {
+        let mut request = Request::new(Upload::default());
+        *request.headers_mut() = lines.clone();
+        black_box((headers::prepare_request(&mut request, &client), request));
+    })
+}
+
+/// One request arrives and one ends, with this many waiting throughout.
+fn admit(waiters: usize) -> Box<dyn FnMut()> {
+    let (concurrency, hold_clock, now) = (Some(NonZeroUsize::MIN), HoldClock::PerRequest, Instant::now());
+    let limits =
+        Limits { concurrency, queue_depth: usize::MAX, hold_limit: 0, hold_timeout: Duration::ZERO, hold_clock };
+    let mut admission = Admission::<u8, ()>::new(limits, now);
+    admission.publish(Route::Serve(vec![0]), now);
+    let arrive = move |admission: &mut Admission<u8, ()>| {
+        if let (ticket, crate::upstream::admission::Decision::Wait) = admission.arrive(now) {
+            admission.enqueue(ticket, ());
+        }
+    };
+    (0..waiters).for_each(|_| arrive(&mut admission));
+    Box::new(move || {
+        arrive(&mut admission);
+        admission.release(&0, Class::Ordinary);
+        black_box(admission.next(|| now));
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    /// Valid input for each parser, to be damaged. The fuzzer starts from the same files.
+    fn seeds() -> Vec<Vec<u8>> {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds")).unwrap();
+        let mut seeds: Vec<_> = folder.map(|entry| std::fs::read(entry.unwrap().path()).unwrap()).collect();
+        seeds.sort();
+        seeds
+    }
+
+    #[test]
+    fn no_seed_panics() {
+        assert!(seeds().len() >= 10);
+        seeds().iter().for_each(|seed| super::parse_everything(seed));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, ..crate::properties::seeded() })]
+
+        #[test]
+        fn no_damaged_input_panics(
+            mut input in prop::sample::select(seeds()),
+            damage in prop::collection::vec((any::<prop::sample::Index>(), 0..4usize, "[-0-9:\"\\\\;=,/%\\[\\]é\\x00\\n ]{0,12}"), 1..4),
+        ) {
+            for (place, removed, inserted) in damage {
+                let start = place.index(input.len() + 1);
+                input.splice(start..input.len().min(start + removed), inserted.bytes());
+            }
+            super::parse_everything(&input);
+        }
+    }
+}

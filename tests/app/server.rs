@@ -1,0 +1,128 @@
+//! The app that the tests have anteroom start. It listens on `$PORT`, and the file `script` in its folder says how
+//! it behaves, so that a test can edit it as a developer edits code:
+//!
+//! - `ok NAME` serves, and answers with its name and process id;
+//! - `crash` prints an error and exits with 1;
+//! - `gate` serves only once it has been able to remove the file `open`;
+//! - `doomed` opens its port, takes one connection and dies;
+//! - `port N` ignores `$PORT`.
+//!
+//! It writes what it sees to the file `ledger`.
+
+use std::{
+    convert::Infallible,
+    fs,
+    io::Write,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt, stream};
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Frame, Incoming};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto::Builder,
+};
+use tokio::{net::TcpListener, time::sleep};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{handshake::server::create_response_with_body, protocol::Role},
+};
+
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+
+static PROBED: AtomicBool = AtomicBool::new(false);
+static BUSY: AtomicUsize = AtomicUsize::new(0);
+
+fn note(line: &str) {
+    let mut ledger = fs::OpenOptions::new().create(true).append(true).open("ledger").unwrap();
+    ledger.write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let script = fs::read_to_string("script").unwrap_or("ok first".into());
+    let (verb, argument) = script.trim().split_once(' ').unwrap_or((script.trim(), ""));
+    note(&format!("start {}", std::process::id()));
+    println!("starting {}", script.trim());
+    if verb == "crash" {
+        eprintln!("\x1b[31mSyntaxError\x1b[0m: Unexpected token <b>");
+        std::process::exit(1);
+    }
+    while verb == "gate" && fs::remove_file("open").is_err() {
+        sleep(Duration::from_millis(5)).await;
+    }
+    let port = if verb == "port" { argument.into() } else { std::env::var("PORT").unwrap() };
+    let Ok(listener) = TcpListener::bind(format!("127.0.0.1:{port}")).await else { std::process::exit(98) };
+    let name: &str = format!("{argument} {}", std::process::id()).leak();
+    loop {
+        let (stream, _) = listener.accept().await.unwrap();
+        if verb == "doomed" {
+            std::process::exit(3);
+        }
+        stream.set_nodelay(true).unwrap();
+        tokio::spawn(async move {
+            let service =
+                hyper::service::service_fn(|request| async { Ok::<_, Infallible>(serve(request, name).await) });
+            Builder::new(TokioExecutor::new()).serve_connection_with_upgrades(TokioIo::new(stream), service).await
+        });
+    }
+}
+
+fn text(text: impl Into<Bytes>) -> Body {
+    Full::new(text.into()).boxed_unsync()
+}
+
+async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
+    let argument = request.uri().query().unwrap_or_default().to_owned();
+    if request.uri().path() == "/healthz" {
+        PROBED.store(true, SeqCst);
+    } else if !PROBED.load(SeqCst) {
+        note("unprobed");
+    }
+    match request.uri().path() {
+        "/exit" => {
+            eprintln!("fatal: told to exit");
+            std::process::exit(argument.parse().unwrap());
+        }
+        "/hold" => {
+            note("holding");
+            while !fs::exists("release").unwrap() {
+                sleep(Duration::from_millis(5)).await;
+            }
+        }
+        "/post" => match request.into_body().collect().await {
+            Ok(body) => {
+                let busy = BUSY.fetch_add(1, SeqCst) + 1;
+                note(&format!("post {argument} {} {busy}", body.to_bytes().len()));
+                sleep(Duration::from_millis(2)).await;
+                BUSY.fetch_sub(1, SeqCst);
+            }
+            Err(_) => return Response::builder().status(400).body(text("")).unwrap(),
+        },
+        "/kibibytes" => {
+            let pieces =
+                (0..argument.parse().unwrap()).map(|_: u32| Ok(Frame::data(Bytes::from_static(&[b'x'; 1024]))));
+            return Response::new(StreamBody::new(stream::iter(pieces)).boxed_unsync());
+        }
+        "/ws" => {
+            let upgrade = hyper::upgrade::on(&mut request);
+            tokio::spawn(async move {
+                let mut socket =
+                    WebSocketStream::from_raw_socket(TokioIo::new(upgrade.await.ok()?), Role::Server, None).await;
+                loop {
+                    let message = socket.next().await?.ok().filter(|message| !message.is_close())?;
+                    if socket.send(message).await.is_err() {
+                        return Some(());
+                    }
+                }
+            });
+            return create_response_with_body(&request, || text("")).unwrap();
+        }
+        _ => {}
+    }
+    Response::new(text(name.to_owned()))
+}

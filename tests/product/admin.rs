@@ -1,0 +1,82 @@
+//! The admin port, and who may see and do what.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn only_a_provably_local_caller_sees_output_or_gives_commands() {
+    let anteroom = Setup::app("", "crash").start().await;
+    anteroom.until_condition("ContainerHealthy", "ExitCode1").await;
+    let local = [127, 0, 0, 1];
+    for (source, header, is_local) in [
+        (local, ("host", "localhost:1"), true),
+        (local, ("host", "rebound.test"), false),
+        (local, ("x-forwarded-for", "127.0.0.1"), false),
+        (local, ("forwarded", "for=x"), false),
+        ([127, 0, 0, 6], ("host", "localhost"), false),
+    ] {
+        let ask = async |address, request| {
+            let socket = tokio::net::TcpSocket::new_v4().unwrap();
+            socket.bind((source, 0).into()).unwrap();
+            Client::over(socket.connect(address).await.unwrap(), Version::HTTP_11).await.unwrap().fetch(request).await
+        };
+        for (address, accept) in [(anteroom.admin, "*/*"), (anteroom.address, "*/*"), (anteroom.address, "text/html")] {
+            let text = ask(address, get("/status", &[header, ("accept", accept)])).await.text();
+            assert!(text.contains("ExitCode1") && text.contains("SyntaxError") == is_local, "{header:?}: {text}");
+        }
+        let mut rollback = get("/rollback", &[header]);
+        *rollback.method_mut() = http::Method::POST;
+        assert_eq!(ask(anteroom.admin, rollback).await.status, if is_local { 409 } else { 403 });
+    }
+    let mut from_a_page = post("/deploy", text(""));
+    from_a_page.headers_mut().insert("origin", "http://localhost".parse().unwrap());
+    assert_eq!(anteroom.ask_admin(from_a_page).await.status, 403);
+    assert_eq!(anteroom.ask_admin(get("/deploy", &[])).await.status, 405);
+    let check = get("/", &[("user-agent", "kube-probe/1"), ("k-network-probe", "queue")]);
+    for never in [anteroom.ask_admin(get("/metrics", &[])).await, anteroom.send(Version::HTTP_11, check).await.unwrap()]
+    {
+        assert!(!never.text().contains("SyntaxError"));
+    }
+}
+
+#[tokio::test]
+async fn series_exist_from_the_start_and_clients_add_none() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let series = async || {
+        let text = anteroom.ask_admin(get("/metrics", &[])).await.text();
+        text.lines().map(|line| line.rsplit_once(' ').unwrap().0.to_owned()).collect::<Vec<_>>()
+    };
+    let before = series().await;
+    let got =
+        anteroom.send(Version::HTTP_11, http::Request::builder().method("ODD").uri("/odd").body(text("")).unwrap());
+    app.next().await.answer(777, "");
+    assert_eq!(got.await.unwrap().status, 777);
+    anteroom.until_metric(r#"requests_total{outcome="proxied"}"#, 1).await;
+    assert_eq!(series().await, before);
+    for series in [
+        "requests_total",
+        "request_duration_seconds_count",
+        "request_wait_seconds_count",
+        r#"condition{status="True",type="Ready"}"#,
+    ] {
+        assert_eq!(anteroom.metric(series).await, 1., "{series}");
+    }
+}
+
+#[tokio::test]
+async fn run_forwards_a_plain_kube_probe_and_reserves_no_path() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let got = anteroom.send(Version::HTTP_11, get("/status", &[("user-agent", "kube-probe/1.34")]));
+    app.next().await.answer(200, "the app's");
+    assert_eq!(got.await.unwrap().said(), "200 the app's");
+}
+
+#[tokio::test]
+async fn logs_are_json_on_request() {
+    let anteroom = Setup::shell("--log-format json", "exit 1").start().await;
+    anteroom.until_logged("ExitCode1").await;
+    let lines: Vec<serde_json::Value> =
+        anteroom.log().lines().take(2).map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!([&lines[0]["level"], &lines[1]["level"], &lines[1]["reason"]], ["INFO", "WARN", "ExitCode1"]);
+}

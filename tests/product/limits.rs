@@ -1,0 +1,193 @@
+//! The stated limits, and staying responsive at them.
+
+use std::{os::fd::OwnedFd, process::Command};
+
+use http_body_util::BodyExt;
+use rustix::process::{Pid, Resource, Rlimit};
+
+use crate::support::*;
+
+const CHECK: [(&str, &str); 2] = [("user-agent", "kube-probe/1.34"), ("k-network-probe", "queue")];
+
+#[tokio::test]
+async fn a_large_cookie_and_200_headers_pass_both_ways() {
+    let mut app = App::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let (cookie, names) = ("c".repeat(60_000), (0..200).map(|number| format!("x-{number}")).collect::<Vec<_>>());
+    let headers: Vec<_> = names.iter().map(|name| (name.as_str(), "v")).chain([("cookie", cookie.as_str())]).collect();
+    for version in VERSIONS {
+        let got = anteroom.send(version, get("/", &headers));
+        let seen = app.next().await;
+        assert_eq!((seen.header("cookie"), seen.header("x-199")), (Some(cookie.as_str()), Some("v")));
+        let mut response = http::Response::new(text(""));
+        *response.headers_mut() = seen.request.headers().clone();
+        seen.respond(response);
+        assert_eq!(got.await.unwrap().headers["cookie"], cookie);
+    }
+}
+
+#[tokio::test]
+async fn a_head_that_is_too_large_or_too_slow_is_refused_but_idling_is_not() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--head-timeout 1s").ready().await;
+    let mut idle = anteroom.client(Version::HTTP_11).await;
+    tokio::join!(idle.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
+    for (headers, status) in [
+        (format!("X: {}\r\n\r\n", "x".repeat(300_000)), "431"),
+        ("X: x\r\n".repeat(600) + "\r\n", "431"),
+        ("X: half".into(), "408"),
+        (format!("X: {}", "x".repeat(20_000)), "408"),
+    ] {
+        let (answer, _) = anteroom.raw(&format!("GET / HTTP/1.1\r\nHost: h\r\n{headers}")).await.rest().await;
+        assert!(answer[9..].starts_with(status) && answer.contains("the request head"), "{answer}");
+    }
+    let (got, ()) = tokio::join!(idle.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
+    assert_eq!(got.status, 200);
+}
+
+#[tokio::test]
+async fn queued_streams_with_bodies_do_not_starve_the_running_one() {
+    let mut app = App::start();
+    let anteroom = Setup::sidecar(app.port, "--concurrency 1 --queue-depth 200").ready().await;
+    let client = anteroom.client(Version::HTTP_2).await;
+    let send = |body| {
+        let mut client = client.share();
+        tokio::spawn(async move { client.fetch(post("/", body)).await })
+    };
+    let (mut upload, body) = channel();
+    let (running, mut seen) = (send(body), app.next().await);
+    let queued: Vec<_> = (0..200).map(|_| send(text(vec![0; 128 * 1024]))).collect();
+    anteroom.until_metric("queue_length", 200).await;
+
+    let feeding = async move { upload.send_data(vec![1; 4 << 20].into()).await.unwrap() };
+    assert_eq!(tokio::join!(feeding, seen.body()).1.unwrap().len(), 4 << 20);
+    seen.answer(200, "");
+    for _ in 0..200 {
+        let mut seen = app.next().await;
+        assert_eq!(seen.body().await.unwrap().len(), 128 * 1024);
+        seen.answer(200, "");
+    }
+    for got in queued.into_iter().chain([running]) {
+        assert_eq!(got.await.unwrap().status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_burst_of_cancelled_streams_leaves_the_connection_open() {
+    let anteroom = Setup::sidecar(free_port(), "--hold-timeout 5m").start().await;
+    let mut client = anteroom.client(Version::HTTP_2).await;
+    let shared = (0..240).map(|_| client.share());
+    let waiting: Vec<_> =
+        shared.map(|mut client| tokio::spawn(async move { client.fetch(get("/", &[])).await })).collect();
+    anteroom.until_metric("queue_length", 240).await;
+    waiting.iter().for_each(tokio::task::JoinHandle::abort);
+    anteroom.until_metric("queue_length", 0).await;
+    assert_eq!(client.fetch(get("/", &[("k-network-probe", "probe"), ("k-network-hash", "1")])).await.status, 200);
+}
+
+#[tokio::test]
+async fn waiters_hold_a_bounded_number_of_bytes() {
+    let anteroom = Setup::upstream(free_port(), "").start().await;
+    let request = format!("GET / HTTP/1.1\r\nHost: h\r\nX: {}\r\n\r\n", "x".repeat(250_000));
+    let mut clients = Vec::new();
+    for _ in 0..536 {
+        clients.push(anteroom.raw(&request).await);
+    }
+    anteroom.until_metric("queue_length", 536).await;
+    let refusal = anteroom.raw(&request).await.through("requests\n").await;
+    assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("bytes held for waiting"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_slow_reader_holds_the_writer_back_in_both_directions() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for version in VERSIONS {
+        let ((upload, request_body), (download, response_body)) = (channel(), channel());
+        let mut client = anteroom.client(version).await;
+        let (response, at_app) = tokio::join!(client.send(post("/", request_body)), async {
+            app.next().await.respond_early(http::Response::new(response_body))
+        });
+        for (mut sender, mut receiver) in [(upload, at_app), (download, response.unwrap().into_body())] {
+            let (piece, mut ahead, mut most_ahead) = (bytes::Bytes::from(vec![0; 1 << 20]), 0, 0);
+            // The writer always goes first, so it is as far ahead as the buffers between them allow.
+            for _ in 0..2000 {
+                tokio::select! {
+                    biased;
+                    _ = sender.send_data(piece.clone()) => ahead += piece.len(),
+                    frame = receiver.frame() => ahead -= frame.unwrap().unwrap().into_data().unwrap().len(),
+                }
+                most_ahead = most_ahead.max(ahead);
+            }
+            assert!(most_ahead < 100 << 20 && anteroom.heap_kib() < 20 * 1024, "{most_ahead} {}", anteroom.heap_kib());
+        }
+    }
+}
+
+/// The same command, started by a shell that first lowers the limit on descriptors.
+fn with_descriptors(mut setup: Setup, limit: u32) -> Setup {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &format!("ulimit -n {limit}; exec \"$0\" \"$@\" 2>stderr.log")])
+        .arg(binary())
+        .args(setup.command.get_args());
+    shell.envs(setup.command.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&setup.folder);
+    setup.command = shell;
+    setup
+}
+
+#[tokio::test]
+async fn with_no_descriptors_left_probes_and_scrapes_are_still_answered() {
+    let mut app = App::start();
+    let anteroom = with_descriptors(Setup::sidecar(app.port, ""), 200).ready().await;
+    let mut hogs = Vec::new();
+    for _ in 0..400 {
+        hogs.push(anteroom.raw("GET / HT").await);
+    }
+    assert_eq!(anteroom.send(Version::HTTP_11, get("/", &CHECK)).await.unwrap().said(), "200 queue");
+    assert_eq!(
+        Client::connect(anteroom.port(9090), Version::HTTP_11).await.fetch(get("/metrics", &[])).await.status,
+        200
+    );
+    assert_eq!(anteroom.get("/").await.said(), "503 anteroom has reached its limit of connections\n");
+
+    drop(hogs);
+    until("descriptors to be closed", async || anteroom.descriptors() < 30).await;
+    let got = anteroom.begin("/");
+    app.next().await.answer(200, "");
+    assert_eq!(got.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn a_passing_lack_of_descriptors_is_retried() {
+    let anteroom = Setup::app("", "ok first").ready().await;
+    let mut admin = Client::connect(anteroom.admin, Version::HTTP_11).await;
+    let pid = Pid::from_raw(anteroom.pid().parse().unwrap());
+    let mut deployer = Client::connect(anteroom.admin, Version::HTTP_11).await;
+    for client in [&mut admin, &mut deployer] {
+        client.fetch(get("/status", &[])).await;
+    }
+    let none = Rlimit { current: Some(3), ..rustix::process::getrlimit(Resource::Nofile) };
+    let limit = rustix::process::prlimit(pid, Resource::Nofile, none).unwrap();
+    let deploy = tokio::spawn(async move { deployer.fetch(post("/deploy", text(""))).await });
+    until("the retry", async || admin.fetch(get("/status", &[])).await.text().contains("RevisionCreationRetrying"))
+        .await;
+    rustix::process::prlimit(pid, Resource::Nofile, limit).unwrap();
+    assert_eq!(deploy.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn a_flood_of_output_into_a_blocked_or_closed_stdout_stops_nothing() {
+    for is_closed in [false, true] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let _reader = (!is_closed).then_some(reader);
+        let mut setup = Setup::shell("", r#"head -c 30000000 /dev/urandom | tr -d '\n'; exec "$APP""#);
+        setup.command.stdout(OwnedFd::from(writer));
+        let mut anteroom = setup.ready().await;
+        assert_eq!(anteroom.get("/").await.status, 200);
+        assert!(is_closed || anteroom.metric(r#"dropped_total{kind="app_output"}"#).await > 0.);
+        assert!(anteroom.heap_kib() < 20 * 1024);
+        anteroom.signal(rustix::process::Signal::TERM);
+        assert_eq!(anteroom.exit_code().await, Some(0));
+    }
+}

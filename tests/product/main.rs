@@ -1,0 +1,20 @@
+//! Tests that drive the real binary.
+
+mod support;
+
+mod admin;
+mod admission;
+mod command_line;
+mod limits;
+mod pod;
+mod probing;
+mod protocol;
+mod proxying;
+mod retries;
+mod revisions;
+mod shutdown;
+mod sidecar;
+mod soak;
+mod supervision;
+mod timeouts;
+mod watching;

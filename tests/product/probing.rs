@@ -1,0 +1,132 @@
+//! The prober, against an app that answers each probe as the test says.
+
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, Response};
+
+use crate::support::*;
+
+fn redirect(location: &str) -> Response<Body> {
+    Response::builder().status(302).header("location", location).body(text("")).unwrap()
+}
+
+#[tokio::test]
+async fn an_http_probe_sends_its_headers_and_passes_from_200_to_399() {
+    let mut app = App::start();
+    let probe = "  readinessProbe:\r\n    httpGet:\r\n      path: healthz?a=1\r\n      port: http\r\n      httpHeaders:\r\n      \
+                 - {name: Host, value: app.test}\r\n      - {name: User-Agent, value: mine}\r\n";
+    let anteroom = Setup::upstream(app.port, "--probe-file probe.yaml").file("probe.yaml", probe).start().await;
+    let seen = app.next().await;
+    assert_eq!(
+        (seen.request.uri().to_string().as_str(), seen.header("host"), seen.header("user-agent")),
+        ("/healthz?a=1", Some("app.test"), Some("mine"))
+    );
+    seen.answer(400, "secret");
+    let seen = app.next().await;
+    assert_eq!(anteroom.until_condition("Ready", "Deploying").await, "the HTTP probe answered 400");
+    seen.answer(399, "");
+    anteroom.until_condition("Ready", "True").await;
+}
+
+#[tokio::test]
+async fn redirects_are_followed_on_the_same_host_only() {
+    let (mut app, other) = (App::start(), App::at([127, 0, 0, 2].into(), free_port()));
+    let anteroom = Setup::upstream(app.port, "--probe http:/a/b").start().await;
+    for (path, location) in [
+        ("/a/b", "c".into()),
+        ("/a/c", format!("http://127.0.0.1:{}/d", app.port)),
+        ("/d", format!("http://127.0.0.2:{}/", other.port)),
+    ] {
+        let seen = app.next().await;
+        assert_eq!(seen.path(), path);
+        assert_eq!(anteroom.condition("Ready").await["status"], "Unknown");
+        seen.respond(redirect(&location));
+    }
+    anteroom.until_condition("Ready", "True").await;
+    assert!(other.is_untouched());
+}
+
+#[tokio::test]
+async fn a_slow_health_endpoint_passes_with_one_attempt_in_flight() {
+    let mut app = App::start();
+    let probe = format!(r#"{{"httpGet":{{"path":"/healthz","port":{}}}}}"#, app.port);
+    let anteroom = Setup::sidecar(app.port, "").env("SERVING_READINESS_PROBE", &probe).start().await;
+    let seen = app.next().await;
+    // The slowness under test.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert!(app.is_untouched());
+    seen.answer(200, "");
+    anteroom.until_condition("Ready", "True").await;
+}
+
+#[tokio::test]
+async fn a_probe_passes_however_long_the_body() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--probe http:/").start().await;
+    let (_never_ends, body) = channel();
+    app.next().await.respond(Response::new(body));
+    anteroom.until_condition("Ready", "True").await;
+}
+
+#[tokio::test]
+async fn only_serving_passes_a_grpc_probe() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--probe grpc:shop").start().await;
+    for (message, code, expected) in [(2, 0, "NOT_SERVING"), (1, 5, "gRPC status 5"), (1, 0, "")] {
+        let mut seen = app.next().await;
+        assert_eq!(
+            (seen.path().to_owned(), seen.body().await.unwrap()),
+            ("/grpc.health.v1.Health/Check".into(), "\0\0\0\0\x06\n\x04shop".into())
+        );
+        let (mut response, body) = channel();
+        seen.respond(Response::new(body));
+        response.send_data(vec![0, 0, 0, 0, 2, 8, message].into()).await.unwrap();
+        response.send_trailers(HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.into())])).await.unwrap();
+        until(expected, async || match anteroom.condition("Ready").await["message"].as_str() {
+            Some(message) => !expected.is_empty() && message.ends_with(expected),
+            None => expected.is_empty(),
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn standard_mode_honours_delay_period_timeout_and_both_thresholds() {
+    let mut app = App::start();
+    let probe = "{httpGet: {path: /healthz}, initialDelaySeconds: 1, periodSeconds: 1, timeoutSeconds: 2, successThreshold: 2, failureThreshold: 2}";
+    let mut earliest = Instant::now() + Duration::from_secs(1);
+    let anteroom = Setup::upstream(app.port, "--probe-file probe").file("probe", probe).start().await;
+    for (before, answer) in [("Unknown", Some(200)), ("Unknown", Some(200)), ("True", Some(500)), ("True", None)] {
+        let seen = app.next().await;
+        assert!(Instant::now() >= earliest);
+        assert_eq!(anteroom.condition("Ready").await["status"], before);
+        earliest = Instant::now() + Duration::from_secs(1);
+        match answer {
+            Some(status) => seen.answer(status, ""),
+            None => seen.cancelled().await,
+        }
+    }
+    assert!(anteroom.until_condition("Ready", "ProbeFailed").await.contains("no answer within 2s"));
+    assert_eq!(anteroom.condition("ContainerHealthy").await["status"], "True");
+    let _held = anteroom.begin("/");
+    anteroom.until_metric("queue_length", 1).await;
+}
+
+#[tokio::test]
+async fn an_open_port_that_accepts_nothing_passes_tcp_but_not_accept() {
+    let port = free_port();
+    let _backlog_only = std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();
+    let accept = Setup::upstream(port, "--hold-timeout 300ms").start().await;
+    let _tcp = Setup::upstream(port, "--probe tcp").ready().await;
+    assert_eq!(accept.get("/").await.status, 503);
+}
+
+#[tokio::test]
+async fn an_app_that_listens_and_dies_never_becomes_ready() {
+    for flags in ["", "--probe tcp --settle 30s"] {
+        let anteroom = Setup::app(flags, "doomed").start().await;
+        until("three deaths", async || anteroom.metric("exits_total").await >= 3.).await;
+        anteroom.until_condition("ContainerHealthy", "ExitCode3").await;
+        assert!(!anteroom.log().contains("is ready"), "{flags}");
+    }
+}

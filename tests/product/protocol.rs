@@ -1,0 +1,162 @@
+//! Malformed and ambiguous messages, and bodies that are cut.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_request_that_could_be_read_two_ways_is_refused() {
+    let app = RawApp::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    for (request, status) in [
+        ("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab", 400),
+        ("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: +1\r\n\r\na", 400),
+        ("POST / HTTP/1.1\r\nHost: h\r\nContent-Length : 1\r\n\r\na", 400),
+        ("POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked, identity\r\n\r\n0\r\n\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", 501),
+        (
+            "POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n",
+            501,
+        ),
+        ("POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: h\r\nX: a\r\n b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: h\r\nX: a\0b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a/b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: h\r\nK-Original-Host: u@h\r\n\r\n", 400),
+        ("GET /%zz HTTP/1.1\r\nHost: h\r\n\r\n", 400),
+        ("GET h:80 HTTP/1.1\r\nHost: h\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: h\r\nExpect: more\r\n\r\n", 417),
+        ("CONNECT h:80 HTTP/1.1\r\nHost: h\r\n\r\n", 501),
+        ("\x16\x03\x01\x02\x00\x01", 400),
+    ] {
+        let head = anteroom.raw(request).await.head().await.to_lowercase();
+        assert!(
+            head[9..].starts_with(&status.to_string()) && head.contains("proxy-status: anteroom"),
+            "{request:?}: {head}"
+        );
+    }
+    assert!(app.is_untouched());
+}
+
+#[tokio::test]
+async fn framing_is_made_unambiguous_for_the_app() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for (headers, body, framing) in [
+        ("Content-Length: 4\r\nTransfer-Encoding: chunked", "2\r\nhi\r\n0\r\n\r\n", "transfer-encoding: chunked"),
+        ("Transfer-Encoding: chunked\r\nContent-Length: 4", "2\r\nhi\r\n0\r\n\r\n", "transfer-encoding: chunked"),
+        ("Connection: content-length\r\nContent-Length: 2", "hi", "content-length: 2"),
+        ("Content-Length: 2\r\nContent-Length: 2", "hi", "content-length: 2"),
+    ] {
+        let _client = anteroom.raw(&format!("GET / HTTP/1.1\r\nHost: h\r\n{headers}\r\n\r\n{body}")).await;
+        let mut server = app.next().await;
+        let head = server.head().await.to_lowercase();
+        let lines =
+            head.lines().filter(|line| line.starts_with("content-length") || line.starts_with("transfer-encoding"));
+        assert_eq!(lines.collect::<Vec<_>>(), [framing]);
+        assert_eq!(server.through(body).await, body);
+    }
+}
+
+#[tokio::test]
+async fn an_unread_body_is_never_taken_for_the_next_request() {
+    let anteroom = Setup::sidecar(free_port(), "").start().await;
+    let probe = |hash| format!("GET / HTTP/1.1\r\nHost: h\r\nK-Network-Probe: probe\r\nK-Network-Hash: {hash}\r\n");
+    let hidden = probe("hidden") + "\r\n";
+    let mut client = anteroom.raw(&format!("{}Content-Length: {}\r\n\r\n", probe("outer"), hidden.len())).await;
+    assert!(client.head().await.contains("outer"));
+    client.write(&hidden).await;
+    assert_eq!(client.rest().await.0, "");
+}
+
+#[tokio::test]
+async fn a_malformed_response_is_a_502() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let huge = format!("HTTP/1.1 200 OK\r\nX: {}\r\n\r\n", "x".repeat(300_000));
+    for response in [
+        "hello\r\n\r\n",
+        "HTTP/1.1 20 OK\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab",
+        "HTTP/1.1 200 OK\r\nContent-Length: -1\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: unasked\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nHalf",
+        &huge,
+    ] {
+        let got = anteroom.begin("/");
+        let mut server = app.next().await;
+        server.head().await;
+        let _ = tokio::io::AsyncWriteExt::write_all(&mut server.0, response.as_bytes()).await;
+        drop(server);
+        let got = got.await.unwrap();
+        assert!(got.status == 502 && got.headers.contains_key("proxy-status"), "{response:.60}: {got:?}");
+    }
+}
+
+#[tokio::test]
+async fn sloppy_but_unambiguous_messages_are_tidied() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let mut client = anteroom.raw("GET /?q={\"a\":1}>0 HTTP/1.1\r\nHost: h\r\nExpect:\r\n\r\n").await;
+    let mut server = app.next().await;
+    assert!(server.head().await.starts_with("GET /?q={%22a%22:1}%3E0 HTTP/1.1"));
+    server.write("HTTP/1.1 204 No Content\r\nX-Spaced : a\r\nX-Folded: a\r\n b\r\n\r\n").await;
+    assert!(client.head().await.contains("\r\nX-Spaced: a\r\nX-Folded: a b\r\n"));
+}
+
+#[tokio::test]
+async fn a_response_with_both_framings_goes_by_its_chunks() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let got = anteroom.begin("/");
+    let mut server = app.next().await;
+    server
+        .write("HTTP/1.1 200 OK\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nwhole\r\n0\r\n\r\n")
+        .await;
+    assert_eq!(got.await.unwrap().said(), "200 whole");
+}
+
+#[tokio::test]
+async fn a_cut_response_never_looks_complete() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for version in VERSIONS {
+        let ((download, body), mut client) = (channel(), anteroom.client(version).await);
+        let (response, _) =
+            tokio::join!(client.send(get("/", &[])), async { app.next().await.respond(http::Response::new(body)) });
+        download.abort(std::io::ErrorKind::Other.into());
+        assert!(Got::read(response.unwrap()).await.is_err());
+    }
+    // HTTP/1.0 has no chunks, so only a reset can say it.
+    let ((download, body), mut client) = (channel(), anteroom.raw("GET / HTTP/1.0\r\n\r\n").await);
+    app.next().await.respond(http::Response::new(body));
+    client.head().await;
+    download.abort(std::io::ErrorKind::Other.into());
+    assert!(client.rest().await.1.is_err());
+    anteroom.until_metric(r#"requests_total{outcome="bad_gateway"}"#, 3).await;
+}
+
+#[tokio::test]
+async fn a_cut_request_never_looks_complete() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--on-disconnect finish").ready().await;
+    for ending in ["", "zz\r\n"] {
+        let mut client =
+            anteroom.raw("POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n").await;
+        let mut seen = app.next().await;
+        client.write(ending).await;
+        drop(client);
+        assert!(seen.body().await.is_err());
+    }
+    for reason in [h2::Reason::NO_ERROR, h2::Reason::CANCEL] {
+        let (mut sender, connection) = h2::client::handshake(Raw::connect(anteroom.address).await.0).await.unwrap();
+        tokio::spawn(connection);
+        let (_response, mut upload) =
+            sender.send_request(http::Request::post("http://h/").body(()).unwrap(), false).unwrap();
+        upload.send_data("hi".into(), false).unwrap();
+        let mut seen = app.next().await;
+        upload.send_reset(reason);
+        assert!(seen.body().await.is_err(), "{reason:?}");
+    }
+}

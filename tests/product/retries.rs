@@ -1,0 +1,108 @@
+//! When a request is sent again, and when it never is.
+
+use crate::support::*;
+
+const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
+
+/// Sends the request on a pooled connection, which the app closes once it has read it.
+async fn race(
+    anteroom: &Anteroom,
+    app: &mut RawApp,
+    request: impl Fn() -> http::Request<Body>,
+) -> tokio::task::JoinHandle<Got> {
+    loop {
+        let warm_up = anteroom.begin("/");
+        let mut pooled = app.next().await;
+        pooled.head().await;
+        pooled.write(OK).await;
+        warm_up.await.unwrap();
+        let got = anteroom.send(Version::HTTP_11, request());
+        // On a stalled machine the pooled connection expires first.
+        if pooled.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
+            return got;
+        }
+        app.next().await.write("HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await;
+    }
+}
+
+#[tokio::test]
+async fn a_get_survives_a_keep_alive_race_once() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let got = race(&anteroom, &mut app, || get("/raced", &[("x-kept", "1")])).await;
+    let mut fresh = app.next().await;
+    let head = fresh.head().await;
+    assert!(
+        head.starts_with("GET /raced") && head.contains("x-kept: 1") && head.matches("127.0.0.1").count() == 1,
+        "{head}"
+    );
+    fresh.write("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\nok").await;
+    assert_eq!(got.await.unwrap().said(), "200 ok");
+
+    let got = race(&anteroom, &mut app, || get("/", &[])).await;
+    drop(app.next().await);
+    assert_eq!(got.await.unwrap().status, 502);
+    assert!(app.is_untouched());
+}
+
+#[tokio::test]
+async fn a_request_with_effects_is_never_sent_twice() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for (method, body) in [("POST", ""), ("POST", "x"), ("PUT", "x")] {
+        let request = || http::Request::builder().method(method).body(text(body)).unwrap();
+        let got = race(&anteroom, &mut app, request).await.await.unwrap();
+        assert_eq!(
+            (got.status, got.headers["proxy-status"].to_str().unwrap()),
+            (502, "anteroom; error=connection_terminated")
+        );
+        assert!(app.is_untouched());
+    }
+}
+
+#[tokio::test]
+async fn a_get_that_kills_the_app_does_not_wait_for_the_next_one() {
+    let anteroom = Setup::app("", "ok first").ready().await;
+    anteroom.get("/").await;
+    anteroom.write("script", "gate");
+    assert_eq!(anteroom.get("/exit?1").await.status, 502);
+}
+
+#[tokio::test]
+async fn posts_wait_out_a_dead_app_and_each_arrives_once() {
+    for version in VERSIONS {
+        let mut app = App::start();
+        let anteroom = Setup::sidecar(app.port, "--hold-timeout 5m").ready().await;
+        let pooled = anteroom.send(version, get("/", &[]));
+        app.next().await.answer(200, "");
+        pooled.await.unwrap();
+        let port = app.kill().await;
+        anteroom.status().await;
+
+        let posts: Vec<_> = (0..5).map(|number| anteroom.send(version, post("/", text(number.to_string())))).collect();
+        anteroom.until_metric("queue_length", 5).await;
+        anteroom.until_condition("ContainerHealthy", "Unreachable").await;
+        let (mut app, mut bodies) = (App::on(port), Vec::new());
+        for _ in 0..5 {
+            let mut seen = app.next().await;
+            bodies.push(seen.body().await.unwrap());
+            seen.answer(200, "");
+        }
+        for got in posts {
+            assert_eq!(got.await.unwrap().status, 200);
+        }
+        bodies.sort();
+        assert!(bodies == ["0", "1", "2", "3", "4"] && app.is_untouched(), "{bodies:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_broken_connection_alone_withdraws_readiness_if_the_app_is_gone() {
+    let mut app = App::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let got = anteroom.begin("/");
+    let _seen = app.next().await;
+    app.kill().await;
+    assert_eq!(got.await.unwrap().status, 502);
+    anteroom.until_condition("Ready", "Unreachable").await;
+}

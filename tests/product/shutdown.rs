@@ -1,0 +1,136 @@
+//! Stopping `run`, and draining `sidecar`.
+
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const UPGRADE: &str = "GET /ws HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+                       Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: YW50ZXJvb20gdGVzdGtleQ==\r\n\r\n";
+
+async fn check(anteroom: &Anteroom) -> String {
+    anteroom
+        .send(Version::HTTP_11, get("/", &[("user-agent", "kube-probe/1"), ("k-network-probe", "queue")]))
+        .await
+        .unwrap()
+        .said()
+}
+
+fn hook(anteroom: &Anteroom) -> tokio::task::JoinHandle<Got> {
+    let address = anteroom.port(8022);
+    tokio::spawn(
+        async move { Client::connect(address, Version::HTTP_11).await.fetch(get("/wait-for-drain", &[])).await },
+    )
+}
+
+async fn terminate(anteroom: &Anteroom) {
+    anteroom.signal(Signal::TERM);
+    anteroom.until_condition("Ready", "Draining").await;
+}
+
+#[tokio::test]
+async fn run_fails_readiness_finishes_requests_and_is_not_held_up_by_a_websocket() {
+    let mut anteroom = Setup::app("--stop-timeout 10m", "ok").ready().await;
+    let (held, mut socket) = (anteroom.begin("/hold"), anteroom.raw(UPGRADE).await);
+    assert!(socket.head().await.starts_with("HTTP/1.1 101"));
+    until("the request", async || !anteroom.ledger("holding").is_empty()).await;
+    terminate(&anteroom).await;
+    assert_eq!(check(&anteroom).await, "503 shutting down\n");
+
+    anteroom.write("release", "");
+    let got = held.await.unwrap();
+    assert!(got.status == 200 && got.headers["connection"] == "close");
+    drop(socket);
+    assert_eq!(anteroom.exit_code().await, Some(0));
+    assert!(!is_alive(&anteroom.ledger("start")[0]));
+}
+
+#[tokio::test]
+async fn a_second_signal_exits_at_once() {
+    let mut anteroom = Setup::sidecar(free_port(), "--drain-quiet-period 1h").start().await;
+    terminate(&anteroom).await;
+    anteroom.signal(Signal::TERM);
+    assert_eq!(anteroom.exit_code().await, Some(1));
+}
+
+#[tokio::test]
+async fn requests_that_wait_for_readiness_are_let_go() {
+    let anteroom = Setup::sidecar(free_port(), "--hold-timeout 1h --drain-quiet-period 1h").start().await;
+    let held = anteroom.begin("/");
+    anteroom.until_metric("queue_length", 1).await;
+    terminate(&anteroom).await;
+    assert_eq!(held.await.unwrap().said(), "503 shutting down\n");
+}
+
+#[tokio::test]
+async fn a_hook_with_no_signal_resets_even_with_a_hung_request() {
+    let mut app = App::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let (_hung, _seen) = (anteroom.begin("/"), app.next().await);
+    let (began, hook) = (Instant::now(), hook(&anteroom));
+    until("the drain", async || check(&anteroom).await == "503 shutting down\n").await;
+    assert_eq!(hook.await.unwrap().said(), "200 ");
+    assert!(began.elapsed() >= Duration::from_secs(1));
+    assert_eq!(check(&anteroom).await, "200 queue");
+}
+
+#[tokio::test]
+async fn the_quiet_period_restarts_with_each_request_and_clients_are_sent_away() {
+    let mut app = App::start();
+    let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 3s").ready().await;
+    terminate(&anteroom).await;
+    let (hook, mut last_request) = (hook(&anteroom), Instant::now());
+    for version in VERSIONS {
+        let mut client = anteroom.client(version).await;
+        last_request = Instant::now();
+        let (got, ()) = tokio::join!(client.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
+        assert_eq!(got.status, 200);
+        until("Connection: close or GOAWAY", async || client.is_closed()).await;
+        assert_eq!(check(&anteroom).await, "503 shutting down\n");
+    }
+    assert_eq!(hook.await.unwrap().status, 200);
+    assert!(last_request.elapsed() >= Duration::from_secs(3));
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn the_hook_waits_for_ordinary_requests_and_the_exit_for_everything() {
+    let mut app = App::start();
+    let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;
+    let (stream, (mut events, body)) = (anteroom.send(Version::HTTP_2, get("/", &[])), channel());
+    app.next().await.respond(http::Response::new(body));
+    let (ordinary, seen) = (anteroom.begin("/"), app.next().await);
+    terminate(&anteroom).await;
+    let hook = hook(&anteroom);
+    until("the port to close", async || tokio::net::TcpStream::connect(anteroom.address).await.is_err()).await;
+    assert_eq!(
+        Client::connect(anteroom.port(9090), Version::HTTP_11).await.fetch(get("/metrics", &[])).await.status,
+        200
+    );
+    assert!(!hook.is_finished());
+
+    seen.answer(200, "done");
+    assert_eq!((ordinary.await.unwrap().status, hook.await.unwrap().status), (200, 200));
+    events.send_data("last".into()).await.unwrap();
+    assert!(anteroom.is_running());
+    drop(events);
+    assert_eq!(stream.await.unwrap().said(), "200 last");
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_sidecar_outlives_its_last_tunnel() {
+    let port = free_port();
+    let _app = Setup::app(&format!("--port {port}"), "ok").ready().await;
+    let mut anteroom = Setup::sidecar(port, "--drain-quiet-period 0").ready().await;
+    let mut socket = anteroom.raw(UPGRADE).await;
+    socket.head().await;
+    terminate(&anteroom).await;
+    hook(&anteroom).await.unwrap();
+    // A text frame, masked with zeros.
+    tokio::io::AsyncWriteExt::write_all(&mut socket.0, b"\x81\x82\0\0\0\0hi").await.unwrap();
+    socket.through("hi").await;
+    drop(socket);
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}

@@ -1,0 +1,251 @@
+//! Mixed traffic under kills, freezes, deploys and drains, with a ledger on both sides.
+//!
+//! `SOAK_SECONDS` sets how long it runs and `SOAK_SEED` what it does, though not how that interleaves.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use futures_util::{SinkExt, StreamExt};
+use http_body_util::BodyExt;
+use rustix::process::Signal;
+use tokio::{net::TcpStream, time::sleep};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_util::sync::CancellationToken;
+
+use crate::support::*;
+
+const CONCURRENCY: usize = 3;
+const CLIENTS: u64 = 12;
+const ROUND: Duration = Duration::from_secs(3);
+
+#[derive(Debug, PartialEq)]
+enum Outcome {
+    Served,
+    /// By a stated limit, or because anteroom had stopped.
+    Refused,
+    Left,
+    Failed(String),
+}
+
+#[derive(Debug)]
+struct Entry {
+    /// For a POST: its id, and its length unless the client cut it.
+    post: Option<(String, Option<usize>)>,
+    during: (Instant, Instant),
+    outcome: Outcome,
+}
+
+fn judge(got: hyper::Result<Got>, is_right: impl Fn(&Got) -> bool) -> Outcome {
+    match got {
+        Ok(got) if got.status == 200 => {
+            assert!(is_right(&got), "a cut or wrong body looked complete: {} bytes", got.bytes.len());
+            Outcome::Served
+        }
+        Ok(got) if got.said() == "503 pending request queue full\n" => Outcome::Refused,
+        Ok(got) => Outcome::Failed(got.said()),
+        Err(error) => Outcome::Failed(format!("{error:?}")),
+    }
+}
+
+async fn websocket(stream: TcpStream) -> Outcome {
+    use tokio_tungstenite::tungstenite::Error;
+    let talking = async {
+        let (mut socket, _) = tokio_tungstenite::client_async("ws://localhost/ws", stream).await?;
+        for word in ["one", "two"] {
+            socket.send(Message::text(word)).await?;
+            assert_eq!(socket.next().await.ok_or(Error::ConnectionClosed)??, Message::text(word));
+        }
+        socket.close(None).await
+    };
+    match soon("a websocket", talking).await {
+        Ok(()) => Outcome::Served,
+        Err(Error::Http(response))
+            if response.status() == 503
+                && response.headers()["proxy-status"] == "anteroom; error=connection_limit_reached" =>
+        {
+            Outcome::Refused
+        }
+        Err(error) => Outcome::Failed(error.to_string()),
+    }
+}
+
+async fn request(address: SocketAddr, id: String, rng: &mut Rng) -> Entry {
+    let (began, mut posted) = (Instant::now(), None);
+    let outcome = async {
+        let Ok(stream) = TcpStream::connect(address).await else { return Ok(Outcome::Refused) };
+        let kind = rng.u8(0..10);
+        if kind == 0 {
+            return Ok(websocket(stream).await);
+        }
+        let mut client = Client::over(stream, VERSIONS[rng.usize(0..2)]).await?;
+        let (length, path) = (rng.usize(1..200), format!("/post?{id}"));
+        Ok(match kind {
+            1 => {
+                let (mut upload, body) = channel();
+                posted = Some((id, None));
+                upload.send_data(vec![0; length].into()).await.unwrap();
+                let _ =
+                    tokio::time::timeout(Duration::from_millis(rng.u64(1..10)), client.send(post(&path, body))).await;
+                upload.abort(std::io::ErrorKind::Other.into());
+                Outcome::Left
+            }
+            2 => {
+                let _ = client.send(get(&format!("/kibibytes?{length}"), &[])).await?.frame().await;
+                Outcome::Left
+            }
+            3 | 4 => {
+                let response = client.send(get(&format!("/kibibytes?{}", length * 4), &[])).await?;
+                sleep(Duration::from_millis(rng.u64(0..20))).await;
+                judge(Got::read(response).await, |got| got.bytes.len() == length * 4096)
+            }
+            _ => {
+                posted = Some((id, Some(length * 100)));
+                judge(Got::read(client.send(post(&path, text(vec![0; length * 100]))).await?).await, |got| {
+                    got.text().starts_with("soak")
+                })
+            }
+        })
+    };
+    let outcome = outcome.await.unwrap_or_else(|error: hyper::Error| Outcome::Failed(format!("{error:?}")));
+    Entry { post: posted, during: (began, Instant::now()), outcome }
+}
+
+/// Runs clients for as long as `meanwhile` takes.
+async fn under_load(address: SocketAddr, rng: &mut Rng, meanwhile: impl Future<Output = ()>) -> Vec<Entry> {
+    let stop = CancellationToken::new();
+    let clients = (0..CLIENTS).map(|_| {
+        let (mut rng, stop) = (rng.fork(), stop.clone());
+        tokio::spawn(async move {
+            let mut ledger = Vec::new();
+            while !stop.is_cancelled() {
+                ledger.push(request(address, rng.u128(..).to_string(), &mut rng).await);
+                sleep(Duration::from_millis(rng.u64(0..8))).await;
+            }
+            ledger
+        })
+    });
+    let clients: Vec<_> = clients.collect();
+    meanwhile.await;
+    stop.cancel();
+    futures_util::future::join_all(clients).await.into_iter().flat_map(Result::unwrap).collect()
+}
+
+/// Returns when the app died, from the signal to its being gone.
+async fn disturb(anteroom: &Anteroom, rng: &mut Rng) -> Option<(Instant, Instant)> {
+    let pid = anteroom.ledger("start").into_iter().rfind(|pid| is_alive(pid)).unwrap();
+    let began = Instant::now();
+    match rng.u8(0..4) {
+        0 => {
+            let restarts = anteroom.metric("restarts_total").await;
+            kill(&pid, Signal::KILL);
+            until("the app to be gone", async || !is_alive(&pid)).await;
+            let gone = Instant::now();
+            anteroom.until_metric("restarts_total", restarts as usize + 1).await;
+            anteroom.until_condition("Ready", "True").await;
+            return Some((began, gone));
+        }
+        1 => {
+            kill(&pid, Signal::STOP);
+            sleep(Duration::from_millis(rng.u64(10..200))).await;
+            kill(&pid, Signal::CONT);
+        }
+        kind => {
+            anteroom.write("script", if kind == 2 { "ok soak" } else { "crash" });
+            assert_eq!(anteroom.command("deploy").await.unwrap().0, i32::from(kind - 2));
+            anteroom.write("script", "ok soak");
+        }
+    }
+    None
+}
+
+fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant)]) {
+    let mut at_app = HashMap::new();
+    for line in anteroom.ledger("post") {
+        let [id, length, busy] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        assert!(busy.parse::<usize>().unwrap() <= CONCURRENCY, "the app had {busy} requests at once");
+        assert_eq!(at_app.insert(id.to_owned(), length.parse::<usize>().unwrap()), None, "a POST arrived twice");
+    }
+    assert!(anteroom.ledger("unprobed").is_empty(), "the app got a request before its probe passed");
+    for entry in ledger {
+        if let Some((id, length)) = &entry.post {
+            match (&entry.outcome, at_app.get(id).copied()) {
+                (Outcome::Served, seen) | (Outcome::Failed(_), seen @ Some(_)) => {
+                    assert_eq!(seen, *length, "{entry:?}")
+                }
+                (_, seen) => assert_eq!(seen, None, "a refused or cut POST looked whole to the app: {entry:?}"),
+            }
+        }
+        let overlaps = |(from, to): &(Instant, Instant)| entry.during.0 <= *to && *from <= entry.during.1;
+        assert!(
+            !matches!(entry.outcome, Outcome::Failed(_)) || excused.iter().any(overlaps),
+            "it failed for no reason: {entry:?}"
+        );
+    }
+}
+
+async fn round(rng: &mut Rng) -> usize {
+    let flags = format!(
+        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz --on-disconnect finish --keep-warm 0 --threads {}",
+        rng.u8(1..=2)
+    );
+    let mut anteroom = Setup::app(&flags, "ok soak").ready().await;
+    let (descriptors, tasks, heap) = (anteroom.descriptors(), anteroom.metric("tasks").await, anteroom.heap_kib());
+    let (mut excused, mut chaos, began) = (Vec::new(), rng.fork(), Instant::now());
+    let disturbing = async {
+        while began.elapsed() < ROUND {
+            sleep(Duration::from_millis(chaos.u64(20..150))).await;
+            excused.extend(disturb(&anteroom, &mut chaos).await);
+        }
+    };
+    let mut ledger = under_load(anteroom.address, rng, disturbing).await;
+
+    until("gauges, descriptors, tasks and memory to be back", async || {
+        anteroom.metric("queue_length").await + anteroom.metric("requests_in_flight").await == 0.
+            && anteroom.metric("tasks").await <= tasks
+            && anteroom.descriptors() <= descriptors
+            && anteroom.heap_kib() <= heap + 4096
+    })
+    .await;
+    let (counted, answered) = (
+        anteroom.metric("requests_total").await as usize,
+        ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count(),
+    );
+    assert!(
+        (answered..=ledger.len()).contains(&counted),
+        "{counted} counted, {answered} answered, {} sent",
+        ledger.len()
+    );
+
+    // A drain under load. Connections that come as the port closes are lost, but no request that has reached the app.
+    let (address, mut signalled) = (anteroom.address, Instant::now());
+    let draining = async {
+        sleep(Duration::from_millis(100)).await;
+        signalled = Instant::now();
+        anteroom.signal(Signal::TERM);
+        assert_eq!(anteroom.exit_code().await, Some(0));
+    };
+    let drained = under_load(address, rng, draining).await;
+    let arrived = anteroom.read("ledger");
+    let is_turned_away =
+        |entry: &Entry| entry.during.1 > signalled && entry.post.as_ref().is_none_or(|(id, _)| !arrived.contains(id));
+    ledger.extend(
+        drained.into_iter().filter(|entry| !matches!(entry.outcome, Outcome::Failed(_)) || !is_turned_away(entry)),
+    );
+    reconcile(&anteroom, &ledger, &excused);
+    ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count()
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_promises_hold() {
+    let setting = |name, default| std::env::var(name).map_or(default, |value: String| value.parse::<u64>().unwrap());
+    let (mut rng, began, mut served) = (Rng::with_seed(setting("SOAK_SEED", 1)), Instant::now(), 0);
+    while began.elapsed() < Duration::from_secs(setting("SOAK_SECONDS", 8)) {
+        served += round(&mut rng).await;
+    }
+    println!("{served} requests were served");
+    assert!(served > 0);
+}

@@ -1,0 +1,57 @@
+//! The harness: the binary, a scripted app, clients, and waiting for conditions.
+
+mod anteroom;
+mod app;
+mod client;
+mod raw;
+
+use std::{
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    time::Duration,
+};
+
+pub use anteroom::{Anteroom, Setup, binary, test_app};
+pub use app::{App, RawApp};
+pub use client::{Body, Client, Got, channel, get, post, text};
+pub use http::Version;
+pub use raw::Raw;
+
+/// Far longer than anything takes, so that it fails only what would never happen.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const VERSIONS: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
+
+pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let waiting = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    soon(what, waiting).await;
+}
+
+/// A port below those that the kernel and anteroom hand out, claimed against other tests until this process ends.
+pub fn free_port() -> u16 {
+    let is_ours = |port: &u16| {
+        let name = SocketAddr::from_abstract_name(format!("anteroom-test-port-{port}")).unwrap();
+        UnixDatagram::bind_addr(&name).map(std::mem::forget).is_ok()
+            && std::net::TcpStream::connect(("127.0.0.1", *port)).is_err()
+    };
+    std::iter::repeat_with(|| fastrand::u16(14_000..20_000)).find(is_ours).unwrap()
+}
+
+pub fn is_alive(pid: &str) -> bool {
+    std::fs::exists(format!("/proc/{}", pid.trim())).unwrap()
+}
+
+pub fn kill(pid: &str, signal: rustix::process::Signal) {
+    let pid = rustix::process::Pid::from_raw(pid.trim().parse().unwrap()).unwrap();
+    rustix::process::kill_process(pid, signal).unwrap();
+}
