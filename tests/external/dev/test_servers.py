@@ -1,6 +1,7 @@
 """Real dev servers through a first start, an edit, a syntax error, its repair and the way out."""
 
 import json
+import socket
 import sys
 from pathlib import Path
 
@@ -80,6 +81,8 @@ def test_vite_updates_a_page_through_the_proxy(vite_project, page):
 def test_vite_restarts_and_quits_on_its_own_keys(vite_project, quit_keys):
     with session(vite_project, "--", "npm", "run", "dev") as dev:
         dev.expect("to show help")
+        # Vite clears the screen and prints a URL of its own.
+        dev.expect(f"open http://localhost:{dev.proxy.port}")
         dev.press("r\r")
         dev.expect("server restarted")
         assert "version 1" in dev.get("/main.ts").text
@@ -132,8 +135,25 @@ def test_a_wrong_port_names_the_right_one(tmp_path):
         dev.expect("Serving HTTP on")
 
 
-def test_a_debuggers_port_is_passed_over(tmp_path):
-    (tmp_path / "app.js").write_text(version(NODE_APP, 1).replace("process.env.PORT", str(free_port())))
-    with session(tmp_path, "--", "node", f"--inspect=127.0.0.1:{free_port()}", "app.js") as dev:
+def test_ctrl_c_ends_a_broken_reloader_that_holds_a_request(tmp_path):
+    (tmp_path / "app.py").write_text(version(ASGI_APP, 1))
+    with session(tmp_path, "--stop-timeout", "2s", "--", *uvicorn()) as dev:
         assert dev.get().text == "version 1"
+        dev.save("app.py", BROKEN, "Reloading")
+        dev.expect("SyntaxError")
+        with socket.create_connection((dev.proxy.ip, dev.proxy.port)) as client:
+            client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            dev.wait_for_page("SyntaxError")
+            dev.interrupt()
+            dev.expect("open request")
+            assert dev.ends_tidily() == 0
+
+
+def test_a_debuggers_port_is_passed_over_however_long_it_is_the_only_one(tmp_path):
+    server = version(NODE_APP, 1).replace("process.env.PORT", str(free_port()))
+    (tmp_path / "app.js").write_text(f"process.stdin.once('data', () => {{ {server} }});")
+    with session(tmp_path, "--", "node", "--inspect=127.0.0.1:0", "app.js") as dev:
         dev.expect("Debugger listening")
+        dev.expect("still waiting for the app")
+        dev.press("\r")
+        assert dev.get().text == "version 1"
