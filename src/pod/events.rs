@@ -27,6 +27,7 @@ pub struct Failure {
     pub id: String,
     pub pod_uid: String,
     pub reason: Reason,
+    pub at: SystemTime,
     /// Holds none of the app's output: more people can read Events than logs.
     pub message: String,
 }
@@ -71,7 +72,7 @@ async fn publish(api: &Api, pod: &str, failure: &Failure) -> Result<(), ApiError
     // Named after the failure, so that a retry or a restarted sidecar cannot publish it twice.
     let mut hasher = DefaultHasher::new();
     (&failure.pod_uid, &failure.id).hash(&mut hasher);
-    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let at = humantime::format_rfc3339_seconds(failure.at).to_string();
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",
@@ -81,8 +82,8 @@ async fn publish(api: &Api, pod: &str, failure: &Failure) -> Result<(), ApiError
         "reason": failure.reason.to_string(),
         "message": format!("{:.1000}", failure.message),
         "source": {"component": "anteroom"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
+        "firstTimestamp": at,
+        "lastTimestamp": at,
         "count": 1,
     });
     let (mut back_off, mut attempts) = (BackOff::default(), 0);

@@ -64,7 +64,7 @@ impl Tracker {
             let of_app = self.app.as_ref() == Some(&status.name);
             let ends: Vec<&Terminated> = status.last_state.terminated.iter().chain(&status.state.terminated).collect();
             let named = self.named.entry(status.name.clone()).or_default();
-            for end in &ends {
+            for end in ends.iter().filter(|end| !of_app || !never_started(end)) {
                 let id = format!("{} {} {:?}", status.name, end.container_id, end.finished_at);
                 if !named.contains(&id) {
                     named.push_front(id.clone());
@@ -110,14 +110,17 @@ fn exit(container: &str, end: &Terminated) -> Exit {
     }
 }
 
+/// The runtime reports this as exit code 128, though nothing ran.
+fn never_started(end: &Terminated) -> bool {
+    ["StartError", "ContainerCannotRun"].contains(&end.reason.as_str())
+}
+
 fn app_state(status: &ContainerStatus) -> AppState {
     let cannot_start = |obstacle, reason: &str, message: &str| {
         AppState::CannotStart(obstacle, format!("container {} cannot start: {reason}: {message}", status.name))
     };
     match (&status.state.terminated, &status.state.waiting) {
-        (Some(end), _) if ["StartError", "ContainerCannotRun"].contains(&end.reason.as_str()) => {
-            cannot_start(Obstacle::Permanent, &end.reason, &end.message)
-        }
+        (Some(end), _) if never_started(end) => cannot_start(Obstacle::Permanent, &end.reason, &end.message),
         // Nearly all of a back-off shows as `terminated`, so its length has to be worked out.
         (Some(end), _) => AppState::BackingOff(expected_back_off(status, end)),
         (None, Some(Waiting { reason, message })) => match reason.as_str() {

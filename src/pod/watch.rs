@@ -1,6 +1,11 @@
 //! When to watch the Pod, and what to make of it.
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -67,7 +72,7 @@ struct Watcher<D> {
     /// Whether the current trouble has an explanation, and every helper runs.
     explained: watch::Sender<bool>,
     cause_seen: bool,
-    last_obstacle: Option<String>,
+    last_obstacle: Option<Obstacle>,
     back_off: BackOff,
     /// Kept across outages, so that a missing right is not asked for again with each one.
     not_before: Instant,
@@ -204,12 +209,12 @@ impl<D: Fn() -> bool> Watcher<D> {
         if pod.metadata.deletion_timestamp.is_some() || (self.is_draining)() {
             return;
         }
-        let publish = |id, reason, message| {
-            self.events.publish(Failure { id, pod_uid: pod.metadata.uid.clone(), reason, message })
+        let publish = |id, reason, message, at| {
+            self.events.publish(Failure { id, pod_uid: pod.metadata.uid.clone(), reason, message, at })
         };
         self.reporter.report(Event::RestartCount(news.restarts));
         for Sighting { exit, of_app, id } in news.exits {
-            publish(id, exit.reason(), exit.verdict().message.public().to_owned());
+            publish(id, exit.reason(), exit.verdict().message.public().to_owned(), exit.finished_at);
             // kubelet cuts its times to whole seconds.
             let is_old = self
                 .reporter
@@ -220,6 +225,8 @@ impl<D: Fn() -> bool> Watcher<D> {
             self.cause_seen |= !is_old || self.reporter.health().is_ready();
             self.reporter.report(if is_over { Event::ExitedEarlier(exit) } else { Event::Exited(exit) });
         }
+        // Until kubelet shows the new container, the restart count is one short.
+        let is_running = news.app == AppState::Running;
         match news.app {
             AppState::Running => self.reporter.report(Event::ContainerRunning),
             AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.reporter.report(Event::LongBackOff),
@@ -230,14 +237,14 @@ impl<D: Fn() -> bool> Watcher<D> {
                     Reason::RevisionFailed
                 };
                 // kubelet alternates between two wordings of one problem, so the reason alone is what is published once.
-                if self.last_obstacle.replace(reason.to_string()) != Some(reason.to_string()) {
-                    publish(reason.to_string(), reason, why.clone());
+                if self.last_obstacle.replace(obstacle) != Some(obstacle) {
+                    publish(reason.to_string(), reason, why.clone(), SystemTime::now());
                 }
                 self.reporter.report(Event::CannotStart(obstacle, why));
             }
             _ => {}
         }
-        self.explained.send_replace(self.cause_seen && news.helper_down.is_none());
+        self.explained.send_replace(self.cause_seen && is_running && news.helper_down.is_none());
         self.reporter.report(Event::HelperDown(news.helper_down));
     }
 

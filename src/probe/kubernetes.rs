@@ -19,11 +19,11 @@ struct Document {
     tcp_socket: Option<TcpAction>,
     grpc: Option<GrpcAction>,
     exec: Option<IgnoredAny>,
-    initial_delay_seconds: Option<u32>,
-    period_seconds: Option<u32>,
-    timeout_seconds: Option<u32>,
-    success_threshold: Option<u32>,
-    failure_threshold: Option<u32>,
+    initial_delay_seconds: Option<Count>,
+    period_seconds: Option<Count>,
+    timeout_seconds: Option<Count>,
+    success_threshold: Option<Count>,
+    failure_threshold: Option<Count>,
     #[serde(rename = "terminationGracePeriodSeconds")]
     _termination_grace: Option<IgnoredAny>,
 }
@@ -71,6 +71,20 @@ enum Port {
     Text(String),
 }
 
+/// Templating tools quote numbers.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+struct Count(u32);
+
+impl TryFrom<Value> for Count {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let count = value.to_string().trim_matches('"').parse();
+        count.map(Self).map_err(|_| format!("expected a whole number with no unit, found {value}"))
+    }
+}
+
 impl Port {
     /// A name, like 0, means the app's own port.
     fn number(self) -> anyhow::Result<Option<u16>> {
@@ -102,8 +116,8 @@ impl HttpAction {
 }
 
 /// Kubernetes omits zero fields, so zero and absent mean the same.
-fn given(field: Option<u32>) -> Option<u32> {
-    field.filter(|&value| value != 0)
+fn given(field: Option<Count>) -> Option<u32> {
+    field.map(|count| count.0).filter(|&count| count != 0)
 }
 
 impl Document {
@@ -116,7 +130,7 @@ impl Document {
         });
         let timing = Timing {
             mode,
-            initial_delay: seconds(self.initial_delay_seconds.unwrap_or(0)),
+            initial_delay: seconds(given(self.initial_delay_seconds).unwrap_or(0)),
             success_threshold: given(self.success_threshold).unwrap_or(1),
         };
         let (handler, port) = match (self.http_get, self.tcp_socket, self.grpc, self.exec) {
@@ -140,8 +154,12 @@ pub fn read_file(path: &Path) -> anyhow::Result<Probe> {
 
 /// YAML or JSON, bare or under `readinessProbe`.
 pub fn parse_file(bytes: &[u8]) -> anyhow::Result<Probe> {
+    // What is copied from a web page has no-break spaces, and YAML takes those for letters.
+    let plain_spaces =
+        |chunk: std::str::Utf8Chunk<'_>| [chunk.valid().replace('\u{a0}', " ").as_bytes(), chunk.invalid()].concat();
+    let bytes: Vec<u8> = bytes.utf8_chunks().flat_map(plain_spaces).collect();
     let mut document: Document =
-        serde_saphyr::from_reader(bytes).map_err(|error| anyhow!("{}", error.without_snippet()))?;
+        serde_saphyr::from_reader(&*bytes).map_err(|error| anyhow!("{}", error.without_snippet()))?;
     if let Some(inner) = document.readiness_probe.take() {
         let outer = document.into_probe()?;
         ensure!(
@@ -228,6 +246,7 @@ mod tests {
             CLEAN.replace("8080", "\"8080\"").replace("/healthz", "healthz").into_bytes(),
             format!("        readinessProbe:\n          {}", CLEAN.replace('\n', "\n          ")).into_bytes(),
             b"{\n\t\"readinessProbe\": {\"httpGet\": {\"path\": \"/healthz\", \"port\": 8080},\n\t\"periodSeconds\": 5}}".into(),
+            CLEAN.replace(' ', "\u{a0}").replace('5', "'5'").into_bytes(),
             utf16,
         ] {
             assert_eq!(parse_file(&pasted).unwrap(), clean, "{}", String::from_utf8_lossy(&pasted));
@@ -241,6 +260,9 @@ mod tests {
         assert!(typo.contains("prot") && typo.contains("line 3") && !typo.contains('\n'), "{typo}");
         assert!(error("tcpSocket: {}\ntimeoutSeconds: 2").contains("set periodSeconds too, or remove timeoutSeconds"));
         assert!(error("tcpSocket: {}\nfailureThreshold: 2").starts_with("failureThreshold is disallowed"));
+        assert!(
+            error("tcpSocket: {}\nperiodSeconds: 5s").starts_with("expected a whole number with no unit, found \"5s\"")
+        );
         assert!(error("exec:\n  command: [ls]").starts_with("exec probe not supported"));
         assert!(error("tcpSocket: {}\ngrpc: {}").contains("only one of"));
         assert!(error("tcpSocket: {port: 70000}").contains("70000"));

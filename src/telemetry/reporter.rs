@@ -78,7 +78,7 @@ impl Reporter {
         let prefix = &self.prefix;
         match health.reason() {
             None => {
-                let took = Duration::from_millis(self.unready_since.lock().elapsed().as_millis() as u64);
+                let took = Duration::from_millis(self.unready_since.lock().elapsed().as_millis() as u64 + 1);
                 let open = self.url.lock().take().map(|url| format!("; open {url}")).unwrap_or_default();
                 info!("{prefix}the app is ready after {took:?}{open}");
             }

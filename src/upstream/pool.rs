@@ -21,7 +21,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_HEADERS, MOST_STREAMS, Replica, STREAM_WINDOW, Upload};
-use crate::net::{Descriptors, DialError, Socket};
+use crate::{
+    net::{Descriptors, DialError, Socket},
+    process::memory,
+};
 
 /// Below the shortest keep-alive of common servers (gunicorn's 2 s), so that a POST never races the app's close.
 const IDLE_LIFE: Duration = Duration::from_secs(1);
@@ -217,6 +220,7 @@ async fn sweep(replica: Weak<Replica>) {
         });
         if open.idle.is_empty() && open.shared.is_empty() {
             *open = Open::default();
+            memory::note_activity();
             return;
         }
     }

@@ -120,6 +120,8 @@ async fn auto_watches_only_from_the_loss_of_the_app_until_it_is_back_and_explain
     let mut app = App::on(port);
     app.next().await.answer(200, "");
     assert_eq!(held.await.unwrap().status, 200);
+    watch.send("MODIFIED", pod(json!({"state": {"running": {}}, "restartCount": 1}))).await;
+    anteroom.until_metric("restarts_total", 1).await;
     until("the watch to end", async || !watch.send("BOOKMARK", json!({})).await).await;
     assert_eq!(anteroom.metric(r#"exits_total{cause="oom_killed"}"#).await, 1.);
 }

@@ -52,6 +52,12 @@ fn a_helper_is_told_from_the_app_and_the_sidecar_is_left_out() {
 }
 
 #[test]
+fn a_container_that_never_started_has_not_exited() {
+    let news = Tracker::new(8080).observe(&app(ended(1, 128, "StartError", 0), json!({}), 0));
+    assert!(news.exits.is_empty() && matches!(news.app, AppState::CannotStart(Obstacle::Permanent, _)));
+}
+
+#[test]
 fn an_image_that_may_yet_come_is_not_a_failure() {
     let obstacle =
         |reason: &str| match Tracker::new(8080).observe(&app(json!({"waiting": {"reason": reason}}), json!({}), 0)).app

@@ -1,0 +1,169 @@
+"""The proxies, the origin behind them, and how each is started and read."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# A measure's title, then each contender's value.
+Figures = dict[str, dict[str, float]]
+
+PROXY, ORIGIN, ORIGIN_H2, ADMIN = 8012, 8080, 8081, 8023
+GET = b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n"
+
+NGINX = """
+daemon off; master_process off; user root; pid {name}.pid; error_log stderr crit;
+events {{ worker_connections 19000; }}
+http {{
+  access_log off; keepalive_requests 1000000000; keepalive_timeout 1h; client_max_body_size 0;
+  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  proxy_http_version 1.1;
+  upstream origin {{ server 127.0.0.1:{app}; keepalive 8192; keepalive_requests 1000000000; }}
+  server {{ {server} }}
+}}
+"""
+# An upload is read to its end before it is answered, which `return` alone would not do.
+ORIGIN_SERVER = f"""
+  listen {ORIGIN} backlog=4096; listen {ORIGIN_H2} http2; sendfile on; client_body_buffer_size 2m;
+  location / {{ return 200 "hello\\n"; }}
+  location /large {{ root .; }}
+  location /upload {{
+    proxy_pass http://origin/; proxy_pass_request_body off; proxy_set_header Content-Length ""; proxy_set_header Connection "";
+  }}
+"""
+# Streams as the others do, rather than spooling bodies to disk, and has buffers that suit large ones.
+PROXY_SERVER = f"""
+  listen {PROXY} backlog=4096;
+  location / {{
+    proxy_pass http://origin; proxy_set_header Connection ""; proxy_set_header Host $host;
+    proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+    proxy_request_buffering off; client_body_buffer_size 64k; proxy_max_temp_file_size 0; proxy_buffers 8 64k;
+  }}
+"""
+HAPROXY = """
+global
+  nbthread 1
+  maxconn 9000
+listen proxy
+  mode http
+  option forwardfor
+  http-reuse always
+  timeout connect 5s
+  timeout client 300s
+  timeout server 300s
+  bind 127.0.0.1:{port} {protocol}
+  server origin 127.0.0.1:{app} {protocol}
+"""
+
+
+@dataclass
+class Contender:
+    command: Sequence[str | Path]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Running:
+    pid: int
+
+    def cpu_seconds(self) -> float:
+        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.pid}/task").glob("*/schedstat")) / 1e9
+
+    def rss_mib(self, key: str = "VmRSS") -> float:
+        return int(re.findall(rf"{key}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+
+
+def connect(port: int) -> socket.socket:
+    """Tries until the port is open."""
+    deadline = time.monotonic() + 10
+    while True:
+        try:
+            return socket.create_connection(("127.0.0.1", port), timeout=30)
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.0001)
+
+
+def ask(connection: socket.socket) -> None:
+    connection.sendall(GET)
+    answer = b""
+    while not answer.endswith(b"hello\n"):
+        answer += connection.recv(4096)
+        assert answer.startswith(b"HTTP/1.1 200"), answer
+
+
+@dataclass
+class Bench:
+    binary: Path
+    go_sidecar: str | None
+    folder: Path
+    proxy_core: int
+    load_core: int
+    rounds: int
+    seconds: int
+
+    def anteroom(self, *flags: str, app: int = ORIGIN, **variables: str) -> Contender:
+        """With the environment of a default Knative install."""
+        environment = {
+            "SERVING_NAMESPACE": "default",
+            "SERVING_CONFIGURATION": "bench",
+            "SERVING_REVISION": "bench-00001",
+            "SERVING_POD": "bench",
+            "SERVING_POD_IP": "127.0.0.1",
+            "SERVING_LOGGING_CONFIG": "",
+            "SERVING_LOGGING_LEVEL": "",
+            "SYSTEM_NAMESPACE": "knative-serving",
+            "QUEUE_SERVING_PORT": str(PROXY),
+            "QUEUE_SERVING_TLS_PORT": "8112",
+            "USER_PORT": str(app),
+            "CONTAINER_CONCURRENCY": "0",
+            "REVISION_TIMEOUT_SECONDS": "300",
+            "SERVING_READINESS_PROBE": json.dumps({"tcpSocket": {"port": app, "host": "127.0.0.1"}, "successThreshold": 1}),
+        }
+        return Contender([self.binary, "sidecar", *flags], environment | variables)
+
+    def sidecars(self, app: int = ORIGIN) -> dict[str, Contender]:
+        anteroom = self.anteroom(app=app)
+        return {"anteroom": anteroom} | ({"Knative": Contender([self.go_sidecar], anteroom.environment)} if self.go_sidecar else {})
+
+    def nginx(self, name: str = "proxy", server: str = PROXY_SERVER) -> Contender:
+        (self.folder / f"{name}.conf").write_text(NGINX.format(name=name, server=server, app=ORIGIN))
+        return Contender(["nginx", "-e", "stderr", "-p", self.folder, "-c", f"{name}.conf"])
+
+    def haproxy(self, app: int = ORIGIN) -> Contender:
+        path = self.folder / f"haproxy-{app}.cfg"
+        path.write_text(HAPROXY.format(port=PROXY, app=app, protocol="proto h2" if app == ORIGIN_H2 else ""))
+        return Contender(["haproxy", "-db", "-f", path])
+
+    def everyone(self) -> dict[str, Contender]:
+        return self.sidecars() | {"nginx": self.nginx(), "HAProxy": self.haproxy()}
+
+    @contextmanager
+    def start(self, contender: Contender, cores: set[int] | None = None) -> Iterator[Running]:
+        process = subprocess.Popen(
+            contender.command,
+            env={"PATH": os.environ["PATH"], **contender.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores or {self.proxy_core}),
+        )
+        try:
+            yield Running(process.pid)
+        finally:
+            process.kill()
+            process.wait()
+
+    @contextmanager
+    def origin(self) -> Iterator[None]:
+        (self.folder / "large").write_bytes(bytes(1 << 20))
+        with self.start(self.nginx("origin", ORIGIN_SERVER), {self.load_core}):
+            connect(ORIGIN).close()
+            yield
