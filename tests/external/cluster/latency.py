@@ -24,7 +24,7 @@ def arrival(lines: Iterable[str], text: str) -> float:
 def measure(client: kube.Client) -> float:
     with kube.namespace() as space, ThreadPoolExecutor() as threads:
         [pod] = start(space, revision(pod_watch="on", helpers=[helper()]))
-        query = f"watch=true&timeoutSeconds=120&fieldSelector=metadata.name%3D{pod.name}"
+        query = f"watch=true&resourceVersion=0&timeoutSeconds=120&fieldSelector=metadata.name%3D{pod.name}"
         command = ["kubectl", "get", "--raw", f"/api/v1/namespaces/{space.name}/pods?{query}"]
         with (
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch,
