@@ -35,6 +35,21 @@ def test_a_version_that_fails_at_start_gets_no_traffic_and_says_why(space, clien
     assert {answer.body for answer in load.answers} == {old.name}
 
 
+def test_a_container_that_cannot_start_is_not_called_an_exit(space, client):
+    manifest = revision()
+    manifest["items"][0]["spec"]["template"]["spec"]["containers"][0]["command"] = ["/absent"]
+    space.apply(shipped("rbac.yaml"))
+    space.apply(manifest)
+    [pod] = eventually("the pod", space.pods)
+    eventually("a second attempt", lambda: pod.status()["restartCount"] >= 1)
+    condition = pod.wait_until_healthy_is("False")
+    assert condition["reason"] == "RevisionFailed"
+    assert "/absent" in condition["message"]
+    assert client.call(f"{pod.ip}:8012").status == 503
+    assert [event["reason"] for event in eventually("the Event", pod.events)] == ["RevisionFailed"]
+    assert pod.status()["lastExit"] is None
+
+
 def test_an_out_of_memory_kill_is_named(space, client):
     [pod] = start(space, revision(pod_watch="on"))
     client.order(pod, "stay-down", "exhaust-memory")
@@ -94,6 +109,7 @@ def test_each_failure_is_one_event(space, client):
         ("ExitCode4", "Warning", 1),
     ]
     assert all(APP in event["message"] and LAST_WORDS not in event["message"] for event in events)
+    assert pod.last_end(APP)["finishedAt"] in [event["firstTimestamp"] for event in events]
     assert "ExitCode4" in space.kubectl("describe", "pod", pod.name).partition("\nEvents:")[2]
 
 

@@ -44,6 +44,8 @@ def test_a_crash_fails_only_the_requests_that_the_app_had(space, client):
     [pod] = start(space, revision())
     check_crash_under_load(client, pod)
     assert eventually("the exit", lambda: pod.status()["lastExit"])["code"] == 1
+    # The app serves again before kubelet counts the restart, and `auto` has to watch until it has.
+    eventually("the restart to be counted", lambda: pod.status()["restartCount"] == 1)
 
 
 @pytest.mark.parametrize("trouble", API_TROUBLE)
