@@ -7,7 +7,8 @@ COPY . .
 # build scripts and macros.
 RUN --mount=type=cache,target=/src/target \
     target="$(rustc --print host-tuple)" && \
-    RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" && \
+    RUSTFLAGS="-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs" \
+    cargo build --release --locked --target "$target" && \
     cp "target/$target/release/anteroom" /anteroom
 
 FROM scratch

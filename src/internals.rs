@@ -97,7 +97,7 @@ fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
     Box::new(move || {
         let mut request = Request::new(Upload::default());
         *request.headers_mut() = lines.clone();
-        black_box((headers::prepare_request(&mut request, &client), request));
+        let _ = black_box((headers::prepare_request(&mut request, &client), request));
     })
 }
 

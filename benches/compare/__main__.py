@@ -35,7 +35,7 @@ SECTIONS = {
 def build() -> Path:
     """The static binary that the image holds."""
     target = subprocess.check_output(["rustc", "--print", "host-tuple"], text=True).strip()
-    environment = os.environ | {"RUSTFLAGS": "-C target-feature=+crt-static"}
+    environment = os.environ | {"RUSTFLAGS": "-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs"}
     subprocess.run(["cargo", "build", "--release", "--locked", "--target", target], cwd=ROOT, env=environment, check=True)
     return ROOT / "target" / target / "release/anteroom"
 

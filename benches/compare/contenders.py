@@ -15,6 +15,7 @@ from pathlib import Path
 Figures = dict[str, dict[str, float]]
 
 PROXY, ORIGIN, ORIGIN_H2, ADMIN = 8012, 8080, 8081, 8023
+EVERY_ADDRESS = "127.0.0.1"
 GET = b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n"
 
 NGINX = """
@@ -24,7 +25,7 @@ http {{
   access_log off; keepalive_requests 1000000000; keepalive_timeout 1h; client_max_body_size 0;
   client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
   proxy_http_version 1.1;
-  upstream origin {{ server 127.0.0.1:{app}; keepalive 8192; keepalive_requests 1000000000; }}
+  upstream origin {{ server 127.0.0.1:{app}; keepalive 5000; keepalive_requests 1000000000; }}
   server {{ {server} }}
 }}
 """
@@ -37,15 +38,16 @@ ORIGIN_SERVER = f"""
     proxy_pass http://origin/; proxy_pass_request_body off; proxy_set_header Content-Length ""; proxy_set_header Connection "";
   }}
 """
-# Streams as the others do, rather than spooling bodies to disk, and has buffers that suit large ones.
-PROXY_SERVER = f"""
-  listen {PROXY} backlog=4096;
-  location / {{
+# Streams as the others do, rather than spooling bodies to disk.
+PROXY_SERVER = """
+  listen ADDRESS backlog=4096;
+  location / {
     proxy_pass http://origin; proxy_set_header Connection ""; proxy_set_header Host $host;
     proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
-    proxy_request_buffering off; client_body_buffer_size 64k; proxy_max_temp_file_size 0; proxy_buffers 8 64k;
-  }}
+    proxy_request_buffering off; proxy_max_temp_file_size 0;
+  }
 """
+LARGE_BUFFERS = "client_body_buffer_size 64k; proxy_buffers 8 64k;"
 HAPROXY = """
 global
   nbthread 1
@@ -57,7 +59,7 @@ listen proxy
   timeout connect 5s
   timeout client 300s
   timeout server 300s
-  bind 127.0.0.1:{port} {protocol}
+  bind {ip}:{port} {protocol}
   server origin 127.0.0.1:{app} {protocol}
 """
 
@@ -65,12 +67,21 @@ listen proxy
 @dataclass
 class Contender:
     command: Sequence[str | Path]
+    # Each has a loopback address of its own, except one that takes its ports on all of them.
+    ip: str = EVERY_ADDRESS
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Running:
     pid: int
+    ip: str
+
+    def connect(self) -> socket.socket:
+        return connect(PROXY, self.ip)
+
+    def url(self, path: str = "/") -> str:
+        return f"http://{self.ip}:{PROXY}{path}"
 
     def cpu_seconds(self) -> float:
         return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.pid}/task").glob("*/schedstat")) / 1e9
@@ -79,12 +90,12 @@ class Running:
         return int(re.findall(rf"{key}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
 
 
-def connect(port: int) -> socket.socket:
+def connect(port: int, ip: str = "127.0.0.1") -> socket.socket:
     """Tries until the port is open."""
     deadline = time.monotonic() + 10
     while True:
         try:
-            return socket.create_connection(("127.0.0.1", port), timeout=30)
+            return socket.create_connection((ip, port), timeout=30)
         except ConnectionRefusedError:
             if time.monotonic() > deadline:
                 raise
@@ -108,6 +119,7 @@ class Bench:
     load_core: int
     rounds: int
     seconds: int
+    addresses: Iterator[str] = field(default_factory=lambda: (f"127.0.1.{number}" for number in range(1, 255)))
 
     def anteroom(self, *flags: str, app: int = ORIGIN, **variables: str) -> Contender:
         """With the environment of a default Knative install."""
@@ -127,20 +139,23 @@ class Bench:
             "REVISION_TIMEOUT_SECONDS": "300",
             "SERVING_READINESS_PROBE": json.dumps({"tcpSocket": {"port": app, "host": "127.0.0.1"}, "successThreshold": 1}),
         }
-        return Contender([self.binary, "sidecar", *flags], environment | variables)
+        ip = next(self.addresses)
+        return Contender([self.binary, "sidecar", "--listen", ip, "--admin", ip, *flags], ip, environment | variables)
 
     def sidecars(self, app: int = ORIGIN) -> dict[str, Contender]:
         anteroom = self.anteroom(app=app)
-        return {"anteroom": anteroom} | ({"Knative": Contender([self.go_sidecar], anteroom.environment)} if self.go_sidecar else {})
+        return {"anteroom": anteroom} | ({"Knative": Contender([self.go_sidecar], environment=anteroom.environment)} if self.go_sidecar else {})
 
-    def nginx(self, name: str = "proxy", server: str = PROXY_SERVER) -> Contender:
-        (self.folder / f"{name}.conf").write_text(NGINX.format(name=name, server=server, app=ORIGIN))
-        return Contender(["nginx", "-e", "stderr", "-p", self.folder, "-c", f"{name}.conf"])
+    def nginx(self, server: str = PROXY_SERVER) -> Contender:
+        ip = next(self.addresses)
+        (self.folder / f"{ip}.conf").write_text(NGINX.format(name=ip, server=server.replace("ADDRESS", f"{ip}:{PROXY}"), app=ORIGIN))
+        return Contender(["nginx", "-e", "stderr", "-p", self.folder, "-c", f"{ip}.conf"], ip)
 
     def haproxy(self, app: int = ORIGIN) -> Contender:
-        path = self.folder / f"haproxy-{app}.cfg"
-        path.write_text(HAPROXY.format(port=PROXY, app=app, protocol="proto h2" if app == ORIGIN_H2 else ""))
-        return Contender(["haproxy", "-db", "-f", path])
+        ip = next(self.addresses)
+        path = self.folder / f"{ip}.cfg"
+        path.write_text(HAPROXY.format(ip=ip, port=PROXY, app=app, protocol="proto h2" if app == ORIGIN_H2 else ""))
+        return Contender(["haproxy", "-db", "-f", path], ip)
 
     def everyone(self) -> dict[str, Contender]:
         return self.sidecars() | {"nginx": self.nginx(), "HAProxy": self.haproxy()}
@@ -156,7 +171,7 @@ class Bench:
             preexec_fn=lambda: os.sched_setaffinity(0, cores or {self.proxy_core}),
         )
         try:
-            yield Running(process.pid)
+            yield Running(process.pid, contender.ip)
         finally:
             process.kill()
             process.wait()
@@ -164,6 +179,6 @@ class Bench:
     @contextmanager
     def origin(self) -> Iterator[None]:
         (self.folder / "large").write_bytes(bytes(1 << 20))
-        with self.start(self.nginx("origin", ORIGIN_SERVER), {self.load_core}):
+        with self.start(self.nginx(ORIGIN_SERVER), {self.load_core}):
             connect(ORIGIN).close()
             yield

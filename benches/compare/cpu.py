@@ -1,56 +1,75 @@
 """What a request costs the proxy's core, and how long it takes."""
 
+import itertools
 import re
+import signal
 import statistics
 import subprocess
+import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
-from contenders import ORIGIN_H2, PROXY, Bench, Contender, Figures, Running, connect
+from contenders import EVERY_ADDRESS, LARGE_BUFFERS, ORIGIN_H2, PROXY_SERVER, Bench, Contender, Figures, Running
 
-URL = f"http://127.0.0.1:{PROXY}"
 PER_REQUEST = "CPU per request (µs)"
 DOWNLOAD = "CPU per 1 MiB response (µs)"
 UPLOAD = "CPU per 1 MiB upload (µs)"
 H2C = "CPU per h2c request (µs)"
 RATE = 8000
+TURN = 0.1
 
-# Sends load for that many seconds, and returns the number of requests.
-Load = Callable[[int], int]
-
-
-def wrk(seconds: int, path: str = "/", connections: int = 64, script: str | None = None) -> int:
-    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", *(["-s", script] if script else []), URL + path]
-    output = subprocess.check_output(command, text=True)
-    assert "Non-2xx" not in output and "Socket errors" not in output, output
-    return int(re.findall(r"(\d+) requests in", output)[0])
+# The command that loads a proxy for that many seconds.
+Load = Callable[[Running, int], list[str]]
 
 
-def h2load(seconds: int, *options: str) -> int:
-    output = subprocess.check_output(["h2load", f"-D{seconds}", *options, URL + "/"], text=True)
-    assert " 0 failed" in output and " 0 5xx" in output, output
-    return int(re.findall(r"(\d+) succeeded", output)[0])
+def wrk(proxy: Running, seconds: int, path: str = "/", connections: int = 64, script: str | None = None) -> list[str]:
+    return ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", *(["-s", script] if script else []), proxy.url(path)]
 
 
-def interleave(bench: Bench, contenders: Mapping[str, Contender], measure: Callable[[Running], float]) -> dict[str, float]:
-    """The median of the rounds, in each of which every contender has a turn."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+def h2load(proxy: Running, seconds: int) -> list[str]:
+    return ["h2load", f"-D{seconds}", "-c8", "-m8", proxy.url()]
+
+
+def successes(output: str) -> int:
+    assert not re.search(r"Non-2xx|Socket errors| [1-9]\d* (failed|5xx)", output), output
+    return int(re.findall(r"(\d+) (?:requests in|succeeded)", output)[0])
+
+
+def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, seconds: int, turn: float) -> dict[str, float]:
+    """One round. All but one load generator are stopped at any time, so a machine whose speed drifts hits all alike."""
+    with ExitStack() as stack:
+        proxies, loads = {}, {}
+        for name, contender in contenders.items():
+            cores = {bench.proxy_core, bench.load_core} if "--threads=2" in contender.command else None
+            proxies[name] = stack.enter_context(bench.start(contender, cores))
+            proxies[name].connect().close()
+        before = {name: proxy.cpu_seconds() for name, proxy in proxies.items()}
+        for name, proxy in proxies.items():
+            loads[name] = subprocess.Popen(load(proxy, seconds * len(proxies)), stdout=subprocess.PIPE, text=True)
+            stack.callback(loads[name].kill)
+            loads[name].send_signal(signal.SIGSTOP)
+        for generator in itertools.cycle(loads.values()):
+            if all(other.poll() is not None for other in loads.values()):
+                break
+            generator.send_signal(signal.SIGCONT)
+            time.sleep(turn)
+            generator.send_signal(signal.SIGSTOP)
+        counts = {name: successes(generator.communicate()[0]) for name, generator in loads.items()}
+        return {name: (proxy.cpu_seconds() - before[name]) / counts[name] * 1e6 for name, proxy in proxies.items()}
+
+
+def cost(bench: Bench, contenders: Mapping[str, Contender], load: Load, length: int = 1, turn: float = TURN) -> dict[str, float]:
+    """The figures of the round in which the first contender's share of all the cost was the median."""
+    together = {name: contender for name, contender in contenders.items() if contender.ip != EVERY_ADDRESS}
+    groups = [together] + [{name: contender} for name, contender in contenders.items() if name not in together]
+    rounds = []
     with bench.origin():
         for _ in range(bench.rounds):
-            for name, contender in contenders.items():
-                with bench.start(contender, {bench.proxy_core, bench.load_core} if "--threads" in contender.command else None) as proxy:
-                    connect(PROXY).close()
-                    samples[name].append(measure(proxy))
-    return {name: statistics.median(values) for name, values in samples.items()}
-
-
-def cost(bench: Bench, contenders: Mapping[str, Contender], load: Load, length: int = 1) -> dict[str, float]:
-    def measure(proxy: Running) -> float:
-        before = proxy.cpu_seconds()
-        count = load(bench.seconds * length)
-        return (proxy.cpu_seconds() - before) / count * 1e6
-
-    return interleave(bench, contenders, measure)
+            measured = [take_turns(bench, group, load, bench.seconds * length, turn) for group in groups]
+            rounds.append({name: value for figures in measured for name, value in figures.items()})
+    rounds.sort(key=lambda figures: figures[next(iter(together))] / sum(figures[name] for name in together))
+    return rounds[len(rounds) // 2]
 
 
 def requests(bench: Bench) -> Figures:
@@ -64,36 +83,46 @@ def requests(bench: Bench) -> Figures:
 def bodies(bench: Bench) -> Figures:
     script = bench.folder / "upload.lua"
     script.write_text('wrk.method = "POST"\nwrk.body = string.rep("x", 1048576)\n')
+    contenders = bench.everyone() | {"nginx, 64 KiB buffers": bench.nginx(PROXY_SERVER + LARGE_BUFFERS)}
     return {
-        DOWNLOAD: cost(bench, bench.everyone(), partial(wrk, path="/large")),
-        UPLOAD: cost(bench, bench.everyone(), partial(wrk, path="/upload", script=str(script))),
+        DOWNLOAD: cost(bench, contenders, partial(wrk, path="/large")),
+        UPLOAD: cost(bench, contenders, partial(wrk, path="/upload", script=str(script))),
     }
 
 
 def h2c(bench: Bench) -> Figures:
     contenders = bench.sidecars(ORIGIN_H2) | {"HAProxy": bench.haproxy(ORIGIN_H2)}
-    return {H2C: cost(bench, contenders, lambda seconds: h2load(seconds, "-c8", "-m8"))}
+    return {H2C: cost(bench, contenders, h2load)}
 
 
 def latency(bench: Bench) -> Figures:
     log = bench.folder / "latencies"
-
-    def p99(_: Running) -> float:
-        log.unlink(missing_ok=True)
-        h2load(bench.seconds, "--h1", "-c64", f"--rps={RATE / 64}", "--warm-up-time=1", f"--log-file={log}")
-        return statistics.quantiles((int(line.split()[2]) for line in log.read_text().splitlines()), n=100)[98]
-
+    options = ["--h1", "-c64", f"--rps={RATE / 64}", "-D1", "--warm-up-time=200ms", f"--log-file={log}"]
     peers = {name: contender for name, contender in bench.everyone().items() if name != "Knative"}
-    return {f"p99 at {RATE} requests a second (µs)": interleave(bench, peers, p99)}
+    samples: dict[str, list[float]] = {name: [] for name in peers}
+    with bench.origin():
+        for _, (name, contender) in itertools.product(range(bench.rounds * bench.seconds), peers.items()):
+            log.unlink(missing_ok=True)
+            with bench.start(contender) as proxy, proxy.connect():
+                successes(subprocess.check_output(["h2load", *options, proxy.url()], text=True))
+            samples[name].append(statistics.quantiles((int(line.split()[2]) for line in log.read_text().splitlines()), n=100)[98])
+    return {f"p99 at {RATE:,} requests a second (µs)": {name: statistics.median(values) for name, values in samples.items()}}
 
 
 def scaling(bench: Bench) -> Figures:
     """Longer rounds, so that opening the connections is a small part of the work."""
-    peers = {"anteroom": bench.anteroom(), "nginx": bench.nginx()}
-    queueing = {"anteroom, concurrency 64": bench.anteroom("--concurrency=64", "--queue-depth=20000")}
-    threads = {f"anteroom, {count} thread(s)": bench.anteroom("--threads", str(count)) for count in (1, 2)}
+
+    def by_connections(counts: Mapping[str, int], contenders: Mapping[str, Contender]) -> dict[str, float]:
+        connections = {contenders[name].ip: count for name, count in counts.items()}
+        return cost(bench, contenders, lambda proxy, seconds: wrk(proxy, seconds, connections=connections[proxy.ip]), 2, 0.5)
+
+    open_counts = {f"{name}, {count:,} connections": count for name in ("anteroom", "nginx") for count in (64, 5000)}
+    waiter_counts = {"no waiters": 64, "10,000 waiters": 10_064}
+    queueing = ("--concurrency=64", "--queue-depth=20000")
     return {
-        "CPU per request, 64 connections (µs)": cost(bench, peers | threads, wrk),
-        "CPU per request, 5,000 connections (µs)": cost(bench, peers, partial(wrk, connections=5000), 2),
-        "CPU per request, 10,000 waiters (µs)": cost(bench, queueing, partial(wrk, connections=10_064), 2),
+        "CPU per request, by connections (µs)": by_connections(
+            open_counts, {name: bench.anteroom() if "anteroom" in name else bench.nginx() for name in open_counts}
+        ),
+        "CPU per request at concurrency 64 (µs)": by_connections(waiter_counts, {name: bench.anteroom(*queueing) for name in waiter_counts}),
+        "CPU per request, by threads (µs)": cost(bench, {str(count): bench.anteroom(f"--threads={count}") for count in (1, 2)}, wrk),
     }

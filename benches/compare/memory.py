@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from contenders import ORIGIN, PROXY, Bench, Figures, ask, connect
-from cpu import URL, wrk
+from contenders import ORIGIN, Bench, Figures, Running, ask
+from cpu import successes, wrk
 
 IDLE = "Idle RSS (MiB)"
 SCRIPTED, API = 8082, 6443
 GIB = 1 << 30
 
 
-def clients(stack: ExitStack, count: int, begin: Callable[[socket.socket], object]) -> None:
+def clients(proxy: Running, stack: ExitStack, count: int, begin: Callable[[socket.socket], object]) -> None:
     for _ in range(count):
-        begin(stack.enter_context(connect(PROXY)))
+        begin(stack.enter_context(proxy.connect()))
 
 
 @contextmanager
@@ -44,19 +44,19 @@ def footprint(bench: Bench) -> Figures:
         for name, contender in bench.sidecars().items():
             with bench.start(contender) as proxy:
                 row: dict[str, float] = {}
-                with connect(PROXY) as connection:
+                with proxy.connect() as connection:
                     ask(connection)
                 time.sleep(3)
                 before = proxy.cpu_seconds()
                 time.sleep(5)
                 row["Idle CPU (millicores)"] = (proxy.cpu_seconds() - before) / 5 * 1000
                 row[IDLE] = idle = proxy.rss_mib()
-                wrk(bench.seconds)
+                successes(subprocess.check_output(wrk(proxy, bench.seconds), text=True))
                 row["Peak RSS under load (MiB)"] = proxy.rss_mib("VmHWM")
             for count in (1000, 10_000):
                 with bench.start(contender) as proxy:
                     with ExitStack() as stack:
-                        clients(stack, count, ask)
+                        clients(proxy, stack, count, ask)
                         row[f"RSS for each of {count:,} idle connections (KiB)"] = (proxy.rss_mib() - idle) * 1024 / count
                     time.sleep(5)
                     row["RSS 5 s after they have closed (MiB)"] = proxy.rss_mib()
@@ -86,18 +86,18 @@ def watching(bench: Bench) -> float:
 
     flags = ("--pod-watch=on", f"--service-account-dir={bench.folder}")
     contender = bench.anteroom(*flags, KUBERNETES_SERVICE_HOST="127.0.0.1", KUBERNETES_SERVICE_PORT=str(API))
-    with scripted(API, serve), bench.start(contender) as proxy, connect(PROXY) as connection:
+    with scripted(API, serve), bench.start(contender) as proxy, proxy.connect() as connection:
         ask(connection)
         time.sleep(3)
         assert len(watches) == 1
         return proxy.rss_mib()
 
 
-def half_sent_heads(bench: Bench, stack: ExitStack) -> None:
-    clients(stack, 5000, lambda connection: connection.sendall(b"GET / HTTP/1.1\r\nHost: bench\r\nX-Half: "))
+def half_sent_heads(proxy: Running, stack: ExitStack) -> None:
+    clients(proxy, stack, 5000, lambda connection: connection.sendall(b"GET / HTTP/1.1\r\nHost: bench\r\nX-Half: "))
 
 
-def websockets(bench: Bench, stack: ExitStack) -> None:
+def websockets(proxy: Running, stack: ExitStack) -> None:
     upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
 
     def switch(connection: socket.socket) -> None:
@@ -112,10 +112,10 @@ def websockets(bench: Bench, stack: ExitStack) -> None:
             assert answer.startswith(b"HTTP/1.1 101"), answer
 
     stack.enter_context(scripted(SCRIPTED, switch))
-    clients(stack, 1000, open_one)
+    clients(proxy, stack, 1000, open_one)
 
 
-def slow_readers(bench: Bench, stack: ExitStack) -> None:
+def slow_readers(proxy: Running, stack: ExitStack) -> None:
     def write(connection: socket.socket, head: str) -> None:
         connection.sendall(f"{head}\r\nContent-Length: {GIB}\r\n\r\n".encode())
         for _ in range(1024):
@@ -135,7 +135,7 @@ def slow_readers(bench: Bench, stack: ExitStack) -> None:
             write(connection, "HTTP/1.1 200 OK")
 
     stack.enter_context(scripted(SCRIPTED, serve))
-    client = stack.enter_context(connect(PROXY))
+    client = stack.enter_context(proxy.connect())
     write(client, "POST / HTTP/1.1\r\nHost: bench")
     read(client)
 
@@ -146,7 +146,7 @@ def stress(bench: Bench) -> Figures:
     for title, abuse in abuses.items():
         for name, contender in (bench.sidecars(SCRIPTED) | {"HAProxy": bench.haproxy(SCRIPTED)}).items():
             with bench.start(contender) as proxy, ExitStack() as stack:
-                abuse(bench, stack)
+                abuse(proxy, stack)
                 time.sleep(1)
                 figures.setdefault(f"Peak RSS, {title} (MiB)", {})[name] = proxy.rss_mib("VmHWM")
     return figures | overload(bench)
@@ -156,13 +156,13 @@ def overload(bench: Bench) -> Figures:
     """Ten times the clients that the breaker admits, under a cap on memory, while a health check is timed."""
     check = b"GET / HTTP/1.1\r\nHost: bench\r\nUser-Agent: kube-probe/1\r\nK-Network-Probe: queue\r\n\r\n"
     with bench.origin(), bench.start(bench.anteroom(app=ORIGIN, CONTAINER_CONCURRENCY="10")) as proxy:
-        connect(PROXY).close()
+        proxy.connect().close()
         resource.prlimit(proxy.pid, resource.RLIMIT_DATA, (64 << 20, 64 << 20))
         slowest = 0.0
-        with subprocess.Popen(["wrk", "-t1", "-c1100", f"-d{bench.seconds}s", URL], stdout=subprocess.DEVNULL) as load:
+        with subprocess.Popen(wrk(proxy, bench.seconds, connections=1100), stdout=subprocess.DEVNULL) as load:
             while load.poll() is None:
                 began = time.perf_counter()
-                with connect(PROXY) as connection:
+                with proxy.connect() as connection:
                     connection.sendall(check)
                     assert connection.recv(4096).startswith(b"HTTP/1.1 200")
                 slowest = max(slowest, time.perf_counter() - began)

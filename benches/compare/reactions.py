@@ -10,7 +10,7 @@ import statistics
 import time
 from pathlib import Path
 
-from contenders import ADMIN, GET, ORIGIN, PROXY, Bench, Contender, Figures, Running, ask, connect
+from contenders import ADMIN, GET, ORIGIN, Bench, Contender, Figures, Running, ask, connect
 
 START = "Start to first answer (ms)"
 
@@ -21,9 +21,9 @@ def start(bench: Bench) -> Figures:
         for _ in range(bench.rounds * 6):
             for name, contender in bench.sidecars().items():
                 # The clock starts once the program has been loaded, which leaves out Python's fork.
-                with bench.start(contender):
+                with bench.start(contender) as proxy:
                     began = time.perf_counter()
-                    with connect(PROXY) as connection:
+                    with proxy.connect() as connection:
                         ask(connection)
                     samples[name].append((time.perf_counter() - began) * 1000)
     return {START: {name: statistics.median(values) for name, values in samples.items()}}
@@ -37,7 +37,7 @@ def share_of_a_core(proxy: Running, seconds: float) -> float:
 
 def listen_to_release(bench: Bench, contender: Contender) -> tuple[float, float]:
     """Milliseconds from the app's `listen` to its having a held request, and the share of a core until then."""
-    with bench.start(contender) as proxy, connect(PROXY) as client:
+    with bench.start(contender) as proxy, proxy.connect() as client:
         client.sendall(GET)
         time.sleep(0.02)
         share = share_of_a_core(proxy, random.uniform(0.1, 1.9))

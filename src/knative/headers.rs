@@ -1,9 +1,8 @@
 //! Knative's own headers, and the requests that Go's HTTP server answers before any handler sees them.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode, Uri, header::HOST};
+use http::{HeaderName, Method, Request, Response, StatusCode, Uri, header::HOST};
 
-use super::header;
 use crate::proxy::{Call, Failure, Stage, Step};
 
 pub const ORIGINAL_HOST: HeaderName = HeaderName::from_static("k-original-host");
@@ -21,8 +20,8 @@ pub enum Headers {
 
 impl Stage for Headers {
     fn enter(&'static self, mut call: Call) -> Step {
-        call.request.headers_mut().remove(REVISION);
-        call.request.headers_mut().remove(NAMESPACE);
+        call.remove_header(&REVISION);
+        call.remove_header(&NAMESPACE);
         if *self == Self::Standalone {
             return Step::Next(call);
         }
@@ -33,21 +32,23 @@ impl Stage for Headers {
             let failure = Failure::BadRequest(StatusCode::BAD_REQUEST, "the path has an invalid percent escape");
             return Step::answer(call.exchange.refuse(failure));
         }
-        restore_host(&mut call.request);
+        if call.header(&ORIGINAL_HOST).is_some_and(|host| !host.is_empty()) {
+            restore_host(&mut call.request);
+        }
         Step::Next(call)
     }
 }
 
 fn has_bad_escape(path: &str) -> bool {
-    path.split('%')
-        .skip(1)
-        .any(|rest| !rest.as_bytes().get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)))
+    path.contains('%')
+        && path
+            .as_bytes()
+            .split(|&byte| byte == b'%')
+            .skip(1)
+            .any(|rest| !rest.get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)))
 }
 
 fn restore_host<B>(request: &mut Request<B>) {
-    if header(request.headers(), &ORIGINAL_HOST).is_empty() {
-        return;
-    }
     let Some(host) = request.headers_mut().remove(ORIGINAL_HOST) else { return };
     // HTTP/2 and absolute targets name the host in the URL.
     if request.uri().authority().is_some() {
@@ -61,11 +62,11 @@ fn restore_host<B>(request: &mut Request<B>) {
 }
 
 /// The `kn.route.tag` of metrics and spans.
-pub fn route_tag(headers: &HeaderMap) -> &[u8] {
-    match (header(headers, &TAG), headers.get(DEFAULT_ROUTE)) {
+pub fn route_tag(call: &Call) -> &[u8] {
+    match (call.header(&TAG).unwrap_or_default(), call.header(&DEFAULT_ROUTE)) {
         (b"", Some(_)) => b"kn:default",
         (b"", None) => b"kn:disabled",
-        (_, Some(is_default)) if is_default == "true" => b"kn:undefined",
+        (_, Some(b"true")) => b"kn:undefined",
         (tag, _) => tag,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderName, Response, StatusCode, header::USER_AGENT};
 
-use super::{header, text};
+use super::text;
 use crate::{
     health::{Reason, Status, Verdict},
     probe::Prober,
@@ -36,15 +36,15 @@ pub struct ProbeAnswers {
 
 impl Stage for ProbeAnswers {
     fn enter(&'static self, call: Call) -> Step {
-        let headers = call.request.headers();
-        let is_ours = !matches!(self.readiness, Readiness::Reported(_)) || headers.contains_key(PROBE);
-        let is_check = is_ours && CHECKERS.iter().any(|checker| header(headers, &USER_AGENT).starts_with(checker));
-        let response = match header(headers, &PROBE) {
+        let (probe, agent) = (call.header(&PROBE), call.header(&USER_AGENT).unwrap_or_default());
+        let is_ours = !matches!(self.readiness, Readiness::Reported(_)) || probe.is_some();
+        let is_check = is_ours && CHECKERS.iter().any(|checker| agent.starts_with(checker));
+        let response = match probe.unwrap_or_default() {
             value if !is_check && value != b"probe" => return Step::Next(call),
             _ if self.drain.is_draining() => shutting_down(),
             b"queue" => return Step::Answer(Box::pin(async move { Ok(call.answer(self.health_check().await)) })),
             other if is_check => bad_probe(format!("unexpected probe header value: {}\n", text(other))),
-            _ => match headers.get(HASH).filter(|hash| !hash.is_empty()) {
+            _ => match call.request.headers().get(HASH).filter(|hash| !hash.is_empty()) {
                 Some(hash) => {
                     let mut response = Response::new(Bytes::new());
                     response.headers_mut().insert(HASH, hash.clone());

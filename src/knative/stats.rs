@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::header;
 use crate::proxy::{Call, Handler, Observer, Record, Stage, Step, document, one_route};
 
 const PROXY_REQUEST: HeaderName = HeaderName::from_static("k-proxy-request");
@@ -41,8 +40,8 @@ pub enum Origin {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Tally {
     arrivals: u32,
-    /// Requests in flight, summed over time.
-    busy: Duration,
+    /// Requests in flight, summed over nanoseconds.
+    busy: u64,
 }
 
 /// One-second windows, each closed by the first event after its end, so that no timer runs. No I/O.
@@ -88,7 +87,7 @@ impl Windows {
         // Threads read the clock before they take the lock, so time may seem to step back.
         let Some(elapsed) = until.checked_duration_since(self.last_event) else { return };
         for (tally, in_flight) in self.open.iter_mut().zip(self.in_flight) {
-            tally.busy += elapsed * in_flight;
+            tally.busy += elapsed.as_nanos() as u64 * u64::from(in_flight);
         }
         self.last_event = until;
     }
@@ -96,10 +95,11 @@ impl Windows {
     fn stat(&mut self, pod_name: &str, now: Instant) -> Stat {
         self.advance(now);
         let [direct, proxied] = self.closed;
+        let mean = |busy| Duration::from_nanos(busy).div_duration_f64(WINDOW);
         Stat {
             pod_name: pod_name[..pod_name.floor_char_boundary(MOST_NAME_BYTES)].into(),
-            average_concurrent_requests: (direct.busy + proxied.busy).div_duration_f64(WINDOW),
-            average_proxied_concurrent_requests: proxied.busy.div_duration_f64(WINDOW),
+            average_concurrent_requests: mean(direct.busy + proxied.busy),
+            average_proxied_concurrent_requests: mean(proxied.busy),
             request_count: (direct.arrivals + proxied.arrivals).into(),
             proxied_request_count: proxied.arrivals.into(),
             process_uptime: (self.window_ends - WINDOW - self.started).as_secs_f64(),
@@ -125,7 +125,7 @@ struct InFlight(&'static Stats, Origin);
 
 impl Stage for Stats {
     fn enter(&'static self, mut call: Call) -> Step {
-        let is_proxied = header(call.request.headers(), &PROXY_REQUEST) == b"activator";
+        let is_proxied = call.header(&PROXY_REQUEST) == Some(b"activator");
         let origin = if is_proxied { Origin::Activator } else { Origin::Direct };
         self.0.lock().arrive(origin, call.exchange.started());
         call.exchange.observe(InFlight(self, origin));
@@ -134,6 +134,10 @@ impl Stage for Stats {
 }
 
 impl Observer for InFlight {
+    fn wants_details(&self) -> bool {
+        false
+    }
+
     fn finished(self: Box<Self>, record: &Record) {
         self.0.0.lock().depart(self.1, record.ended);
     }

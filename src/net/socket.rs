@@ -1,7 +1,7 @@
 //! A TCP connection that can be watched and cut while hyper reads and writes it.
 
 use std::{
-    io::{self, ErrorKind::WouldBlock, IoSlice},
+    io::{self, ErrorKind::WouldBlock, IoSlice, Write},
     net::Shutdown,
     pin::Pin,
     sync::Arc,
@@ -9,11 +9,15 @@ use std::{
     time::Duration,
 };
 
+use rustix::net::SendFlags;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
+
+/// Up to this size, copying a head and its body together costs less than having the kernel gather them.
+const GATHERED: usize = 1024;
 
 #[derive(Clone)]
 pub struct Socket(Arc<TcpStream>);
@@ -70,7 +74,7 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send(cx, |socket| socket.send(buf))
+        self.poll_send(cx, |socket| Ok(rustix::net::send(&*socket, buf, SendFlags::NOSIGNAL)?))
     }
 
     fn poll_write_vectored(
@@ -80,6 +84,11 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         match bufs {
             [only] => self.poll_write(cx, only),
+            _ if bufs.iter().map(|buf| buf.len()).sum::<usize>() <= GATHERED => {
+                let mut gathered = io::Cursor::new([0; GATHERED]);
+                let length = gathered.write_vectored(bufs)?;
+                self.poll_write(cx, &gathered.get_ref()[..length])
+            }
             _ => self.poll_send(cx, |socket| socket.send_vectored(bufs)),
         }
     }

@@ -79,8 +79,8 @@ impl Terminal {
             let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &original);
         }
         if stdout().is_terminal() {
-            // An app that was killed leaves its colours on and the cursor hidden.
-            Sink::stdout().write(b"\x1b[0m\x1b[?25h", Dropped::LogLine);
+            // An app that was killed leaves its colours, mouse reports and other screen on, and the cursor hidden.
+            Sink::stdout().write(b"\x1b[0m\x1b[?25h\x1b[?47;1000;1002;1003;1006;2004l", Dropped::LogLine);
         }
     }
 

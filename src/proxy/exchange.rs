@@ -3,15 +3,15 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use tokio::time::Instant;
 
 use super::{
     Failure, Reply,
     lane::{Lane, Peer},
+    names::Names,
     reply::Content,
-    timeouts::Timeouts,
 };
 use crate::{
     telemetry::metrics::{Outcome, metrics},
@@ -20,14 +20,15 @@ use crate::{
 
 pub struct Call {
     pub request: Request<Upload>,
-    pub exchange: Exchange,
+    pub exchange: Box<Exchange>,
+    names: Names,
 }
 
 impl Call {
-    pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>, timeouts: Timeouts) -> Self {
+    pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>) -> Self {
         let request = request.map(Upload::new);
         let (started, upload) = (Instant::now(), request.body().progress().cloned());
-        lane.begin(timeouts, upload.clone(), started);
+        lane.begin(upload.clone(), started);
         let record = Record {
             started,
             ready: started,
@@ -40,9 +41,27 @@ impl Call {
             request_bytes: 0,
             response_bytes: 0,
         };
-        let exchange =
-            Exchange { lane: Arc::clone(lane), upload, record, counted: false, waits_at: None, observers: Vec::new() };
-        Self { request, exchange }
+        let exchange = Exchange {
+            lane: Arc::clone(lane),
+            upload,
+            record,
+            counted: false,
+            detailed: false,
+            waits_at: None,
+            observers: Vec::new(),
+        };
+        Self { names: Names::of(request.headers()), request, exchange: Box::new(exchange) }
+    }
+
+    /// The first value of a header that the client sent.
+    #[inline]
+    pub fn header(&self, name: &HeaderName) -> Option<&[u8]> {
+        self.names.may_hold(name).then(|| self.request.headers().get(name))?.map(HeaderValue::as_bytes)
+    }
+
+    #[inline]
+    pub fn remove_header(&mut self, name: &HeaderName) -> Option<HeaderValue> {
+        self.names.may_hold(name).then(|| self.request.headers_mut().remove(name))?
     }
 
     /// Answers without the app.
@@ -58,10 +77,10 @@ pub struct Record {
     pub ready: Instant,
     /// When it got its slot.
     pub admitted: Option<Instant>,
-    /// When the app's response head came. Only noted when somebody observes the request.
+    /// When the app's response head came. Only noted for an observer that wants details.
     pub responded: Option<Instant>,
     pub ended: Instant,
-    /// Where it was sent. Only noted when somebody observes the request.
+    /// Where it was sent. Only noted for an observer that wants details.
     pub app: Option<SocketAddr>,
     pub status: Option<StatusCode>,
     pub outcome: Outcome,
@@ -82,6 +101,11 @@ impl Record {
 }
 
 pub trait Observer: Send {
+    /// Whether it reads the record's `app`, `responded` or `status_code`.
+    fn wants_details(&self) -> bool {
+        true
+    }
+
     fn finished(self: Box<Self>, record: &Record);
 }
 
@@ -92,7 +116,9 @@ pub struct Exchange {
     /// Whether it is traffic, as against a probe or a scrape.
     pub(super) counted: bool,
     pub(super) waits_at: Option<&'static Router>,
-    pub(super) observers: Vec<Box<dyn Observer>>,
+    /// Whether an observer wants the details of the hop to the app, which cost a lock and a look at the clock.
+    pub(super) detailed: bool,
+    observers: Vec<Box<dyn Observer>>,
 }
 
 impl Exchange {
@@ -104,25 +130,26 @@ impl Exchange {
         self.record.started
     }
 
-    pub fn observe(&mut self, observer: impl Observer + 'static) {
+    pub fn observe<O: Observer + 'static>(&mut self, observer: O) {
+        self.detailed |= observer.wants_details();
         self.observers.push(Box::new(observer));
     }
 
-    pub fn answer(mut self, response: Response<Bytes>) -> Reply {
+    pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> Reply {
         self.record.outcome = Outcome::Proxied;
         self.reply(response.map(Content::Whole))
     }
 
     /// Answers with pieces that come from a channel.
-    pub fn stream(self, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> Reply {
+    pub fn stream(self: Box<Self>, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> Reply {
         self.reply(response.map(Content::Pieces))
     }
 
-    pub fn refuse(self, failure: Failure) -> Reply {
+    pub fn refuse(self: Box<Self>, failure: Failure) -> Reply {
         self.fail(&failure, failure.response())
     }
 
-    pub(super) fn fail(mut self, failure: &Failure, response: Response<Bytes>) -> Reply {
+    pub(super) fn fail(mut self: Box<Self>, failure: &Failure, response: Response<Bytes>) -> Reply {
         self.counted = true;
         self.record.outcome = failure.outcome();
         self.reply(response.map(Content::Whole))

@@ -11,7 +11,10 @@ use std::{
 
 use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONTENT_TYPE};
 use hyper::body::Body;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout_at},
+};
 
 use super::{
     Answering, Call, Exchange, Failure, Pages, Reply,
@@ -20,7 +23,7 @@ use super::{
     lane::Lane,
     page::Visitor,
     reply::Content,
-    send::{Delivered, Undelivered, deliver},
+    send::{Delivered, deliver},
     timeouts::Clocks,
     tunnel::Tunnel,
     wait::{WaitingRoom, wait},
@@ -71,39 +74,41 @@ impl Proxy {
         crate::forever(Self { router, settings, room: WaitingRoom::default() })
     }
 
-    async fn serve(&'static self, mut call: Call) -> Result<Reply, Infallible> {
+    // An `async fn` would keep two copies of its argument, and the size of this future is paid for in each request.
+    fn serve(&'static self, mut call: Call) -> impl Future<Output = Result<Reply, Infallible>> {
         call.exchange.counted = true;
         let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
-        let Call { request, mut exchange } = call;
-        let lane = Arc::clone(&exchange.lane);
-        let result = {
-            let mut forwarding = pin!(self.forward(request, &mut exchange, visitor));
-            // The lane's driver polls us again when a timeout fires.
-            poll_fn(|cx| match lane.expired() {
-                Some(timeout) => Poll::Ready(Err(Failure::Timeout(timeout))),
-                None => forwarding.as_mut().poll(cx),
+        let Call { mut request, mut exchange, .. } = call;
+        async move {
+            let lane = Arc::clone(&exchange.lane);
+            let result = {
+                let mut forwarding = pin!(self.forward(&mut request, &mut exchange, visitor));
+                // The lane's driver polls us again when a timeout fires.
+                poll_fn(|cx| match lane.expired() {
+                    Some(timeout) => Poll::Ready(Err(Failure::Timeout(timeout))),
+                    None => forwarding.as_mut().poll(cx),
+                })
+                .await
+            };
+            Ok(match (result, visitor) {
+                (Ok(response), _) => exchange.reply(response),
+                (Err(failure), Some(visitor)) => exchange.fail(&failure, visitor.explain(&failure)),
+                (Err(failure), None) => exchange.refuse(failure),
             })
-            .await
-        };
-        Ok(match (result, visitor) {
-            (Ok(response), _) => exchange.reply(response),
-            (Err(failure), Some(visitor)) => exchange.fail(&failure, visitor.explain(&failure)),
-            (Err(failure), None) => exchange.refuse(failure),
-        })
+        }
     }
 
     async fn forward(
         &'static self,
-        mut request: Request<Upload>,
+        request: &mut Request<Upload>,
         exchange: &mut Exchange,
         visitor: Option<Visitor>,
     ) -> Result<Response<Content>, Failure> {
         if exchange.peer().is_surplus {
             return Err(Failure::Overloaded("connections"));
         }
-        headers::validate(&request)?;
-        let offered = headers::prepare_request(&mut request, &exchange.peer().ip_text);
-        watch_for_informational(&mut request, &exchange.lane);
+        let offered = headers::prepare_request(request, &exchange.peer().ip_text)?;
+        watch_for_informational(request, &exchange.lane);
         let patience = visitor.and_then(Visitor::patience);
 
         let mut arrival = self.router.arrive(exchange.record.started);
@@ -113,64 +118,82 @@ impl Proxy {
                 Arrival::Refused(refusal) => return Err(Failure::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
                     (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
-                    let waiting = wait(waiter, &self.room, &mut request, &exchange.lane.peer, self.router, patience);
+                    let waiting = wait(waiter, &self.room, request, &exchange.lane.peer, self.router, patience);
                     (Box::pin(waiting).await?, Instant::now())
                 }
             };
             exchange.record.admitted = Some(now);
             exchange.record.ready = slot.ready_since().max(exchange.record.started);
-            exchange.record.app = (!exchange.observers.is_empty()).then(|| slot.replica().dialer.address());
+            exchange.record.app = exchange.detailed.then(|| slot.replica().dialer.address());
 
             let finish =
                 (self.settings.on_disconnect == OnDisconnect::Finish).then(|| exchange.lane.clocks()).flatten();
-            let result = match finish {
-                None => deliver(slot, request, now, patience).await.map(|sent| respond(sent, offered.as_ref(), None)),
-                Some(clocks) => Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks)).await,
+            let (slot, delivery) = match finish {
+                None => {
+                    let delivery = deliver(slot.replica(), request, now, patience).await?;
+                    (slot, delivery)
+                }
+                Some(clocks) => match Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks)).await? {
+                    Detached::Answered(response) => return Ok(note_response(exchange, response)),
+                    Detached::Returned(slot) => (slot, None),
+                },
             };
-            match result {
-                Ok(response) => {
-                    exchange.record.responded = (!exchange.observers.is_empty()).then(Instant::now);
-                    return response;
+            match delivery {
+                Some(delivered) => {
+                    return Ok(note_response(exchange, respond(delivered, slot, offered.as_ref(), None)?));
                 }
-                Err(Undelivered::Failed(failure)) => return Err(failure),
-                Err(Undelivered::Returned(returned)) => {
-                    let (slot, unsent) = *returned;
-                    (arrival, request) = (Arrival::Waiting(slot.wait_again()), unsent);
-                }
+                None => arrival = Arrival::Waiting(slot.wait_again()),
             }
         }
         Err(Failure::AppClosed)
     }
 }
 
+fn note_response(exchange: &mut Exchange, response: Response<Content>) -> Response<Content> {
+    exchange.record.responded = exchange.detailed.then(Instant::now);
+    response
+}
+
+enum Detached {
+    Answered(Response<Content>),
+    Returned(Slot),
+}
+
 /// Delivers from a task of its own, which outlives a client that leaves, but not the request's timeouts.
 async fn deliver_detached(
     slot: Slot,
-    request: Request<Upload>,
+    request: &mut Request<Upload>,
     now: Instant,
     offered: Option<HeaderValue>,
     clocks: Clocks,
-) -> Result<Result<Response<Content>, Failure>, Undelivered> {
+) -> Result<Detached, Failure> {
+    let mut moved = std::mem::take(request);
     let task = tokio::spawn(async move {
-        let delivering = deliver(slot, request, now, None);
-        let delivered = match clocks.next() {
+        let delivering = deliver(slot.replica(), &mut moved, now, None);
+        let delivery = match clocks.next() {
             Some((deadline, timeout)) => {
-                let timed_out = |_| Undelivered::Failed(Failure::Timeout(timeout));
-                tokio::time::timeout_at(deadline, delivering).await.map_err(timed_out)?
+                timeout_at(deadline, delivering).await.map_err(|_| Failure::Timeout(timeout))?
             }
             None => delivering.await,
         };
-        Ok(respond(delivered?, offered.as_ref(), Some(clocks)))
+        let detached = match delivery? {
+            Some(delivered) => Detached::Answered(respond(delivered, slot, offered.as_ref(), Some(clocks))?),
+            None => Detached::Returned(slot),
+        };
+        Ok((detached, moved))
     });
-    task.await.unwrap_or(Err(Undelivered::Failed(Failure::AppClosed)))
+    let detached;
+    (detached, *request) = task.await.unwrap_or(Err(Failure::AppClosed))?;
+    Ok(detached)
 }
 
 fn respond(
     delivered: Delivered,
+    mut slot: Slot,
     offered: Option<&HeaderValue>,
     finish: Option<Clocks>,
 ) -> Result<Response<Content>, Failure> {
-    let Delivered { mut response, lease, mut slot } = delivered;
+    let Delivered { mut response, lease } = delivered;
     if response.version() != Version::HTTP_2 {
         *response.version_mut() = Version::HTTP_11;
     }
@@ -195,8 +218,7 @@ fn respond(
 /// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
 fn watch_for_informational(request: &mut Request<Upload>, lane: &Arc<Lane>) {
     let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
-    if request.version() == Version::HTTP_2 || !(expects || lane.clocks().is_some_and(|clocks| clocks.minds_activity()))
-    {
+    if request.version() == Version::HTTP_2 || !(expects || lane.minds_activity()) {
         return;
     }
     let continued = Arc::new(Notify::new());

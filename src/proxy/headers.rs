@@ -3,8 +3,8 @@
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version,
     header::{
-        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, TE,
-        TRANSFER_ENCODING, UPGRADE,
+        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION,
+        TE, TRANSFER_ENCODING, UPGRADE,
     },
     uri::Scheme,
 };
@@ -12,39 +12,51 @@ use hyper::body::Body;
 
 use super::{
     Failure,
-    forwarded::{self, X_FORWARDED_FOR},
+    forwarded::{self, X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO},
+    names::Names,
 };
 
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 
 /// The elements of a comma-separated list, across all of a header's lines.
 pub fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let lines = headers.get_all(name).into_iter();
-    lines
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
-        .map(<[u8]>::trim_ascii)
-        .filter(|item| !item.is_empty())
+    headers.get_all(name).into_iter().flat_map(split)
+}
+
+fn split(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    line.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
 }
 
 fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
     items(headers, name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
 }
 
-/// `Trailer` is not among them: hyper writes only the trailers that it announces.
-fn is_hop_by_hop(name: &HeaderName) -> bool {
-    matches!(*name, CONNECTION | TE | TRANSFER_ENCODING | UPGRADE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION)
-        || matches!(name.as_str(), "keep-alive" | "proxy-connection")
-}
+/// Besides `Connection`. `Trailer` is not among them: hyper writes only the trailers that it announces.
+static HOP_BY_HOP: [HeaderName; 7] = [
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+];
 
-fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    // Without `Host` the next hop could not read the message.
-    let named = items(headers, &CONNECTION).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
-    let named: Vec<_> =
-        named.filter_map(|name| HeaderName::from_bytes(name).ok()).filter(|name| name != HOST).collect();
-    for name in named {
-        headers.remove(name);
+fn strip_hop_by_hop(headers: &mut HeaderMap, names: Names) {
+    if names.may_hold(&CONNECTION)
+        && let Ok(Entry::Occupied(connection)) = headers.try_entry(CONNECTION)
+    {
+        let mut named = Vec::new();
+        for line in connection.iter().filter(|line| !line.as_bytes().eq_ignore_ascii_case(b"keep-alive")) {
+            named.extend(split(line).filter_map(|name| HeaderName::from_bytes(name).ok()));
+        }
+        connection.remove_entry();
+        // Without `Host` the next hop could not read the message.
+        for name in named.into_iter().filter(|name| name != HOST) {
+            headers.remove(name);
+        }
     }
-    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
+    for name in HOP_BY_HOP.iter().filter(|name| names.may_hold(name)) {
         headers.remove(name);
     }
 }
@@ -56,7 +68,7 @@ fn is_plainly_framed(headers: &HeaderMap) -> bool {
 }
 
 /// Refuses what two servers could read in two ways.
-pub(super) fn validate<B>(request: &Request<B>) -> Result<(), Failure> {
+fn validate<B>(request: &Request<B>, names: Names) -> Result<(), Failure> {
     let headers = request.headers();
     let mut hosts = headers.get_all(HOST).iter();
     let (status, fault) = match (hosts.next(), hosts.next()) {
@@ -64,8 +76,10 @@ pub(super) fn validate<B>(request: &Request<B>) -> Result<(), Failure> {
         (None, _) if request.version() == Version::HTTP_11 => (StatusCode::BAD_REQUEST, "missing required Host header"),
         (_, Some(_)) => (StatusCode::BAD_REQUEST, "more than one Host header"),
         (Some(host), _) if !is_valid_host(host) => (StatusCode::BAD_REQUEST, "malformed Host header"),
-        _ if !is_plainly_framed(headers) => (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding"),
-        _ if items(headers, &EXPECT).next().is_some() && !expects_continue(headers) => {
+        _ if names.may_hold(&TRANSFER_ENCODING) && !is_plainly_framed(headers) => {
+            (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding")
+        }
+        _ if names.may_hold(&EXPECT) && items(headers, &EXPECT).next().is_some() && !expects_continue(headers) => {
             (StatusCode::EXPECTATION_FAILED, "unsupported expectation")
         }
         _ if request.uri().path_and_query().is_none() => (StatusCode::BAD_REQUEST, "the request target has no path"),
@@ -87,7 +101,12 @@ pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
 }
 
 /// Returns the protocols that the client offers to switch to, if it does.
-pub fn prepare_request<B: Body>(request: &mut Request<B>, client: &HeaderValue) -> Option<HeaderValue> {
+pub fn prepare_request<B: Body>(
+    request: &mut Request<B>,
+    client: &HeaderValue,
+) -> Result<Option<HeaderValue>, Failure> {
+    let names = Names::of(request.headers());
+    validate(request, names)?;
     let (version, has_body) = (request.version(), !request.body().is_end_stream());
     let is_sized = request.body().size_hint().exact().is_some();
     let wants_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
@@ -99,12 +118,12 @@ pub fn prepare_request<B: Body>(request: &mut Request<B>, client: &HeaderValue) 
 
     let headers = request.headers_mut();
     // A tunnel to the app's h2c would carry requests past the breaker, so that offer is declined by ignoring it.
-    let upgrade = headers.get(UPGRADE).filter(|_| {
+    let upgrade = names.may_hold(&UPGRADE).then(|| headers.get(UPGRADE)).flatten().filter(|_| {
         version == Version::HTTP_11 && lists(headers, &CONNECTION, "upgrade") && !lists(headers, &UPGRADE, "h2c")
     });
     let upgrade = upgrade.cloned();
-    let takes_trailers = lists(headers, &TE, "trailers");
-    strip_hop_by_hop(headers);
+    let takes_trailers = names.may_hold(&TE) && lists(headers, &TE, "trailers");
+    strip_hop_by_hop(headers, names);
     if let Some(protocols) = &upgrade {
         headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.insert(UPGRADE, protocols.clone());
@@ -113,30 +132,31 @@ pub fn prepare_request<B: Body>(request: &mut Request<B>, client: &HeaderValue) 
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     match version {
-        Version::HTTP_2 => join(headers, COOKIE, b"; ", None),
+        Version::HTTP_2 if names.may_hold(&COOKIE) => join(headers, COOKIE, b"; "),
+        Version::HTTP_2 => {}
         // Said outright, because hyper would drop the body of a GET that does not.
         _ if has_body && !is_sized => drop(headers.insert(TRANSFER_ENCODING, CHUNKED)),
         _ if !has_body && wants_length => drop(headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"))),
         _ => {}
     }
-    if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
+    if [X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO].iter().any(|name| names.may_hold(name))
+        && headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
         && let Some(forwarded) = forwarded::build(headers)
     {
         headers.insert(FORWARDED, forwarded);
     }
-    join(headers, X_FORWARDED_FOR, b", ", Some(client));
-    upgrade
+    if headers.append(X_FORWARDED_FOR, client.clone()) {
+        join(headers, X_FORWARDED_FOR, b", ");
+    }
+    Ok(upgrade)
 }
 
-/// Makes one line of a header's lines and `last`.
-fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8], last: Option<&HeaderValue>) {
-    let joined = if headers.contains_key(&name) {
-        let lines: Vec<_> = headers.get_all(&name).iter().chain(last).map(HeaderValue::as_bytes).collect();
-        HeaderValue::try_from(lines.join(separator)).ok()
-    } else {
-        last.cloned()
-    };
-    if let Some(joined) = joined {
+/// Makes one line of a header's lines.
+fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8]) {
+    let lines: Vec<_> = headers.get_all(&name).iter().map(HeaderValue::as_bytes).collect();
+    if lines.len() > 1
+        && let Ok(joined) = HeaderValue::try_from(lines.join(separator))
+    {
         headers.insert(name, joined);
     }
 }
@@ -164,14 +184,15 @@ fn prepare_target_for_http2<B>(request: &mut Request<B>) {
 }
 
 pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), Failure> {
-    if headers.contains_key(TRANSFER_ENCODING) {
+    let names = Names::of(headers);
+    if names.may_hold(&TRANSFER_ENCODING) && headers.contains_key(TRANSFER_ENCODING) {
         if !is_plainly_framed(headers) {
             return Err(Failure::BadResponse("unsupported transfer encoding"));
         }
         // The body was read by its chunks, so a length beside them is wrong (RFC 9112, section 6.3).
         headers.remove(CONTENT_LENGTH);
     }
-    strip_hop_by_hop(headers);
+    strip_hop_by_hop(headers, names);
     Ok(())
 }
 
@@ -183,7 +204,7 @@ pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderVal
     };
     let chosen = headers.get(UPGRADE).filter(|chosen| is_offered(chosen)).cloned();
     let chosen = chosen.ok_or(Failure::BadResponse("it switches to a protocol that the client did not ask for"))?;
-    strip_hop_by_hop(headers);
+    strip_hop_by_hop(headers, Names::of(headers));
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, chosen);
     Ok(())

@@ -5,8 +5,12 @@
 
 use std::{
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -14,6 +18,8 @@ use tokio::time::Instant;
 
 use super::timeouts::{Alarm, Clocks, Timeout, Timeouts};
 use crate::{net::Socket, upstream::Progress};
+
+const BRISK: Duration = Duration::from_millis(50);
 
 /// The client's connection.
 pub struct Peer {
@@ -29,14 +35,26 @@ pub struct Peer {
 
 pub struct Lane {
     pub peer: Arc<Peer>,
+    timeouts: Timeouts,
     state: Mutex<State>,
+    // These two are read on every poll, and so are kept outside the lock.
+    finished: AtomicU64,
+    has_expired: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
     request: Option<Running>,
     upload: Option<Arc<Progress>>,
-    finished: u64,
+    last_began: Option<Instant>,
+    /// From the start of the request before the last to the start of the last.
+    pace: Option<Duration>,
+}
+
+impl State {
+    fn is_uploading(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| !upload.is_complete())
+    }
 }
 
 struct Running {
@@ -47,7 +65,13 @@ struct Running {
 
 /// What the driver of a lane has to do about time.
 pub enum Watch {
-    Idle,
+    /// No request is under way in either direction.
+    AtRest {
+        /// Set while requests follow each other closely.
+        next_expected_by: Option<Instant>,
+    },
+    /// The response has ended, but not the request's body.
+    Uploading,
     InTime,
     /// Poll the request again: it will answer 504.
     Expired,
@@ -56,14 +80,21 @@ pub enum Watch {
 }
 
 impl Lane {
-    pub fn new(peer: Arc<Peer>) -> Arc<Self> {
-        Arc::new(Self { peer, state: Mutex::default() })
+    pub fn new(peer: Arc<Peer>, timeouts: Timeouts) -> Arc<Self> {
+        Arc::new(Self {
+            peer,
+            timeouts,
+            state: Mutex::default(),
+            finished: AtomicU64::new(0),
+            has_expired: AtomicBool::new(false),
+        })
     }
 
-    pub fn begin(&self, timeouts: Timeouts, upload: Option<Arc<Progress>>, now: Instant) {
+    pub fn begin(&self, upload: Option<Arc<Progress>>, now: Instant) {
         let mut state = self.state.lock();
-        state.request = Some(Running { clocks: Clocks::start(timeouts, now), responding: false, expired: None });
+        state.request = Some(Running { clocks: Clocks::start(self.timeouts, now), responding: false, expired: None });
         state.upload = upload;
+        state.pace = state.last_began.replace(now).map(|before| now - before);
     }
 
     /// The final head is on its way to the client.
@@ -74,8 +105,14 @@ impl Lane {
         }
     }
 
+    pub fn minds_activity(&self) -> bool {
+        self.timeouts.response_start.is_some() || self.timeouts.idle.is_some()
+    }
+
     pub fn activity(&self) {
-        if let Some(request) = &mut self.state.lock().request {
+        if self.minds_activity()
+            && let Some(request) = &mut self.state.lock().request
+        {
             request.clocks.activity(Instant::now);
         }
     }
@@ -83,37 +120,41 @@ impl Lane {
     /// Returns the timeout that ended the request, if one did.
     pub fn finish(&self) -> Option<Timeout> {
         let mut state = self.state.lock();
-        state.finished += 1;
+        self.finished.store(self.finished() + 1, Relaxed);
+        self.has_expired.store(false, Relaxed);
         state.request.take()?.expired
     }
 
     pub fn expired(&self) -> Option<Timeout> {
-        self.state.lock().request.as_ref()?.expired
+        self.has_expired.load(Relaxed).then(|| self.state.lock().request.as_ref()?.expired)?
     }
 
     pub fn clocks(&self) -> Option<Clocks> {
         Some(self.state.lock().request.as_ref()?.clocks)
     }
 
-    /// The number of requests so far, unless one is still under way in either direction.
-    pub fn at_rest(&self) -> Option<u64> {
-        let state = self.state.lock();
-        (state.request.is_none() && state.upload.as_ref().is_none_or(|upload| upload.is_complete()))
-            .then_some(state.finished)
+    pub fn is_uploading(&self) -> bool {
+        self.state.lock().is_uploading()
     }
 
+    /// The number of requests that have ended.
     pub fn finished(&self) -> u64 {
-        self.state.lock().finished
+        self.finished.load(Relaxed)
     }
 
     pub fn watch(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Watch {
         let mut state = self.state.lock();
-        let Some(request) = &mut state.request else { return Watch::Idle };
+        let Some(request) = &mut state.request else {
+            let is_brisk = state.pace.is_some_and(|pace| pace < BRISK);
+            let next_expected_by = state.last_began.filter(|_| is_brisk).map(|began| began + BRISK);
+            return if state.is_uploading() { Watch::Uploading } else { Watch::AtRest { next_expected_by } };
+        };
         match request.clocks.next() {
             Some((deadline, timeout))
                 if request.expired.is_none() && alarm.poll_until(cx, deadline) == Poll::Ready(()) =>
             {
                 request.expired = Some(timeout);
+                self.has_expired.store(true, Relaxed);
                 if request.responding { Watch::Abort } else { Watch::Expired }
             }
             _ => Watch::InTime,

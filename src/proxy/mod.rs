@@ -11,6 +11,7 @@ mod forward;
 pub mod forwarded;
 pub mod headers;
 mod lane;
+mod names;
 mod page;
 mod reply;
 mod send;

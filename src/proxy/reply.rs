@@ -39,7 +39,7 @@ pub fn document(content_type: &'static str, body: impl Into<Bytes>) -> Response<
 pub struct ReplyBody {
     content: Content,
     /// `None` once a tunnel has taken it.
-    exchange: Option<Exchange>,
+    exchange: Option<Box<Exchange>>,
 }
 
 pub(super) enum Content {
@@ -56,7 +56,7 @@ pub(super) enum Content {
 pub struct Cut;
 
 impl Exchange {
-    pub(super) fn reply(mut self, response: Response<Content>) -> Reply {
+    pub(super) fn reply(mut self: Box<Self>, response: Response<Content>) -> Reply {
         self.record.status = Some(response.status());
         self.lane.respond();
         response.map(|content| ReplyBody { content, exchange: Some(self) })
@@ -65,7 +65,7 @@ impl Exchange {
 
 impl ReplyBody {
     /// Leaves an empty body, as the 101 has.
-    pub(super) fn take_tunnel(&mut self) -> Option<(Box<Tunnel>, Exchange)> {
+    pub(super) fn take_tunnel(&mut self) -> Option<(Box<Tunnel>, Box<Exchange>)> {
         if !matches!(self.content, Content::Tunnel(_)) {
             return None;
         }

@@ -1,6 +1,6 @@
 //! Sending a request that has its slot, and the rule for sending it again.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Request, Response, StatusCode, Version, header::HOST};
 use hyper::body::{Body, Incoming};
@@ -9,29 +9,24 @@ use tokio::time::Instant;
 use super::Failure;
 use crate::{
     net::DialError,
-    upstream::{Lease, SendError, Slot, Upload},
+    upstream::{Lease, Replica, SendError, Upload},
 };
 
 pub struct Delivered {
     pub response: Response<Incoming>,
     pub lease: Lease,
-    pub slot: Slot,
 }
 
-pub enum Undelivered {
-    /// It provably never reached the app, and goes back to waiting.
-    Returned(Box<(Slot, Request<Upload>)>),
-    Failed(Failure),
-}
-
+/// `None` means that the request provably never reached the app. It is then still in `request`, to wait again.
+///
 /// `patience` is a browser's: how long the app may leave its connection unaccepted.
 pub async fn deliver(
-    slot: Slot,
-    mut request: Request<Upload>,
+    replica: &Arc<Replica>,
+    request: &mut Request<Upload>,
     now: Instant,
     patience: Option<Duration>,
-) -> Result<Delivered, Undelivered> {
-    let (replica, version) = (slot.replica(), request.version());
+) -> Result<Option<Delivered>, Failure> {
+    let (version, upload) = (request.version(), request.body().progress().cloned());
     if version != Version::HTTP_2 && !request.headers().contains_key(HOST) {
         let address = HeaderValue::try_from(replica.dialer.address().to_string()).ok();
         request.headers_mut().extend(address.map(|address| (HOST, address)));
@@ -47,44 +42,45 @@ pub async fn deliver(
         let mut lease = match leased {
             Ok(lease) => lease,
             // The first sending may be what killed the app, so it does not wait for the next process.
-            Err(DialError::Closed(_)) if resent => return Err(failed(Failure::AppClosed, &"it no longer listens")),
-            Err(DialError::Closed(_)) => return Err(Undelivered::Returned(Box::new((slot, request)))),
-            Err(error @ DialError::TimedOut(_)) => return Err(failed(Failure::ConnectTimeout, &error)),
-            Err(DialError::Exhausted) => return Err(Undelivered::Failed(Failure::Overloaded("sockets"))),
+            Err(DialError::Closed(_)) if resent => return Err(logged(Failure::AppClosed, &"it no longer listens")),
+            Err(DialError::Closed(_)) => return Ok(None),
+            Err(error @ DialError::TimedOut(_)) => return Err(logged(Failure::ConnectTimeout, &error)),
+            Err(DialError::Exhausted) => return Err(Failure::Overloaded("sockets")),
         };
-        let spare = (lease.is_reused() && is_safe_to_repeat(&request)).then(|| copy_head(&request));
-        let upload = request.body().progress().cloned();
-        let sending = lease.send(request);
+        let may_repeat = lease.is_reused() && is_safe_to_repeat(request);
+        let spare = if may_repeat { copy_head(request) } else { Request::default() };
+        let sending = lease.send(std::mem::replace(request, spare));
         let result = match patience {
             Some(patience) => Box::pin(unless_ignored(sending, &lease, patience)).await?,
             None => sending.await,
         };
-        match (result, spare) {
-            (Ok(response), _) => return Ok(Delivered { response, lease, slot }),
-            (Err(SendError::Unsent(unsent)), _) if lease.is_reused() => request = *unsent,
-            (Err(SendError::Unsent(_)), _) if resent => return Err(failed(Failure::AppClosed, &"twice")),
-            (Err(SendError::Unsent(unsent)), _) => return Err(Undelivered::Returned(Box::new((slot, *unsent)))),
-            (Err(SendError::Broken(error)), _) if error.is_parse() => {
-                return Err(failed(Failure::BadResponse("it is not valid HTTP"), &error));
+        match result {
+            Ok(response) => return Ok(Some(Delivered { response, lease })),
+            Err(SendError::Unsent(_)) if resent => return Err(logged(Failure::AppClosed, &"twice")),
+            Err(SendError::Unsent(unsent)) => {
+                *request = *unsent;
+                if !lease.is_reused() {
+                    return Ok(None);
+                }
             }
-            (Err(SendError::Broken(_)), _) if upload.is_some_and(|upload| upload.is_broken()) => {
-                return Err(Undelivered::Failed(Failure::BadRequest(
-                    StatusCode::BAD_REQUEST,
-                    "the request body is cut or malformed",
-                )));
+            Err(SendError::Broken(error)) if error.is_parse() => {
+                return Err(logged(Failure::BadResponse("it is not valid HTTP"), &error));
             }
-            (Err(SendError::Broken(_)), Some(spare)) => (request, resent) = (spare, true),
-            (Err(SendError::Broken(error)), None) => {
+            Err(SendError::Broken(_)) if upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
+                return Err(Failure::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
+            }
+            Err(SendError::Broken(_)) if may_repeat => resent = true,
+            Err(SendError::Broken(error)) => {
                 replica.suspect();
-                return Err(failed(Failure::AppClosed, &error));
+                return Err(logged(Failure::AppClosed, &error));
             }
         }
     }
 }
 
-fn failed(failure: Failure, cause: &dyn std::fmt::Display) -> Undelivered {
+fn logged(failure: Failure, cause: &dyn std::fmt::Display) -> Failure {
     tracing::warn!("502: {} ({cause})", failure.text());
-    Undelivered::Failed(failure)
+    failure
 }
 
 fn is_safe_to_repeat(request: &Request<Upload>) -> bool {
@@ -103,11 +99,7 @@ fn copy_head(request: &Request<Upload>) -> Request<Upload> {
 
 /// A reloader whose worker has died keeps the port open and accepts nothing. An app that is merely slow, such as
 /// one compiling its first page, has accepted the connection, and is waited for.
-async fn unless_ignored<T>(
-    sending: impl Future<Output = T>,
-    lease: &Lease,
-    patience: Duration,
-) -> Result<T, Undelivered> {
+async fn unless_ignored<T>(sending: impl Future<Output = T>, lease: &Lease, patience: Duration) -> Result<T, Failure> {
     let ignored = async {
         tokio::time::sleep(patience).await;
         let (ours, apps) = lease.ports()?;
@@ -116,6 +108,6 @@ async fn unless_ignored<T>(
     };
     tokio::select! {
         result = sending => Ok(result),
-        Some(()) = ignored => Err(Undelivered::Failed(Failure::Slow)),
+        Some(()) = ignored => Err(Failure::Slow),
     }
 }

@@ -40,7 +40,6 @@ pub trait Stage: Sync + 'static {
     fn enter(&'static self, call: Call) -> Step;
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every step is `Next`, and boxing it would cost each request")]
 pub enum Step {
     Next(Call),
     Answer(Answering),

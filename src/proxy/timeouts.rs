@@ -59,10 +59,6 @@ impl Clocks {
         self.idle = self.idle_timeout.and_then(|timeout| now().checked_add(timeout));
     }
 
-    pub fn minds_activity(&self) -> bool {
-        self.response_start.is_some() || self.idle.is_some()
-    }
-
     pub fn next(&self) -> Option<(Instant, Timeout)> {
         let all =
             [(self.total, Timeout::Total), (self.response_start, Timeout::ResponseStart), (self.idle, Timeout::Idle)];

@@ -33,7 +33,7 @@ pub struct Tunnel {
 
 impl Tunnel {
     /// `early` is what the client sent behind its request head.
-    pub async fn run(self, mut exchange: Exchange, client: &mut dyn Io, early: Bytes, alarm: &mut Alarm) {
+    pub async fn run(self, mut exchange: Box<Exchange>, client: &mut dyn Io, early: Bytes, alarm: &mut Alarm) {
         let Self { app, lease, slot } = self;
         // Taking the socket out of hyper's wrapper frees the buffers of the HTTP connection.
         let Some(app) = app.await.ok().and_then(|upgraded| upgraded.downcast::<TokioIo<Socket>>().ok()) else {

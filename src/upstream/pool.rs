@@ -163,6 +163,7 @@ impl Replica {
                 .preserve_header_case(self.pool.case == HeaderCase::AsReceived)
                 .max_headers(MOST_HEADERS)
                 .max_header_size(MOST_HEAD_BYTES)
+                .max_buf_size(MOST_HEAD_BYTES)
                 .handshake(io)
                 .await
                 .map_err(closed)?;

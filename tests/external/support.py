@@ -106,7 +106,7 @@ def _start(
     mode: str, ip: str, port: int, arguments: Sequence[str], environment: Mapping[str, str], folder: Path
 ) -> Iterator[Proxy]:
     admin_port = free_port()
-    command = [BINARY, mode, "--listen", f"{ip}:{port}", "--admin", str(admin_port), *arguments]
+    command = [str(BINARY), mode, "--listen", f"{ip}:{port}", "--admin", str(admin_port), *arguments]
     with open(folder / "stdout.log", "wb") as out, open(folder / "stderr.log", "wb") as err:
         process = subprocess.Popen(command, env=environment, cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
     proxy = Proxy(process, ip, port, admin_port, folder)

@@ -106,6 +106,22 @@ async fn sloppy_but_unambiguous_messages_are_tidied() {
 }
 
 #[tokio::test]
+async fn a_busy_connection_treats_each_request_as_its_first() {
+    let anteroom = Setup::sidecar(free_port(), "").start().await;
+    let mut client = anteroom.raw("").await;
+    for split in (0..200).map(|round| round % 60) {
+        let request = "GET /?a<b HTTP/1.1\r\nHost: h\r\nK-Network-Hash: a <b>\r\nK-Network-Probe: probe\r\n\r\n";
+        client.write(&request[..split]).await;
+        tokio::task::yield_now().await;
+        client.write(&request[split..]).await;
+        let head = client.head().await;
+        assert!(head.starts_with("HTTP/1.1 200") && head.contains(": a <b>\r\n"), "{split}: {head}");
+    }
+    client.write("nonsense\r\n\r\n").await;
+    assert!(client.rest().await.0.ends_with("the request is not valid HTTP\n"));
+}
+
+#[tokio::test]
 async fn a_response_with_both_framings_goes_by_its_chunks() {
     let mut app = RawApp::start();
     let anteroom = Setup::upstream(app.port, "").ready().await;

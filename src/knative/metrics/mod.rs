@@ -111,7 +111,7 @@ impl RequestMetrics {
                 (it.version, it.is_tls, it.method, &*it.host, &*it.tag) == (version, is_tls, method, host, tag)
             })
         };
-        let own = (host(request), route_tag(request.headers()));
+        let own = (host(request), route_tag(call));
         if let Some(index) = find(&groups, own) {
             return index;
         }

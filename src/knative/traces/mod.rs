@@ -107,7 +107,7 @@ impl Traced {
             text("network.peer.address", peer.address.ip().to_string()),
             integer("network.peer.port", peer.address.port()),
             text("network.protocol.version", protocol_version(request.version())),
-            text("kn.route.tag", bounded(route_tag(headers))),
+            text("kn.route.tag", bounded(route_tag(call))),
         ];
         attributes.extend(port.map(|port| integer("server.port", port)));
         attributes.extend(headers.get(USER_AGENT).map(|agent| text("user_agent.original", bounded(agent.as_bytes()))));

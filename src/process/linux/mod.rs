@@ -1,12 +1,14 @@
 //! Everything that only Linux has: `/proc`, cgroups, `prctl`, and glibc's allocator.
 
 mod cgroup;
+mod memory;
 mod processes;
 mod sockets;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
 pub use cgroup::oom_kills;
+pub use memory::{keep_buffers_on_the_heap, release_free_memory, release_start_up_code};
 pub use processes::{Process, descendants, ignores_signal};
 use rustix::process::{self, Resource, Rlimit, Signal};
 pub use sockets::{Listener, is_accepted, listeners};
@@ -30,14 +32,4 @@ pub fn detach(command: &mut Command, terminal: Option<std::os::fd::BorrowedFd<'s
     };
     // SAFETY: the closure only makes raw system calls. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(prepare) };
-}
-
-/// Hands freed heap pages back to the kernel, which glibc otherwise does only at the top of the heap.
-#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "malloc_trim has no safe wrapper"))]
-pub fn release_free_memory() {
-    // SAFETY: it takes no pointer, and glibc allows the call from any thread at any time.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

@@ -71,7 +71,7 @@ impl Pages {
 /// Answers the page's own polls: 204 once the app takes connections, and until then the page as it is now.
 impl Stage for Pages {
     fn enter(&'static self, call: Call) -> Step {
-        if !call.request.headers().contains_key(POLL) {
+        if call.header(&POLL).is_none() {
             return Step::Next(call);
         }
         Step::Answer(Box::pin(async move {

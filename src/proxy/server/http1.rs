@@ -1,43 +1,35 @@
 //! An HTTP/1 connection.
 //!
-//! hyper runs only while there is a request. Between requests, and while a short head trickles in, the connection
+//! hyper runs only while there is a request, or while one follows another closely. Otherwise, and while a short head trickles in, the connection
 //! is parked without hyper's buffers, which is what makes an idle one cheap.
 
 use std::{
     future::poll_fn,
-    io::{self, IoSlice},
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
     time::Duration,
 };
 
 use futures_util::TryFutureExt;
-use http::{HeaderValue, Request, StatusCode, Version, header::CONNECTION};
-use hyper::{
-    body::{Body, Incoming},
-    server::conn::http1::Builder,
-    service::service_fn,
-};
+use http::{Request, StatusCode};
+use hyper::{body::Incoming, server::conn::http1::Builder, service::service_fn};
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
+    io::AsyncWriteExt,
     time::{Instant, timeout},
 };
 
 use super::{
     Server,
     phase::{Phase, PhaseWatch},
+    tap::{Seen, Tap},
     wire::{PEEK, Wire},
 };
 use crate::{
     net::Stream,
     proxy::{
-        Call, Exchange, Failure, Reply,
+        Call, Exchange, Failure,
         lane::{Lane, Peer, Watch},
         timeouts::Alarm,
         tunnel::Tunnel,
@@ -48,7 +40,6 @@ use crate::{
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// Closing with an upload unread resets the connection, which can destroy the response before the client reads it.
 const LINGER: Duration = Duration::from_secs(2);
-const NOT_FLUSHED: u64 = u64::MAX;
 
 /// Why hyper stopped.
 enum End {
@@ -66,14 +57,14 @@ struct Connection {
     phase: PhaseWatch,
     /// While part of a head has come.
     head_deadline: Option<Instant>,
-    tunnel: Option<(Box<Tunnel>, Exchange)>,
+    tunnel: Option<(Box<Tunnel>, Box<Exchange>)>,
 }
 
 /// Returns the connection if it turns out to be HTTP/2.
 pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) -> Option<Wire> {
     let mut connection = Connection {
         server,
-        lane: Lane::new(Arc::clone(peer)),
+        lane: Lane::new(Arc::clone(peer), server.settings.timeouts),
         wire: Wire { stream, unread: bytes::Bytes::new() },
         alarm: Alarm::default(),
         phase: server.phases.watch(),
@@ -119,17 +110,14 @@ impl Connection {
 
     async fn run_hyper(&mut self) -> End {
         let Self { server, lane, wire, alarm, phase, head_deadline, .. } = self;
-        if let Some(escaped) = super::target::escape(&wire.unread) {
-            wire.unread = escaped.into();
-        }
         // A long head is not parsed from its start again for every piece.
         let may_park_early = wire.unread.len() < PEEK;
         let requests_before = lane.finished();
-        let seen = Seen { flushed_at: AtomicU64::new(NOT_FLUSHED), ..Seen::default() };
+        let seen = Seen::new();
         let service = service_fn(|request: Request<Incoming>| {
             seen.request.store(true, Relaxed);
             let version = request.version();
-            let answering = (server.handler)(Call::begin(request, lane, server.settings.timeouts));
+            let answering = (server.handler)(Call::begin(request, lane));
             answering.map_ok({
                 let (seen, lane, server) = (&seen, &*lane, *server);
                 move |reply| seen.adapt(reply, version, lane.peer.is_surplus || server.phases.get() > Phase::Serving)
@@ -141,27 +129,32 @@ impl Connection {
             .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
             .max_headers(MOST_HEADERS)
             .max_header_size(MOST_HEAD_BYTES)
+            .max_buf_size(MOST_HEAD_BYTES)
             .serve_connection(TokioIo::new(Tap { wire, lane, seen: &seen }), service);
 
         let end = poll_fn(|cx| {
             loop {
                 if let Poll::Ready(result) = Pin::new(&mut hyper).poll(cx) {
-                    return Poll::Ready(seen.end(result));
+                    return Poll::Ready(End::of(result, &seen));
                 }
-                match lane.watch(cx, alarm) {
+                let watch = lane.watch(cx, alarm);
+                let is_flushed = seen.is_flushed(lane);
+                match watch {
                     Watch::InTime => return Poll::Pending,
                     Watch::Expired => continue,
                     Watch::Abort => return Poll::Ready(End::Aborted),
-                    Watch::Idle => {}
+                    Watch::AtRest { next_expected_by: Some(deadline) }
+                        if is_flushed && phase.poll(cx) == Phase::Serving && seen.begin_afresh() =>
+                    {
+                        return alarm.poll_until(cx, deadline).map(|()| End::Parked);
+                    }
+                    Watch::AtRest { .. } if is_flushed && (may_park_early || lane.finished() > requests_before) => {
+                        return Poll::Ready(End::Parked);
+                    }
+                    Watch::AtRest { .. } | Watch::Uploading => {}
                 }
-                let requests_seen = lane.finished();
                 if seen.wrote.swap(false, Relaxed) {
                     *head_deadline = None;
-                }
-                let at_rest = lane.at_rest();
-                let is_flushed = seen.flushed_at.load(Relaxed) == requests_seen;
-                if is_flushed && at_rest.is_some_and(|requests| may_park_early || requests > requests_before) {
-                    return Poll::Ready(End::Parked);
                 }
                 // What is left is a long head, an upload after its response, or a client that reads slowly.
                 if is_flushed && phase.poll(cx) == Phase::Closing {
@@ -192,7 +185,7 @@ impl Connection {
                 let early = std::mem::take(&mut self.wire.unread);
                 tunnel.run(exchange, &mut self.wire.stream, early, &mut self.alarm).await;
             }
-            (End::Closed, None) if self.lane.at_rest().is_none() => self.linger(&[]).await,
+            (End::Closed, None) if self.lane.is_uploading() => self.linger(&[]).await,
             (End::Unreadable(status, fault), _) => {
                 let (head, body) = Failure::BadRequest(status, fault).response().into_parts();
                 let lines = head
@@ -218,35 +211,11 @@ impl Connection {
     }
 }
 
-const TOO_SLOW: End = End::Unreadable(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
-
-/// What the service and the socket observe during one run of hyper, which tells none of it.
-#[derive(Default)]
-struct Seen {
-    request: AtomicBool,
-    wrote: AtomicBool,
-    /// The number of finished requests when hyper last had nothing left to write.
-    flushed_at: AtomicU64,
-    /// The response has neither a length nor chunks, so only a reset can show that it was cut.
-    ends_by_closing: AtomicBool,
-    tunnel: Mutex<Option<(Box<Tunnel>, Exchange)>>,
-}
-
-impl Seen {
-    fn adapt(&self, mut reply: Reply, version: Version, is_last: bool) -> Reply {
-        self.ends_by_closing.store(version == Version::HTTP_10 && reply.body().size_hint().exact().is_none(), Relaxed);
-        if let Some(tunnel) = reply.body_mut().take_tunnel() {
-            *self.tunnel.lock() = Some(tunnel);
-        } else if is_last {
-            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        }
-        reply
-    }
-
-    fn end(&self, result: hyper::Result<()>) -> End {
+impl End {
+    fn of(result: hyper::Result<()>, seen: &Seen) -> Self {
         match result {
             Ok(()) => End::Closed,
-            Err(error) if self.request.load(Relaxed) || !error.is_parse() => End::Aborted,
+            Err(error) if seen.request.load(Relaxed) || !error.is_parse() => End::Aborted,
             Err(error) if error.is_parse_too_large() => {
                 End::Unreadable(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large")
             }
@@ -255,54 +224,4 @@ impl Seen {
     }
 }
 
-/// The wire as hyper sees it.
-struct Tap<'a> {
-    wire: &'a mut Wire,
-    lane: &'a Lane,
-    seen: &'a Seen,
-}
-
-impl AsyncRead for Tap<'_> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.wire).poll_read(cx, buf)
-    }
-}
-
-impl AsyncWrite for Tap<'_> {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.seen.flushed_at.store(NOT_FLUSHED, Relaxed);
-        // With no request to answer, this is hyper's bare 400. Ours gives the cause and `Proxy-Status`.
-        if !self.seen.request.load(Relaxed) {
-            return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
-        }
-        let written = std::task::ready!(Pin::new(&mut *self.wire).poll_write_vectored(cx, bufs));
-        self.seen.wrote.store(true, Relaxed);
-        Poll::Ready(written)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        std::task::ready!(Pin::new(&mut *self.wire).poll_flush(cx))?;
-        self.seen.flushed_at.store(self.lane.finished(), Relaxed);
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.seen.flushed_at.store(NOT_FLUSHED, Relaxed);
-        if !self.seen.request.load(Relaxed) {
-            return Poll::Ready(Ok(()));
-        }
-        Pin::new(&mut *self.wire).poll_shutdown(cx)
-    }
-}
+const TOO_SLOW: End = End::Unreadable(StatusCode::REQUEST_TIMEOUT, "the request head took too long");

@@ -34,8 +34,8 @@ pub async fn serve(server: &'static Server, peer: Arc<Peer>, wire: Wire) {
     let has_served = AtomicBool::new(false);
     let service = service_fn(|request| {
         has_served.store(true, Relaxed);
-        let lane = Lane::new(Arc::clone(&peer));
-        let call = Call::begin(request, &lane, server.settings.timeouts);
+        let lane = Lane::new(Arc::clone(&peer), server.settings.timeouts);
+        let call = Call::begin(request, &lane);
         *streams.next.lock() = Some(lane);
         (server.handler)(call)
     });

@@ -3,6 +3,7 @@
 mod http1;
 mod http2;
 mod phase;
+mod tap;
 pub mod target;
 mod wire;
 
