@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--binary", type=Path, help="measure this anteroom instead of building one")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="of load in each round")
+    parser.add_argument("--seconds", type=int, default=2, help="of load in each round")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -117,7 +117,7 @@ async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App
             say_stopping(router);
             supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
             tokio::select! {
-                () = drain.finished() => {}
+                () = drain.finish() => {}
                 () = sleep(patience.unwrap_or_default()), if patience.is_some() => {}
                 late = Supervised::run(&mut supervised) => ending = Some(late),
             }

@@ -1,6 +1,7 @@
 //! Connecting to the app. Probes and traffic share one dialer, so they always reach the same address.
 
 use std::{
+    collections::HashMap,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::Arc,
@@ -36,15 +37,18 @@ pub enum DialError {
 pub struct Dialer {
     /// The one that answered last comes first.
     candidates: Mutex<Arc<[SocketAddr]>>,
+    /// Sockets that were refused. Making and closing them is a third of the cost of fast probing.
+    spare: Mutex<HashMap<SocketAddr, Socket>>,
 }
 
 impl Dialer {
     pub fn new(candidates: Vec<SocketAddr>) -> Self {
-        Self { candidates: Mutex::new(candidates.into()) }
+        Self { candidates: Mutex::new(candidates.into()), spare: Mutex::default() }
     }
 
     pub fn retarget(&self, candidates: Vec<SocketAddr>) {
         *self.candidates.lock() = candidates.into();
+        self.spare.lock().clear();
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -71,9 +75,10 @@ impl Dialer {
         let candidates = Arc::clone(&self.candidates.lock());
         let mut failure = DialError::Closed(candidates.first().map_or(0, SocketAddr::port));
         for (index, &address) in candidates.iter().enumerate() {
-            match connect(address, patience).await {
+            match self.try_one(address, patience).await {
                 Ok(stream) => {
                     self.prefer(&candidates, index);
+                    self.spare.lock().clear();
                     return Ok(stream);
                 }
                 Err(error) => match Errno::from_io_error(&error) {
@@ -104,15 +109,26 @@ impl Dialer {
             *current = reordered.into();
         }
     }
+
+    async fn try_one(&self, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
+        let spare = self.spare.lock().remove(&address);
+        let socket =
+            spare.map_or_else(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None), Ok)?;
+        // On loopback the outcome is known at once. A second call reports it, and leaves a refused socket fit for reuse.
+        let dial = || rustix::net::connect(&socket, &address);
+        match dial().or_else(|errno| if errno == Errno::INPROGRESS { dial() } else { Err(errno) }) {
+            Ok(()) | Err(Errno::ALREADY | Errno::INPROGRESS | Errno::ISCONN) => {
+                finish_connecting(socket, address, patience).await
+            }
+            Err(errno) => {
+                self.spare.lock().extend((errno == Errno::CONNREFUSED).then_some((address, socket)));
+                Err(errno.into())
+            }
+        }
+    }
 }
 
-async fn connect(address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    match socket.connect(&address.into()) {
-        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => return Err(error),
-        // On loopback a refusal is known already. Seeing it before the reactor does halves the cost of fast probing.
-        _ => socket.take_error()?.map_or(Ok(()), Err)?,
-    }
+async fn finish_connecting(socket: Socket, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
     let stream = TcpStream::from_std(socket.into())?;
     timeout(patience, stream.writable()).await??;
     stream.take_error()?.map_or(Ok(()), Err)?;

@@ -101,7 +101,7 @@ impl Prober {
         let mut requests_waiting = self.requests_waiting.clone();
         let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().oversight(), Instant::now());
         loop {
-            let (epoch, standing) = (health.borrow().epoch(), health.borrow().standing());
+            let (epoch, standing) = self.position();
             let result = tokio::select! {
                 result = self.attempt_all(&schedule, standing) => result,
                 _ = health.wait_for(|health| health.epoch() != epoch) => {
@@ -114,7 +114,7 @@ impl Prober {
             // Created first, so that a check either sees this attempt end or wakes the next one.
             let asked = pin!(self.asked.notified());
             self.attempts.send_replace(());
-            let (epoch, standing) = (health.borrow().epoch(), health.borrow().standing());
+            let (epoch, standing) = self.position();
             let checks_waiting = self.timing.mode == Mode::Aggressive && self.attempts.receiver_count() > 0;
             let wanted = *requests_waiting.borrow_and_update() || checks_waiting;
             let demand = if wanted { Demand::Waiting } else { Demand::None };
@@ -126,6 +126,12 @@ impl Prober {
                 _ = health.wait_for(|health| health.epoch() != epoch) => schedule.interrupt(),
             }
         }
+    }
+
+    /// In one borrow: a second one could wait behind a writer that waits for the first.
+    fn position(&self) -> (Epoch, Standing) {
+        let health = self.reporter.health();
+        (health.epoch(), health.standing())
     }
 
     async fn attempt_all(&self, schedule: &Schedule, standing: Standing) -> Result<(), Observed> {

@@ -16,7 +16,7 @@ const OPEN_PORT_PAUSE: (Duration, Duration) = (millis(10), millis(50));
 /// A refused connect costs the app nothing and us some microseconds.
 const CLOSED_PORT_PAUSE: (Duration, Duration) = (millis(1), millis(100));
 /// The closed-port pause is this fraction of the outage so far, so a long outage costs next to nothing.
-const OUTAGE_PER_PAUSE: u32 = 1000;
+const OUTAGE_PER_PAUSE: u32 = 500;
 const FULL_SPEED_FOR: Duration = Duration::from_secs(2);
 const AGGRESSIVE_PERIOD: Duration = Duration::from_secs(1);
 const AGGRESSIVE_FAILURE_THRESHOLD: u32 = 3;

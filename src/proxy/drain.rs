@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{Call, Stage, Step};
-use crate::upstream::{Class, Router};
+use crate::upstream::{Class, Intake, Router};
 
 /// kubelet also runs the preStop hook when it restarts only the app. No signal this soon means just that.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
@@ -81,14 +81,15 @@ impl Drain {
     pub fn signal(&self) {
         self.touched.store(true, Relaxed);
         self.state.send_modify(|state| state.signal(Instant::now()));
-        self.router.shut_down();
+        self.router.restrict(Intake::NoHolding);
     }
 
     pub async fn begun(&self) {
         let _ = self.state.subscribe().wait_for(|state| state.is_draining(Instant::now())).await;
     }
 
-    /// The preStop hook: resolves when the app may be signalled.
+    /// The preStop hook: resolves when the app may be signalled. Tunnels and streams are not waited for, since they
+    /// may end only when the app is told to stop.
     pub async fn hook(&self) {
         self.touched.store(true, Relaxed);
         let mut released = Instant::now();
@@ -96,14 +97,16 @@ impl Drain {
         let mut state = self.state.subscribe();
         let signalled = async { state.wait_for(|state| state.signalled).await.is_ok() };
         if tokio::time::timeout_at(released, signalled).await.is_ok() {
-            self.finished().await;
+            self.quiet().await;
+            self.router.drained(Class::Ordinary).await;
         }
     }
 
-    /// After the signal: resolves when the quiet period is over and ordinary requests have ended. Tunnels and
-    /// streams are not waited for, since they may end only when the app is told to stop.
-    pub async fn finished(&self) {
+    /// For an app that anteroom stops itself. After the quiet period it takes no more requests, or a steady load
+    /// would put the stop off for ever.
+    pub async fn finish(&self) {
         self.quiet().await;
+        self.router.restrict(Intake::Closed);
         self.router.drained(Class::Ordinary).await;
     }
 

@@ -13,7 +13,7 @@ use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONTENT_
 use hyper::body::Body;
 use tokio::{
     sync::Notify,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep_until},
 };
 
 use super::{
@@ -133,10 +133,14 @@ impl Proxy {
                     let delivery = deliver(slot.replica(), request, now, patience).await?;
                     (slot, delivery)
                 }
-                Some(clocks) => match Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks)).await? {
-                    Detached::Answered(response) => return Ok(note_response(exchange, response)),
-                    Detached::Returned(slot) => (slot, None),
-                },
+                Some(clocks) => {
+                    match Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks, &exchange.lane))
+                        .await?
+                    {
+                        Detached::Answered(response) => return Ok(note_response(exchange, response)),
+                        Detached::Returned(slot) => (slot, None),
+                    }
+                }
             };
             match delivery {
                 Some(delivered) => {
@@ -165,16 +169,29 @@ async fn deliver_detached(
     request: &mut Request<Upload>,
     now: Instant,
     offered: Option<HeaderValue>,
-    clocks: Clocks,
+    mut clocks: Clocks,
+    lane: &Arc<Lane>,
 ) -> Result<Detached, Failure> {
-    let mut moved = std::mem::take(request);
+    let (mut moved, lane, number) = (std::mem::take(request), Arc::downgrade(lane), lane.finished());
     let task = tokio::spawn(async move {
-        let delivering = deliver(slot.replica(), &mut moved, now, None);
-        let delivery = match clocks.next() {
-            Some((deadline, timeout)) => {
-                timeout_at(deadline, delivering).await.map_err(|_| Failure::Timeout(timeout))?
+        let expiry = async {
+            while let Some((deadline, timeout)) = clocks.next() {
+                if deadline <= Instant::now() {
+                    return timeout;
+                }
+                sleep_until(deadline).await;
+                // A 1xx response moves the lane's clocks, which are this request's for as long as its client stays.
+                clocks = lane
+                    .upgrade()
+                    .filter(|lane| lane.finished() == number)
+                    .and_then(|lane| lane.clocks())
+                    .unwrap_or(clocks);
             }
-            None => delivering.await,
+            std::future::pending().await
+        };
+        let delivery = tokio::select! {
+            delivery = deliver(slot.replica(), &mut moved, now, None) => delivery,
+            timeout = expiry => Err(Failure::Timeout(timeout)),
         };
         let detached = match delivery? {
             Some(delivered) => Detached::Answered(respond(delivered, slot, offered.as_ref(), Some(clocks))?),

@@ -69,7 +69,7 @@ pub async fn deliver(
             Err(SendError::Broken(_)) if upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
                 return Err(Failure::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
             }
-            Err(SendError::Broken(_)) if may_repeat => resent = true,
+            Err(SendError::Broken(error)) if may_repeat && !is_the_apps_answer(&error) => resent = true,
             Err(SendError::Broken(error)) => {
                 replica.suspect();
                 return Err(logged(Failure::AppClosed, &error));
@@ -81,6 +81,12 @@ pub async fn deliver(
 fn logged(failure: Failure, cause: &dyn std::fmt::Display) -> Failure {
     tracing::warn!("502: {} ({cause})", failure.text());
     failure
+}
+
+/// An HTTP/2 app that resets one stream has seen the request, and its connection has not closed.
+fn is_the_apps_answer(error: &hyper::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+    cause.is_some_and(|cause| cause.is_reset() && cause.reason() != Some(h2::Reason::REFUSED_STREAM))
 }
 
 fn is_safe_to_repeat(request: &Request<Upload>) -> bool {

@@ -1,13 +1,6 @@
 //! Carries out the rollout's decisions: starts and retires revisions, and publishes the route table.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::SystemTime,
-};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use tokio::{
@@ -113,17 +106,8 @@ impl Controller {
     ) -> (Self, Control) {
         let rollout = Rollout::new(settings.keep_warm);
         let (quit, draining) = (CancellationToken::new(), CancellationToken::new());
-        let has_own_port = AtomicBool::new(settings.port.is_some());
-        let shared = crate::forever(Shared {
-            settings,
-            url,
-            launcher,
-            router,
-            changed: Arc::default(),
-            has_own_port,
-            quit,
-            draining,
-        });
+        let shared =
+            crate::forever(Shared { settings, url, launcher, router, changed: Arc::default(), quit, draining });
         let (control, commands) = mpsc::channel(16);
         let (revisions, lives) = (BTreeMap::new(), JoinSet::new());
         let mut controller =
@@ -199,8 +183,17 @@ impl Controller {
         deployment
     }
 
+    /// Of the current revision only: what a failed candidate did says nothing about the app.
+    fn current_has_own_port(&self) -> bool {
+        self.rollout
+            .current()
+            .and_then(|id| self.revisions.get(&id)?.running.as_ref())
+            .is_some_and(Running::has_own_port)
+    }
+
     fn cannot_run_twice(&self) -> bool {
-        self.shared.has_own_port.load(Relaxed)
+        self.shared.settings.port.is_some()
+            || self.current_has_own_port()
             || reloader::among(&self.shared.launcher.processes()).is_some_and(reloader::locks_its_folder)
     }
 
@@ -262,7 +255,7 @@ impl Controller {
 
     fn ending(&self) -> Option<Ending> {
         let settings = &self.shared.settings;
-        if settings.min_scale.get() > 1 && self.shared.has_own_port.load(Relaxed) {
+        if settings.min_scale.get() > 1 && self.rollout.current() == Some(Id::FIRST) && self.current_has_own_port() {
             return Some(Ending::CannotScale);
         }
         let current = self.revisions.get(&self.rollout.current()?).filter(|_| settings.restart == Restart::Never)?;

@@ -5,14 +5,13 @@ use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::supervisor::Shared;
+use super::supervisor::Supervisor;
 use crate::{
     health::{Event, Standing},
     process::{
         Tree,
         ports::{Finding, Search, Survey},
     },
-    upstream::Replica,
 };
 
 /// Reading `/proc` costs about a millisecond, so it is done far less often than connecting.
@@ -21,7 +20,8 @@ const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_s
 const SECOND_THOUGHTS: Duration = Duration::from_secs(30);
 
 /// `expected` is the port in the process's `$PORT`.
-pub async fn locate(shared: &Shared, replica: &Replica, tree: Tree, expected: u16) -> Infallible {
+pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infallible {
+    let replica = &supervisor.replica;
     let (mut search, mut health) = (Search::new(expected), replica.reporter.subscribe());
     let (mut since, mut told) = (Instant::now(), Finding::Nothing);
     loop {
@@ -36,13 +36,14 @@ pub async fn locate(shared: &Shared, replica: &Replica, tree: Tree, expected: u1
         let survey = tokio::task::spawn_blocking(move || Survey::take(&tree.processes())).await.unwrap_or_default();
         let finding = search.judge(&survey, Instant::now());
         if finding != told {
-            act(shared, replica, expected, &finding);
+            act(supervisor, expected, &finding);
             told = finding;
         }
     }
 }
 
-fn act(shared: &Shared, replica: &Replica, expected: u16, finding: &Finding) {
+fn act(supervisor: &Supervisor, expected: u16, finding: &Finding) {
+    let Supervisor { shared, replica, .. } = supervisor;
     let ports = match finding {
         Finding::Nothing => Vec::new(),
         Finding::Found(addresses) => addresses.iter().take(1).map(|address| address.port()).collect(),
@@ -63,7 +64,7 @@ fn act(shared: &Shared, replica: &Replica, expected: u16, finding: &Finding) {
                 replica.close_idle_connections();
             }
             let has_own_port = ports != [expected];
-            if shared.has_own_port.swap(has_own_port, Relaxed) != has_own_port && has_own_port {
+            if supervisor.has_own_port.swap(has_own_port, Relaxed) != has_own_port && has_own_port {
                 info!("{}the app ignores $PORT and listens on {}", replica.reporter.prefix(), replica.dialer.address());
                 replica.reporter.republish();
             }

@@ -1,6 +1,12 @@
 //! A revision whose replicas run, and its retirement.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -27,6 +33,7 @@ const REQUEST_PATIENCE: Duration = Duration::from_secs(300);
 pub struct Running {
     pub replicas: Vec<Arc<Replica>>,
     pub outputs: Vec<Arc<Output>>,
+    has_own_port: Arc<AtomicBool>,
     retire: Option<oneshot::Sender<Fate>>,
 }
 
@@ -51,10 +58,17 @@ impl Running {
         let replicas: Vec<_> = (1..=scale).map(replica).collect();
         let outputs: Vec<_> = replicas.iter().map(|_| Output::new(followers.clone())).collect();
         let (stop, (retire, retired)) = (CancellationToken::new(), oneshot::channel());
+        let has_own_port = Arc::<AtomicBool>::default();
         let supervisors = replicas.iter().zip(&outputs).map(|(replica, output)| {
             tokio::spawn(
-                Supervisor { shared, replica: Arc::clone(replica), output: Arc::clone(output), stop: stop.clone() }
-                    .run(),
+                Supervisor {
+                    shared,
+                    replica: Arc::clone(replica),
+                    output: Arc::clone(output),
+                    stop: stop.clone(),
+                    has_own_port: Arc::clone(&has_own_port),
+                }
+                .run(),
             )
         });
         let (supervisors, own) = (join_all(supervisors), replicas.clone());
@@ -66,12 +80,16 @@ impl Running {
             supervisors.await;
             id
         };
-        (Self { replicas, outputs, retire: Some(retire) }, life)
+        (Self { replicas, outputs, has_own_port, retire: Some(retire) }, life)
     }
 
     /// Returns false if it was retired before. It must be out of the route table by now.
     pub fn retire(&mut self, fate: Fate) -> bool {
         self.retire.take().is_some_and(|retire| retire.send(fate).is_ok())
+    }
+
+    pub fn has_own_port(&self) -> bool {
+        self.has_own_port.load(Relaxed)
     }
 
     pub fn health(&self) -> Vec<Health> {
@@ -85,9 +103,8 @@ async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], fate: Fate)
     if fate == Fate::Displaced {
         let _ = timeout(stop_timeout, router.vacated(replicas, Class::Streaming)).await;
     } else {
-        let _ = tokio::join!(
-            timeout(REQUEST_PATIENCE, router.vacated(replicas, Class::Ordinary)),
-            timeout(stop_timeout, router.vacated(replicas, Class::Endless)),
-        );
+        // In this order, since a slow request may turn into a stream only now.
+        let _ = timeout(REQUEST_PATIENCE, router.vacated(replicas, Class::Ordinary)).await;
+        let _ = timeout(stop_timeout, router.vacated(replicas, Class::Endless)).await;
     }
 }

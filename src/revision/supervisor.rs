@@ -51,8 +51,6 @@ pub struct Shared {
     pub url: String,
     /// Wakes the controller.
     pub changed: Arc<Notify>,
-    /// The app was found listening elsewhere than on `$PORT`, so it cannot run twice.
-    pub has_own_port: AtomicBool,
     /// Cancelled when the developer quits the app with its own keys.
     pub quit: CancellationToken,
     /// Cancelled when anteroom begins to shut down, after which no process is started again.
@@ -64,6 +62,8 @@ pub struct Supervisor {
     pub replica: Arc<Replica>,
     pub output: Arc<Output>,
     pub stop: CancellationToken,
+    /// Shared by the revision's replicas: one was found listening elsewhere than on `$PORT`.
+    pub has_own_port: Arc<AtomicBool>,
 }
 
 impl Supervisor {
@@ -119,7 +119,7 @@ impl Supervisor {
             exit = child.exited() => Some(exit),
             () = stop.cancelled() => None,
             never = prober.run() => match never {},
-            never = locate(shared, replica, tree, port) => match never {},
+            never = locate(self, tree, port) => match never {},
             never = self.tell_progress() => match never {},
             never = overdue => match never {},
         };

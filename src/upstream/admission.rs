@@ -39,6 +39,15 @@ pub enum Refusal {
     ShuttingDown,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intake {
+    Open,
+    /// Nobody waits for readiness, as nobody will bring the app back.
+    NoHolding,
+    /// Nor is any new request taken.
+    Closed,
+}
+
 /// How likely a running request is to end without being told to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
@@ -94,7 +103,7 @@ pub struct Admission<R, W> {
     loads: Vec<Load<R>>,
     /// Set exactly while no replica is routed.
     outage: Option<Outage>,
-    shutting_down: bool,
+    intake: Intake,
     waiters: BTreeMap<Ticket, W>,
     tickets: u64,
     turn: usize,
@@ -103,7 +112,7 @@ pub struct Admission<R, W> {
 impl<R: Clone + PartialEq, W> Admission<R, W> {
     pub fn new(limits: Limits, now: Instant) -> Self {
         let outage = Some(Outage { since: now, reason: Reason::Deploying, hopeless: false });
-        Self { limits, loads: Vec::new(), outage, shutting_down: false, waiters: BTreeMap::new(), tickets: 0, turn: 0 }
+        Self { limits, loads: Vec::new(), outage, intake: Intake::Open, waiters: BTreeMap::new(), tickets: 0, turn: 0 }
     }
 
     /// After `Wait`, the caller has to `enqueue` the ticket before any other call.
@@ -113,6 +122,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         let waiting = self.waiters.len();
         let decision = match (self.refusal(ticket, now), self.outage) {
             (Some(refusal), _) => Decision::Refuse(refusal),
+            _ if self.intake == Intake::Closed => Decision::Refuse(Refusal::ShuttingDown),
             (None, Some(outage)) if waiting >= self.limits.hold_limit => {
                 Decision::Refuse(Refusal::HoldLimit(outage.reason))
             }
@@ -161,7 +171,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
     fn refusal(&self, ticket: Ticket, now: Instant) -> Option<Refusal> {
         match self.outage? {
             Outage { hopeless: true, reason, .. } => Some(Refusal::Failed(reason)),
-            _ if self.shutting_down => Some(Refusal::ShuttingDown),
+            _ if self.intake != Intake::Open => Some(Refusal::ShuttingDown),
             outage => (self.hold_ends(ticket, outage)? <= now).then_some(Refusal::HoldTimeout(outage.reason)),
         }
     }
@@ -223,9 +233,8 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         }
     }
 
-    /// From now on nobody waits for readiness, as nobody will bring the app back.
-    pub fn shut_down(&mut self) {
-        self.shutting_down = true;
+    pub fn restrict(&mut self, intake: Intake) {
+        self.intake = intake;
     }
 
     pub fn is_serving(&self) -> bool {

@@ -6,7 +6,7 @@ mod replica;
 mod router;
 mod upload;
 
-pub use admission::{Class, HoldClock, Limits, Refusal, Route};
+pub use admission::{Class, HoldClock, Intake, Limits, Refusal, Route};
 pub use pool::{HeaderCase, Lease, SendError};
 pub use replica::Replica;
 pub use router::{Arrival, Router, Slot, Waiter};

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Class, Limits, Refusal, Replica, Route,
+    Class, Intake, Limits, Refusal, Replica, Route,
     admission::{Admission, Decision, Ticket},
 };
 
@@ -75,8 +75,8 @@ impl Router {
         });
     }
 
-    pub fn shut_down(&'static self) {
-        self.change(|state| state.admission.shut_down());
+    pub fn restrict(&'static self, intake: Intake) {
+        self.change(|state| state.admission.restrict(intake));
     }
 
     pub fn holding(&self) -> watch::Receiver<bool> {

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::Bytes;
@@ -86,6 +86,22 @@ impl Upload {
             other => {
                 body.held_back = Some(other);
                 None
+            }
+        }
+    }
+}
+
+/// A small body that was never sent on has usually arrived whole. Taking it shows that its connection is at rest.
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if self.0.as_ref().is_none_or(|body| body.gate.is_some() || body.progress.is_broken()) {
+            return;
+        }
+        let mut cx = Context::from_waker(Waker::noop());
+        let mut polls = 0..2;
+        while self.progress().is_some_and(|progress| !progress.is_complete()) && polls.next().is_some() {
+            if !matches!(Pin::new(&mut *self).poll_frame(&mut cx), Poll::Ready(Some(Ok(_)))) {
+                break;
             }
         }
     }

@@ -117,6 +117,8 @@ async fn a_busy_connection_treats_each_request_as_its_first() {
         let head = client.head().await;
         assert!(head.starts_with("HTTP/1.1 200") && head.contains(": a <b>\r\n"), "{split}: {head}");
     }
+    client.write("POST / HTTP/1.1\r\nHost: h\r\nExpect: more\r\nContent-Length: 6\r\n\r\nunread").await;
+    client.through("unsupported expectation\n").await;
     client.write("nonsense\r\n\r\n").await;
     assert!(client.rest().await.0.ends_with("the request is not valid HTTP\n"));
 }

@@ -61,6 +61,16 @@ async fn a_request_with_effects_is_never_sent_twice() {
 }
 
 #[tokio::test]
+async fn a_stream_that_the_app_resets_is_not_sent_again() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let (_keeps_the_connection, _open) = (anteroom.send(Version::HTTP_2, get("/", &[])), app.next().await);
+    let got = anteroom.send(Version::HTTP_2, get("/", &[]));
+    drop(app.next().await);
+    assert!(got.await.unwrap().status == 502 && app.is_untouched());
+}
+
+#[tokio::test]
 async fn a_get_that_kills_the_app_does_not_wait_for_the_next_one() {
     let anteroom = Setup::app("", "ok first").ready().await;
     anteroom.get("/").await;

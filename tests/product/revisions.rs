@@ -175,6 +175,17 @@ async fn with_a_fixed_port_requests_wait_across_the_restart() {
     assert!(deploying.await.unwrap().1.contains("the old version cannot be kept"));
 }
 
+#[tokio::test]
+async fn a_candidate_with_a_port_of_its_own_endangers_nothing() {
+    let anteroom = Setup::shell("--min-scale 2", r#""$APP"; grep -q port script && sleep 600"#).ready().await;
+    anteroom.write("script", &format!("port {}", free_port()));
+    let stuck = anteroom.command("deploy");
+    anteroom.until_logged("ignores $PORT").await;
+    let (code, printed) = deploy(&anteroom, "crash").await;
+    assert!(code == 1 && !printed.contains("cannot be kept"), "{printed}");
+    assert_eq!((stuck.await.unwrap().0, serving(&anteroom).await.0.as_str()), (1, "first"));
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn no_request_fails_across_100_deploys_under_load() {
     let anteroom = Setup::app("--keep-warm 20ms", "ok 0").ready().await;

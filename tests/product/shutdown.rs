@@ -38,11 +38,13 @@ async fn run_fails_readiness_finishes_requests_and_is_not_held_up_by_a_websocket
     terminate(&anteroom).await;
     assert_eq!(check(&anteroom).await, "503 shutting down\n");
 
+    until("new requests to be refused", async || anteroom.get("/").await.said().starts_with("503 shutting down")).await;
+
     anteroom.write("release", "");
     let got = held.await.unwrap();
     assert!(got.status == 200 && got.headers["connection"] == "close");
-    drop(socket);
     assert_eq!(anteroom.exit_code().await, Some(0));
+    assert_eq!(socket.rest().await.0, "");
     assert!(!is_alive(&anteroom.ledger("start")[0]));
 }
 

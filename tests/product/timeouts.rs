@@ -26,6 +26,20 @@ async fn before_the_head_each_gives_504_and_cancels_the_request() {
 }
 
 #[tokio::test]
+async fn an_informational_response_counts_as_the_start() {
+    for mode in ["cancel", "finish"] {
+        let mut app = RawApp::start();
+        let anteroom =
+            Setup::upstream(app.port, &format!("--response-start-timeout 1s --on-disconnect {mode}")).ready().await;
+        let (hinted, mut server) = (anteroom.begin("/"), app.next().await);
+        server.write("HTTP/1.1 103 Early Hints\r\n\r\n").await;
+        assert_eq!(anteroom.get("/later-and-silent").await.status, 504);
+        server.write("HTTP/1.1 204 No Content\r\n\r\n").await;
+        assert_eq!(hinted.await.unwrap().status, 204);
+    }
+}
+
+#[tokio::test]
 async fn waiting_counts() {
     let anteroom = Setup::sidecar(free_port(), "").env("REVISION_TIMEOUT_SECONDS", "1").start().await;
     assert_eq!(anteroom.get("/").await.said(), "504 request timeout");

@@ -24,7 +24,7 @@ fn a_closed_port_is_probed_fast_at_first_and_an_open_one_never() {
         schedule.record(observation, Standing::Absent, start + millis(after));
         schedule.pause(Standing::Absent, Demand::None, start + millis(after)).unwrap().as_millis()
     };
-    assert_eq!([0, 2000, 62_000, 3_600_000].map(|after| pause(Closed, after)), [1, 1, 60, 100]);
+    assert_eq!([0, 2000, 32_000, 3_600_000].map(|after| pause(Closed, after)), [1, 1, 60, 100]);
     assert_eq!([3_600_001, 3_600_100].map(|after| pause(NotYet, after)), [10, 50]);
 }
 

@@ -41,6 +41,9 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// Closing with an upload unread resets the connection, which can destroy the response before the client reads it.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// A connection that is accepted as the server closes has its request on the way.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(100);
+
 /// Why hyper stopped.
 enum End {
     Parked,
@@ -57,6 +60,7 @@ struct Connection {
     phase: PhaseWatch,
     /// While part of a head has come.
     head_deadline: Option<Instant>,
+    closes_at: Option<Instant>,
     tunnel: Option<(Box<Tunnel>, Box<Exchange>)>,
 }
 
@@ -69,6 +73,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) ->
         alarm: Alarm::default(),
         phase: server.phases.watch(),
         head_deadline: None,
+        closes_at: None,
         tunnel: None,
     };
     let mut may_hold_a_request = false;
@@ -99,7 +104,9 @@ impl Connection {
             return Poll::Ready(if more { Ok(()) } else { Err(End::Aborted) });
         }
         if self.phase.poll(cx) == Phase::Closing {
-            return Poll::Ready(Err(End::Aborted));
+            let grace = if self.lane.finished() == 0 { FIRST_REQUEST_GRACE } else { Duration::ZERO };
+            let deadline = *self.closes_at.get_or_insert_with(|| Instant::now() + grace);
+            return self.alarm.poll_until(cx, deadline).map(|()| Err(End::Aborted));
         }
         if self.wire.unread.is_empty() {
             return Poll::Pending;
