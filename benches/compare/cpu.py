@@ -36,7 +36,7 @@ def successes(output: str) -> int:
     return int(re.findall(r"(\d+) (?:requests in|succeeded)", output)[0])
 
 
-def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, seconds: int, turn: float) -> dict[str, float]:
+def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, seconds: int) -> dict[str, float]:
     """One round. All but one load generator are stopped at any time, so a machine whose speed drifts hits all alike."""
     with ExitStack() as stack:
         proxies, loads = {}, {}
@@ -53,20 +53,21 @@ def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, se
             if all(other.poll() is not None for other in loads.values()):
                 break
             generator.send_signal(signal.SIGCONT)
-            time.sleep(turn)
+            time.sleep(TURN)
             generator.send_signal(signal.SIGSTOP)
+        assert all(generator.returncode == 0 for generator in loads.values()), loads
         counts = {name: successes(generator.communicate()[0]) for name, generator in loads.items()}
         return {name: (proxy.cpu_seconds() - before[name]) / counts[name] * 1e6 for name, proxy in proxies.items()}
 
 
-def cost(bench: Bench, contenders: Mapping[str, Contender], load: Load, length: int = 1, turn: float = TURN) -> dict[str, float]:
+def cost(bench: Bench, contenders: Mapping[str, Contender], load: Load) -> dict[str, float]:
     """The figures of the round in which the first contender's share of all the cost was the median."""
     together = {name: contender for name, contender in contenders.items() if contender.ip != EVERY_ADDRESS}
     groups = [together] + [{name: contender} for name, contender in contenders.items() if name not in together]
     rounds = []
     with bench.origin():
         for _ in range(bench.rounds):
-            measured = [take_turns(bench, group, load, bench.seconds * length, turn) for group in groups]
+            measured = [take_turns(bench, group, load, bench.seconds) for group in groups]
             rounds.append({name: value for figures in measured for name, value in figures.items()})
     rounds.sort(key=lambda figures: figures[next(iter(together))] / sum(figures[name] for name in together))
     return rounds[len(rounds) // 2]
@@ -110,19 +111,21 @@ def latency(bench: Bench) -> Figures:
 
 
 def scaling(bench: Bench) -> Figures:
-    """Longer rounds, so that opening the connections is a small part of the work."""
-
-    def by_connections(counts: Mapping[str, int], contenders: Mapping[str, Contender]) -> dict[str, float]:
-        connections = {contenders[name].ip: count for name, count in counts.items()}
-        return cost(bench, contenders, lambda proxy, seconds: wrk(proxy, seconds, connections=connections[proxy.ip]), 2, 0.5)
-
-    open_counts = {f"{name}, {count:,} connections": count for name in ("anteroom", "nginx") for count in (64, 5000)}
-    waiter_counts = {"no waiters": 64, "10,000 waiters": 10_064}
+    """Long runs with no turns, since a pause would let pools expire, and opening the connections is work too."""
     queueing = ("--concurrency=64", "--queue-depth=20000")
+    cases = {
+        "anteroom, 64": (bench.anteroom(), 64),
+        "anteroom, 5,000": (bench.anteroom(), 5000),
+        "nginx, 64": (bench.nginx(), 64),
+        "nginx, 5,000": (bench.nginx(), 5000),
+        "anteroom, 10,000 waiting": (bench.anteroom(*queueing), 10_064),
+    }
+    samples: dict[str, list[float]] = {name: [] for name in cases}
+    with bench.origin():
+        for _, (name, (contender, count)) in itertools.product(range(bench.rounds), cases.items()):
+            load = partial(wrk, connections=count)
+            samples[name].append(take_turns(bench, {name: contender}, load, bench.seconds * (4 if count > 64 else 1))[name])
     return {
-        "CPU per request, by connections (µs)": by_connections(
-            open_counts, {name: bench.anteroom() if "anteroom" in name else bench.nginx() for name in open_counts}
-        ),
-        "CPU per request at concurrency 64 (µs)": by_connections(waiter_counts, {name: bench.anteroom(*queueing) for name in waiter_counts}),
+        "CPU per request, by connections (µs)": {name: statistics.median(values) for name, values in samples.items()},
         "CPU per request, by threads (µs)": cost(bench, {str(count): bench.anteroom(f"--threads={count}") for count in (1, 2)}, wrk),
     }

@@ -1,5 +1,7 @@
 """Resident memory: at rest, for each connection, and under abuse."""
 
+import base64
+import hashlib
 import json
 import resource
 import socket
@@ -16,6 +18,7 @@ from cpu import successes, wrk
 IDLE = "Idle RSS (MiB)"
 SCRIPTED, API = 8082, 6443
 GIB = 1 << 30
+WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 def clients(proxy: Running, stack: ExitStack, count: int, begin: Callable[[socket.socket], object]) -> None:
@@ -98,14 +101,16 @@ def half_sent_heads(proxy: Running, stack: ExitStack) -> None:
 
 
 def websockets(proxy: Running, stack: ExitStack) -> None:
-    upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+    upgrade, key = b"Connection: Upgrade\r\nUpgrade: websocket\r\n", base64.b64encode(bytes(16))
+    offer = b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %s\r\n" % key
+    proof = b"Sec-WebSocket-Accept: %s\r\n" % base64.b64encode(hashlib.sha1(key + WEBSOCKET_GUID).digest())
 
     def switch(connection: socket.socket) -> None:
         if connection.recv(4096):
-            connection.sendall(b"HTTP/1.1 101 Switching Protocols\r\n" + upgrade + b"\r\n\x81\x02hi")
+            connection.sendall(b"HTTP/1.1 101 Switching Protocols\r\n" + upgrade + proof + b"\r\n\x81\x02hi")
 
     def open_one(connection: socket.socket) -> None:
-        connection.sendall(b"GET / HTTP/1.1\r\nHost: bench\r\n" + upgrade + b"\r\n")
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: bench\r\n" + upgrade + offer + b"\r\n")
         answer = b""
         while not answer.endswith(b"hi"):
             answer += connection.recv(4096)
