@@ -15,7 +15,7 @@ use crate::{
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
     process::linux,
-    proxy::{forwarded, headers, server::target},
+    proxy::{Names, forwarded, headers, server::target},
     telemetry::metrics::{Outcome, metrics},
     upstream::{Class, HoldClock, Limits, Route, Upload, admission::Admission},
 };
@@ -97,7 +97,8 @@ fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
     Box::new(move || {
         let mut request = Request::new(Upload::default());
         *request.headers_mut() = lines.clone();
-        let _ = black_box((headers::prepare_request(&mut request, &client), request));
+        let names = Names::of(request.headers());
+        let _ = black_box((headers::prepare_request(&mut request, names, &client), request));
     })
 }
 

@@ -32,11 +32,19 @@ use crate::{
     upstream::{HeaderCase, Replica, Router},
 };
 
+/// How many turns tasks get before a busy runtime looks for I/O again. tokio's 61 would cut the batches of writes short.
+const TURNS_BETWEEN_POLLS: u32 = 256;
+
 fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     let mut builder =
         if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    let runtime =
-        builder.worker_threads(threads.get()).max_blocking_threads(8).enable_all().build().context("cannot start")?;
+    builder.worker_threads(threads.get()).max_blocking_threads(8).event_interval(TURNS_BETWEEN_POLLS);
+    let runtime = builder.enable_all().build().context("cannot start")?;
+    // Both keep their state in the thread, so they are for tasks that never move to another.
+    if threads == NonZeroUsize::MIN {
+        process::linux::keep_freed_blocks();
+        runtime.spawn(net::send_in_batches());
+    }
     runtime.spawn(process::memory::release_after_activity());
     let result = runtime.block_on(main);
     // Dropping it would drop every task, and some of them start others as they go.

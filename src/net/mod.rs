@@ -6,6 +6,7 @@ mod descriptors;
 mod dial;
 pub mod grpc;
 mod listen;
+mod outbox;
 mod socket;
 pub mod tls;
 
@@ -13,6 +14,7 @@ pub use address::{AppAddress, ListenAddress, is_loopback_name};
 pub use descriptors::{Descriptor, Descriptors};
 pub use dial::{DialError, Dialer, loopbacks};
 pub use listen::{listen, listen_everywhere};
+pub use outbox::send_in_batches;
 pub use socket::Socket;
 use tokio::io::{AsyncRead, AsyncWrite};
 

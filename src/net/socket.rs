@@ -1,7 +1,7 @@
 //! A TCP connection that can be watched and cut while hyper reads and writes it.
 
 use std::{
-    io::{self, ErrorKind::WouldBlock, IoSlice, Write},
+    io::{self, ErrorKind::WouldBlock, IoSlice},
     net::Shutdown,
     pin::Pin,
     sync::Arc,
@@ -9,43 +9,52 @@ use std::{
     time::Duration,
 };
 
-use rustix::net::SendFlags;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
 
-/// Up to this size, copying a head and its body together costs less than having the kernel gather them.
-const GATHERED: usize = 1024;
+use super::outbox::Addressee;
 
 #[derive(Clone)]
-pub struct Socket(Arc<TcpStream>);
+pub struct Socket {
+    shared: Arc<Addressee>,
+    last: Last,
+}
+
+/// Only a write that follows a read is posted. That is a request or the start of a response, which finds the kernel's
+/// buffer empty. The later pieces of a stream go out at once, so that a full buffer slows their writer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Last {
+    Read,
+    Wrote,
+}
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self(Arc::new(stream))
+        Self { shared: Arc::new(Addressee::new(stream)), last: Last::Wrote }
+    }
+
+    fn stream(&self) -> &TcpStream {
+        &self.shared.stream
     }
 
     /// Resolves once the peer has closed its side, even behind bytes that nobody has read.
     pub async fn hung_up(&self) {
         // The socket is not registered for priority data, so this interest is met by a hang-up alone.
-        let _ = self.0.ready(Interest::PRIORITY).await;
+        let _ = self.stream().ready(Interest::PRIORITY).await;
     }
 
     /// Makes the coming close a reset, which no peer can take for the end of a message.
     pub fn reset_on_close(&self) {
-        let _ = SockRef::from(&*self.0).set_linger(Some(Duration::ZERO));
+        let _ = SockRef::from(self.stream()).set_linger(Some(Duration::ZERO));
     }
 
-    fn poll_send(
-        &self,
-        cx: &mut Context<'_>,
-        send: impl Fn(SockRef<'_>) -> io::Result<usize>,
-    ) -> Poll<io::Result<usize>> {
+    fn poll_send<T>(&self, cx: &mut Context<'_>, send: impl Fn() -> io::Result<T>) -> Poll<io::Result<T>> {
         loop {
-            ready!(self.0.poll_write_ready(cx))?;
-            match self.0.try_io(Interest::WRITABLE, || send(SockRef::from(&*self.0))) {
+            ready!(self.stream().poll_write_ready(cx))?;
+            match self.stream().try_io(Interest::WRITABLE, &send) {
                 Err(error) if error.kind() == WouldBlock => {}
                 result => return Poll::Ready(result),
             }
@@ -54,19 +63,23 @@ impl Socket {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         loop {
-            ready!(self.0.poll_read_ready(cx))?;
+            ready!(self.stream().poll_read_ready(cx))?;
             let mut read = 0;
-            let result = self.0.try_io(Interest::READABLE, || {
-                read = self.0.try_read_buf(buf)?;
+            let result = self.stream().try_io(Interest::READABLE, || {
+                read = self.stream().try_read_buf(buf)?;
                 // A short read has emptied the socket. Telling tokio so saves the call that would find it empty.
                 if read > 0 && buf.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
             });
             match result {
-                _ if read > 0 => return Poll::Ready(Ok(())),
+                _ if read > 0 => {
+                    self.last = Last::Read;
+                    return Poll::Ready(Ok(()));
+                }
                 Err(error) if error.kind() == WouldBlock => {}
-                result => return Poll::Ready(result),
+                // The kernel reports a reset once. If a posted write was told, this end is not a clean one.
+                result => return Poll::Ready(result.and_then(|()| self.shared.failure())),
             }
         }
     }
@@ -74,34 +87,53 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_send(cx, |socket| Ok(rustix::net::send(&*socket, buf, SendFlags::NOSIGNAL)?))
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match bufs {
-            [only] => self.poll_write(cx, only),
-            _ if bufs.iter().map(|buf| buf.len()).sum::<usize>() <= GATHERED => {
-                let mut gathered = io::Cursor::new([0; GATHERED]);
-                let length = gathered.write_vectored(bufs)?;
-                self.poll_write(cx, &gathered.get_ref()[..length])
-            }
-            _ => self.poll_send(cx, |socket| socket.send_vectored(bufs)),
+        if std::mem::replace(&mut self.last, Last::Wrote) == Last::Read
+            && let Some(posted) = self.shared.post(bufs)
+        {
+            return Poll::Ready(Ok(posted));
         }
+        self.poll_send(cx, || {
+            self.shared.settle()?;
+            match (SockRef::from(self.stream()), bufs) {
+                (socket, [only]) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+                (socket, _) => socket.send_vectored_with_flags(bufs, libc::MSG_NOSIGNAL),
+            }
+        })
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
+    /// What was posted goes out without the writer's help, as what the kernel holds does.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(SockRef::from(&*self.0).shutdown(Shutdown::Write))
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // A socket with nothing posted can be shut down even while it is not writable.
+        match self.shared.settle() {
+            Err(error) if error.kind() == WouldBlock => ready!(self.poll_send(cx, || self.shared.settle()))?,
+            result => result?,
+        }
+        Poll::Ready(SockRef::from(self.stream()).shutdown(Shutdown::Write))
     }
 }
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // The process may exit as soon as its last connection is dropped.
+        let _ = self.shared.settle();
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,12 +1,11 @@
 //! The app's response body, which holds the slot and the connection until it ends.
 
 use std::{
-    pin::Pin,
+    future::poll_fn,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
-use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
@@ -14,7 +13,8 @@ use super::timeouts::Clocks;
 use crate::upstream::{Lease, Slot};
 
 pub struct Download {
-    open: Option<Open>,
+    /// Boxed, because a response is moved a dozen times on its way.
+    open: Option<Box<Open>>,
     complete: bool,
     /// Set when the app is to be left to finish after its client has gone, within these timeouts.
     finish: Option<Box<Clocks>>,
@@ -28,12 +28,16 @@ struct Open {
 
 impl Download {
     pub fn new(body: Incoming, lease: Lease, slot: Slot, finish: Option<Clocks>) -> Self {
-        Self { complete: body.is_end_stream(), open: Some(Open { body, lease, slot }), finish: finish.map(Box::new) }
+        Self {
+            complete: body.is_end_stream(),
+            open: Some(Box::new(Open { body, lease, slot })),
+            finish: finish.map(Box::new),
+        }
     }
 
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Some(open) = &mut self.open else { return Poll::Ready(None) };
-        let next = ready!(Pin::new(&mut open.body).poll_frame(cx));
+        let next = ready!(open.lease.poll_frame(cx, &mut open.body));
         match &next {
             Some(Ok(frame)) => self.complete = frame.is_trailers() || open.body.is_end_stream(),
             None => self.complete = true,
@@ -60,10 +64,11 @@ impl Download {
     async fn discard(mut self, mut clocks: Clocks) {
         while let Some(open) = self.open.as_mut().filter(|_| !self.complete) {
             clocks.activity(Instant::now);
+            let frame = poll_fn(|cx| open.lease.poll_frame(cx, &mut open.body));
             let next = match clocks.next() {
                 Some((deadline, _)) if deadline <= Instant::now() => return,
-                Some((deadline, _)) => timeout_at(deadline, open.body.frame()).await,
-                None => Ok(open.body.frame().await),
+                Some((deadline, _)) => timeout_at(deadline, frame).await,
+                None => Ok(frame.await),
             };
             match next {
                 Ok(Some(Ok(_))) => {}

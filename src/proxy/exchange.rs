@@ -18,15 +18,16 @@ use crate::{
     upstream::{Progress, Router, Upload},
 };
 
+/// It is handed from stage to stage, so its large parts are boxed.
 pub struct Call {
-    pub request: Request<Upload>,
+    pub request: Box<Request<Upload>>,
     pub exchange: Box<Exchange>,
-    names: Names,
+    pub(super) names: Names,
 }
 
 impl Call {
     pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>) -> Self {
-        let request = request.map(Upload::new);
+        let request = Box::new(request.map(Upload::new));
         let (started, upload) = (Instant::now(), request.body().progress().cloned());
         lane.begin(upload.clone(), started);
         let record = Record {
@@ -130,7 +131,7 @@ impl Exchange {
         self.record.started
     }
 
-    pub fn observe<O: Observer + 'static>(&mut self, observer: O) {
+    pub fn observe(&mut self, observer: impl Observer + 'static) {
         self.detailed |= observer.wants_details();
         self.observers.push(Box::new(observer));
     }

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Answering, Call, Exchange, Failure, Pages, Reply,
+    Answering, Call, Exchange, Failure, Names, Pages, Reply,
     download::Download,
     headers,
     lane::Lane,
@@ -78,11 +78,11 @@ impl Proxy {
     fn serve(&'static self, mut call: Call) -> impl Future<Output = Result<Reply, Infallible>> {
         call.exchange.counted = true;
         let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
-        let Call { mut request, mut exchange, .. } = call;
+        let Call { mut request, mut exchange, names } = call;
         async move {
             let lane = Arc::clone(&exchange.lane);
             let result = {
-                let mut forwarding = pin!(self.forward(&mut request, &mut exchange, visitor));
+                let mut forwarding = pin!(self.forward(&mut request, names, &mut exchange, visitor));
                 // The lane's driver polls us again when a timeout fires.
                 poll_fn(|cx| match lane.expired() {
                     Some(timeout) => Poll::Ready(Err(Failure::Timeout(timeout))),
@@ -101,13 +101,14 @@ impl Proxy {
     async fn forward(
         &'static self,
         request: &mut Request<Upload>,
+        names: Names,
         exchange: &mut Exchange,
         visitor: Option<Visitor>,
     ) -> Result<Response<Content>, Failure> {
         if exchange.peer().is_surplus {
             return Err(Failure::Overloaded("connections"));
         }
-        let offered = headers::prepare_request(request, &exchange.peer().ip_text)?;
+        let offered = headers::prepare_request(request, names, &exchange.peer().ip_text)?;
         watch_for_informational(request, &exchange.lane);
         let patience = visitor.and_then(Visitor::patience);
 

@@ -2,17 +2,14 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version,
-    header::{
-        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION,
-        TE, TRANSFER_ENCODING, UPGRADE,
-    },
+    header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     uri::Scheme,
 };
 use hyper::body::Body;
 
 use super::{
     Failure,
-    forwarded::{self, X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO},
+    forwarded::{self, X_FORWARDED_FOR},
     names::Names,
 };
 
@@ -32,14 +29,14 @@ fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
 }
 
 /// Besides `Connection`. `Trailer` is not among them: hyper writes only the trailers that it announces.
-static HOP_BY_HOP: [HeaderName; 7] = [
-    TE,
-    TRANSFER_ENCODING,
-    UPGRADE,
-    PROXY_AUTHENTICATE,
-    PROXY_AUTHORIZATION,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
+const HOP_BY_HOP: [&str; 7] = [
+    "te",
+    "transfer-encoding",
+    "upgrade",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "keep-alive",
+    "proxy-connection",
 ];
 
 fn strip_hop_by_hop(headers: &mut HeaderMap, names: Names) {
@@ -56,8 +53,10 @@ fn strip_hop_by_hop(headers: &mut HeaderMap, names: Names) {
             headers.remove(name);
         }
     }
-    for name in HOP_BY_HOP.iter().filter(|name| names.may_hold(name)) {
-        headers.remove(name);
+    if names.may_hold_any(const { Names::listed(&HOP_BY_HOP) }) {
+        for name in HOP_BY_HOP.into_iter().filter(|name| names.may_hold_any(Names::listed(&[name]))) {
+            headers.remove(name);
+        }
     }
 }
 
@@ -100,12 +99,12 @@ pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
     lists(headers, &EXPECT, "100-continue")
 }
 
-/// Returns the protocols that the client offers to switch to, if it does.
+/// Returns the protocols that the client offers to switch to, if it does. `names` are those that the client sent.
 pub fn prepare_request<B: Body>(
     request: &mut Request<B>,
+    names: Names,
     client: &HeaderValue,
 ) -> Result<Option<HeaderValue>, Failure> {
-    let names = Names::of(request.headers());
     validate(request, names)?;
     let (version, has_body) = (request.version(), !request.body().is_end_stream());
     let is_sized = request.body().size_hint().exact().is_some();
@@ -139,7 +138,7 @@ pub fn prepare_request<B: Body>(
         _ if !has_body && wants_length => drop(headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"))),
         _ => {}
     }
-    if [X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO].iter().any(|name| names.may_hold(name))
+    if names.may_hold_any(forwarded::SOURCES)
         && headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
         && let Some(forwarded) = forwarded::build(headers)
     {
@@ -199,8 +198,7 @@ pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), Failure> {
 /// For a 101, which has to choose one of the protocols that the client offered.
 pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderValue>) -> Result<(), Failure> {
     let is_offered = |chosen: &HeaderValue| {
-        let mut protocols = offered.into_iter().flat_map(|offered| offered.as_bytes().split(|&byte| byte == b','));
-        protocols.any(|protocol| protocol.trim_ascii().eq_ignore_ascii_case(chosen.as_bytes()))
+        offered.into_iter().flat_map(split).any(|protocol| protocol.eq_ignore_ascii_case(chosen.as_bytes()))
     };
     let chosen = headers.get(UPGRADE).filter(|chosen| is_offered(chosen)).cloned();
     let chosen = chosen.ok_or(Failure::BadResponse("it switches to a protocol that the client did not ask for"))?;

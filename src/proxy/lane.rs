@@ -10,7 +10,6 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll},
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -18,8 +17,6 @@ use tokio::time::Instant;
 
 use super::timeouts::{Alarm, Clocks, Timeout, Timeouts};
 use crate::{net::Socket, upstream::Progress};
-
-const BRISK: Duration = Duration::from_millis(50);
 
 /// The client's connection.
 pub struct Peer {
@@ -46,9 +43,6 @@ pub struct Lane {
 struct State {
     request: Option<Running>,
     upload: Option<Arc<Progress>>,
-    last_began: Option<Instant>,
-    /// From the start of the request before the last to the start of the last.
-    pace: Option<Duration>,
 }
 
 impl State {
@@ -66,10 +60,7 @@ struct Running {
 /// What the driver of a lane has to do about time.
 pub enum Watch {
     /// No request is under way in either direction.
-    AtRest {
-        /// Set while requests follow each other closely.
-        next_expected_by: Option<Instant>,
-    },
+    AtRest,
     /// The response has ended, but not the request's body.
     Uploading,
     InTime,
@@ -94,7 +85,6 @@ impl Lane {
         let mut state = self.state.lock();
         state.request = Some(Running { clocks: Clocks::start(self.timeouts, now), responding: false, expired: None });
         state.upload = upload;
-        state.pace = state.last_began.replace(now).map(|before| now - before);
     }
 
     /// The final head is on its way to the client.
@@ -145,9 +135,7 @@ impl Lane {
     pub fn watch(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Watch {
         let mut state = self.state.lock();
         let Some(request) = &mut state.request else {
-            let is_brisk = state.pace.is_some_and(|pace| pace < BRISK);
-            let next_expected_by = state.last_began.filter(|_| is_brisk).map(|began| began + BRISK);
-            return if state.is_uploading() { Watch::Uploading } else { Watch::AtRest { next_expected_by } };
+            return if state.is_uploading() { Watch::Uploading } else { Watch::AtRest };
         };
         match request.clocks.next() {
             Some((deadline, timeout))

@@ -25,6 +25,7 @@ mod wait;
 pub use exchange::{Call, Exchange, Observer, Record};
 pub use failure::Failure;
 pub use forward::{OnDisconnect, Proxy, Settings};
+pub use names::Names;
 pub use page::{Diagnose, Diagnosis, Pages};
 pub use reply::{Reply, document, not_found, plain_text};
 pub use stage::{Answering, Handler, Stage, StageLayer, Step, handler, one_route};

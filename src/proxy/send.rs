@@ -49,13 +49,22 @@ pub async fn deliver(
         };
         let may_repeat = lease.is_reused() && is_safe_to_repeat(request);
         let spare = if may_repeat { copy_head(request) } else { Request::default() };
+        let ports = lease.ports();
         let sending = lease.send(std::mem::replace(request, spare));
         let result = match patience {
-            Some(patience) => Box::pin(unless_ignored(sending, &lease, patience)).await?,
+            Some(patience) => Box::pin(unless_ignored(sending, ports, patience)).await?,
             None => sending.await,
         };
         match result {
-            Ok(response) => return Ok(Some(Delivered { response, lease })),
+            Ok(response) => {
+                // The rest of an upload must not wait for the client to read, and a tunnel has no body to read.
+                if upload.is_some_and(|upload| !upload.is_complete())
+                    || response.status() == StatusCode::SWITCHING_PROTOCOLS
+                {
+                    lease.detach();
+                }
+                return Ok(Some(Delivered { response, lease }));
+            }
             Err(SendError::Unsent(_)) if resent => return Err(logged(Failure::AppClosed, &"twice")),
             Err(SendError::Unsent(unsent)) => {
                 *request = *unsent;
@@ -105,10 +114,14 @@ fn copy_head(request: &Request<Upload>) -> Request<Upload> {
 
 /// A reloader whose worker has died keeps the port open and accepts nothing. An app that is merely slow, such as
 /// one compiling its first page, has accepted the connection, and is waited for.
-async fn unless_ignored<T>(sending: impl Future<Output = T>, lease: &Lease, patience: Duration) -> Result<T, Failure> {
+async fn unless_ignored<T>(
+    sending: impl Future<Output = T>,
+    ports: Option<(u16, u16)>,
+    patience: Duration,
+) -> Result<T, Failure> {
     let ignored = async {
         tokio::time::sleep(patience).await;
-        let (ours, apps) = lease.ports()?;
+        let (ours, apps) = ports?;
         let accepted = tokio::task::spawn_blocking(move || crate::process::linux::is_accepted(apps, ours)).await;
         matches!(accepted, Ok(Some(false))).then_some(())
     };

@@ -1,14 +1,13 @@
 //! Standard output and error behind a bounded buffer, so that a reader who stalls never stalls a request.
 
 use std::{
-    fs::File,
-    io::{self, Write},
-    os::fd::{AsFd, BorrowedFd},
-    sync::{LazyLock, Once},
+    os::fd::BorrowedFd,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex};
+use rustix::io::Errno;
 use tokio::sync::Notify;
 
 use super::metrics::{Dropped, metrics};
@@ -20,31 +19,27 @@ const PACED_CAPACITY: usize = 64 * 1024;
 const STALL: Duration = Duration::from_secs(1);
 /// Small enough that a slow terminal still shows progress within `STALL`.
 const PIECE: usize = 16 * 1024;
+/// The writer's thread ends after this. While a process has a second thread, each call on a socket costs more.
+const WRITER_LINGERS: Duration = Duration::from_millis(250);
 
 pub struct Sink {
     target: BorrowedFd<'static>,
     state: Mutex<State>,
     changed: Condvar,
     progressed: Notify,
-    writer: Once,
 }
 
 #[derive(Default)]
 struct State {
     pending: Vec<u8>,
+    has_writer: bool,
     /// When the writer last got anywhere, while it has something to write.
     writing_since: Option<Instant>,
 }
 
 impl Sink {
     fn new(target: BorrowedFd<'static>) -> Self {
-        Self {
-            target,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-            progressed: Notify::new(),
-            writer: Once::new(),
-        }
+        Self { target, state: Mutex::default(), changed: Condvar::new(), progressed: Notify::new() }
     }
 
     pub fn stderr() -> &'static Self {
@@ -64,8 +59,9 @@ impl Sink {
 
     /// Never waits: what does not fit is dropped whole, and counted.
     pub fn write(&'static self, bytes: &[u8], kind: Dropped) {
-        self.writer.call_once(|| drop(std::thread::Builder::new().name("output".into()).spawn(|| self.run())));
         let mut state = self.state.lock();
+        state.has_writer =
+            state.has_writer || std::thread::Builder::new().name("output".into()).spawn(|| self.run()).is_ok();
         let capacity = if kind == Dropped::AppOutput { CAPACITY / 2 } else { CAPACITY };
         if state.pending.len() + bytes.len() > capacity {
             return metrics().dropped(kind, 1);
@@ -98,20 +94,23 @@ impl Sink {
     }
 
     fn run(&self) {
-        let mut file = self.target.as_fd().try_clone_to_owned().map(File::from).ok();
         loop {
             let batch = {
                 let mut state = self.state.lock();
                 state.writing_since = None;
                 self.changed.notify_all();
-                self.changed.wait_while(&mut state, |state| state.pending.is_empty());
+                self.changed.wait_while_for(&mut state, |state| state.pending.is_empty(), WRITER_LINGERS);
+                if state.pending.is_empty() {
+                    state.has_writer = false;
+                    return;
+                }
                 state.writing_since = Some(Instant::now());
                 std::mem::take(&mut state.pending)
             };
             for piece in batch.chunks(PIECE) {
                 self.progressed.notify_waiters();
                 // A closed stream is nobody's concern: there is no place left to report it.
-                let _ = file.as_mut().map(|file| write_patiently(file, piece));
+                let _ = write_patiently(self.target, piece);
                 self.state.lock().writing_since = Some(Instant::now());
             }
         }
@@ -119,13 +118,11 @@ impl Sink {
 }
 
 /// Another program that shares the descriptor may have made it non-blocking.
-fn write_patiently(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
+fn write_patiently(target: BorrowedFd<'_>, mut bytes: &[u8]) -> Result<(), Errno> {
     while !bytes.is_empty() {
-        match file.write(bytes) {
+        match rustix::io::write(target, bytes) {
             Ok(written) => bytes = &bytes[written..],
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                std::thread::sleep(Duration::from_millis(2));
-            }
+            Err(Errno::WOULDBLOCK | Errno::INTR) => std::thread::sleep(Duration::from_millis(2)),
             Err(error) => return Err(error),
         }
     }

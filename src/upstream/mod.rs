@@ -1,6 +1,7 @@
 //! The app's side: replicas, their connections, and who gets to use them when.
 
 pub mod admission;
+mod link;
 mod pool;
 mod replica;
 mod router;

@@ -7,20 +7,22 @@ use std::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    task::{Context, Poll},
     time::Duration,
 };
 
+use bytes::Bytes;
+use futures_util::{TryFutureExt, future::Either};
 use http::{Request, Response, Version};
 use hyper::{
-    body::Incoming,
-    client::conn::{TrySendError, http1, http2},
+    body::{Body, Frame, Incoming},
+    client::conn::{TrySendError, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
-use super::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_HEADERS, MOST_STREAMS, Replica, STREAM_WINDOW, Upload};
+use super::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_STREAMS, Replica, STREAM_WINDOW, Upload, link::Link};
 use crate::{
     net::{Descriptors, DialError, Socket},
     process::memory,
@@ -50,18 +52,10 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct Open {
     /// Newest last, so that a light load keeps few connections warm.
-    idle: Vec<(Exclusive, Instant)>,
+    idle: Vec<(Link, Instant)>,
     /// Each with the time when it was last known to be in use.
     shared: Vec<(Arc<Multiplexed>, Instant)>,
     swept: bool,
-}
-
-struct Exclusive {
-    sender: http1::SendRequest<Upload>,
-    /// Our port and the app's.
-    ports: (u16, u16),
-    /// hyper would first flush an upload, which a frozen app never takes.
-    task: AbortOnDropHandle<()>,
 }
 
 /// Each lease holds a reference, so their count is the number of streams.
@@ -72,7 +66,7 @@ struct Multiplexed {
 }
 
 enum Connection {
-    Exclusive(Exclusive),
+    Exclusive(Link),
     Multiplexed(Arc<Multiplexed>),
 }
 
@@ -113,8 +107,8 @@ impl Replica {
         } else {
             let stack = &mut self.pool.open.lock().idle;
             let usable =
-                |(connection, since): &(Exclusive, Instant)| connection.sender.is_ready() && now < *since + IDLE_LIFE;
-            Connection::Exclusive(std::iter::from_fn(|| stack.pop()).find(usable)?.0)
+                |(mut link, since): (Link, Instant)| (now < since + IDLE_LIFE && link.is_idle()).then_some(link);
+            Connection::Exclusive(std::iter::from_fn(|| stack.pop()).find_map(usable)?)
         };
         Some(Lease { connection, reused: true })
     }
@@ -135,14 +129,14 @@ impl Replica {
         let descriptor = Descriptors::get().for_app().ok_or(DialError::Exhausted)?;
         let stream = self.dial().await?;
         let ports = (stream.local_addr().map_or(0, |address| address.port()), self.dialer.address().port());
-        let io = TokioIo::new(Socket::new(stream));
+        let socket = Socket::new(stream);
         let closed = |_| DialError::Closed(ports.1);
         let connection = if version == Version::HTTP_2 {
             let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .max_header_list_size(MOST_HEAD_BYTES as u32)
-                .handshake(io)
+                .handshake(TokioIo::new(socket))
                 .await
                 .map_err(closed)?;
             let most_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
@@ -155,21 +149,7 @@ impl Replica {
             self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
             Connection::Multiplexed(shared)
         } else {
-            let (sender, connection) = http1::Builder::new()
-                // RFC 9112, section 5: a proxy tidies these two in a response rather than refuse it.
-                .allow_spaces_after_header_name_in_responses(true)
-                .allow_obsolete_multiline_headers_in_responses(true)
-                .title_case_headers(true)
-                .preserve_header_case(self.pool.case == HeaderCase::AsReceived)
-                .max_headers(MOST_HEADERS)
-                .max_header_size(MOST_HEAD_BYTES)
-                .max_buf_size(MOST_HEAD_BYTES)
-                .handshake(io)
-                .await
-                .map_err(closed)?;
-            let connection = connection.with_upgrades();
-            let task = tokio::spawn(async move { drop((connection.await, descriptor)) });
-            Connection::Exclusive(Exclusive { sender, ports, task: AbortOnDropHandle::new(task) })
+            Connection::Exclusive(Link::open(socket, ports, self.pool.case, descriptor).await.map_err(closed)?)
         };
         Ok(Lease { connection, reused: false })
     }
@@ -177,19 +157,19 @@ impl Replica {
     /// Takes back a lease whose response was read to its end.
     pub fn recycle(self: &Arc<Self>, lease: Lease, now: Instant) {
         let Connection::Exclusive(mut connection) = lease.connection else { return };
-        if connection.sender.is_ready() {
+        if connection.is_idle() {
             self.park(connection, now);
-        } else if !connection.task.is_finished() {
+        } else if !connection.has_ended() {
             let replica = Arc::clone(self);
             tokio::spawn(async move {
-                if let Ok(Ok(())) = timeout(LATE_UPLOAD, connection.sender.ready()).await {
+                if let Ok(Ok(())) = timeout(LATE_UPLOAD, connection.idle()).await {
                     replica.park(connection, Instant::now());
                 }
             });
         }
     }
 
-    fn park(self: &Arc<Self>, connection: Exclusive, now: Instant) {
+    fn park(self: &Arc<Self>, connection: Link, now: Instant) {
         self.keep(|open| {
             if open.idle.len() < MOST_IDLE {
                 open.idle.push((connection, now));
@@ -240,19 +220,34 @@ impl Lease {
         }
     }
 
-    /// Queues the request at once; the future only waits for the response head.
-    pub fn send(
-        &mut self,
-        request: Request<Upload>,
-    ) -> impl Future<Output = Result<Response<Incoming>, SendError>> + use<> {
-        use futures_util::{TryFutureExt, future::Either};
+    /// Resolves with the response's head.
+    pub fn send(&mut self, request: Request<Upload>) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let sent = match &mut self.connection {
-            Connection::Exclusive(connection) => Either::Left(connection.sender.try_send_request(request)),
+            Connection::Exclusive(link) => Either::Left(link.send(request)),
             Connection::Multiplexed(connection) => Either::Right(connection.sender.clone().try_send_request(request)),
         };
         sent.map_err(|mut error: TrySendError<_>| match error.take_message() {
             Some(request) => SendError::Unsent(Box::new(request)),
             None => SendError::Broken(error.into_error()),
         })
+    }
+
+    /// The only way to read the response's body, unless the lease is detached.
+    pub fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+        body: &mut Incoming,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        match &mut self.connection {
+            Connection::Exclusive(link) => link.poll_for(cx, |cx| Pin::new(&mut *body).poll_frame(cx)),
+            Connection::Multiplexed(_) => Pin::new(body).poll_frame(cx),
+        }
+    }
+
+    /// Lets the connection go on while nobody reads the response's body.
+    pub fn detach(&mut self) {
+        if let Connection::Exclusive(link) = &mut self.connection {
+            link.detach();
+        }
     }
 }

@@ -98,9 +98,10 @@ impl Drop for Upload {
             return;
         }
         let mut cx = Context::from_waker(Waker::noop());
-        let mut polls = 0..2;
-        while self.progress().is_some_and(|progress| !progress.is_complete()) && polls.next().is_some() {
-            if !matches!(Pin::new(&mut *self).poll_frame(&mut cx), Poll::Ready(Some(Ok(_)))) {
+        // Its data, then its end.
+        for _ in 0..2 {
+            let is_complete = self.progress().is_none_or(|progress| progress.is_complete());
+            if is_complete || !matches!(Pin::new(&mut *self).poll_frame(&mut cx), Poll::Ready(Some(Ok(_)))) {
                 break;
             }
         }

@@ -253,3 +253,34 @@ async fn a_head_or_a_preface_may_come_a_byte_at_a_time() {
     let mut client = trickle("PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await;
     assert!(client.through("\x04\0\0\0\0\0").await.len() == 9, "expected a SETTINGS frame");
 }
+
+#[tokio::test]
+async fn an_upload_goes_on_while_its_client_does_not_read_the_response() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let mut client = anteroom.raw("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nhead").await;
+    let mut connection = app.next().await;
+    connection.through("head").await;
+    connection.write("HTTP/1.1 200 OK\r\n\r\n").await;
+    client.head().await;
+    // Until every buffer on the way to the client is full, and anteroom has stopped reading the response.
+    let mut idle_turns = 0;
+    while idle_turns < 20 {
+        idle_turns = if connection.0.try_write(&vec![0; 1 << 20]).is_ok() { 0 } else { idle_turns + 1 };
+        anteroom.status().await;
+    }
+    client.write("+tail").await;
+    connection.through("+tail").await;
+}
+
+#[tokio::test]
+async fn a_response_of_very_many_small_chunks_arrives_whole() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let got = anteroom.begin("/");
+    let mut connection = app.next().await;
+    connection.head().await;
+    let chunks = "1\r\nx\r\n".repeat(50_000);
+    connection.write(&format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n{chunks}0\r\n\r\n")).await;
+    assert_eq!(got.await.unwrap().text(), "x".repeat(50_000));
+}

@@ -116,3 +116,20 @@ async fn a_broken_connection_alone_withdraws_readiness_if_the_app_is_gone() {
     assert_eq!(got.await.unwrap().status, 502);
     anteroom.until_condition("Ready", "Unreachable").await;
 }
+
+#[tokio::test]
+async fn a_post_is_not_written_to_a_connection_that_the_app_ended_while_it_was_idle() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for last_words in ["", "HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n", ""] {
+        let got = anteroom.send(Version::HTTP_11, post("/", text("once")));
+        let mut connection = app.next().await;
+        connection.through("once").await;
+        connection.write(OK).await;
+        assert_eq!(got.await.unwrap().said(), "200 ok");
+        connection.write(last_words).await;
+        drop(connection);
+        // A round trip elsewhere gives anteroom the turn to hear of it.
+        anteroom.status().await;
+    }
+}

@@ -16,6 +16,7 @@ pub fn keep_buffers_on_the_heap() {
 
 /// Hands freed heap pages back to the kernel, which glibc otherwise does only at the top of the heap.
 pub fn release_free_memory() {
+    super::allocator::clear_shelves();
     // SAFETY: as above.
     #[cfg(target_env = "gnu")]
     unsafe {

@@ -1,5 +1,6 @@
 //! Everything that only Linux has: `/proc`, cgroups, `prctl`, and glibc's allocator.
 
+mod allocator;
 mod cgroup;
 mod memory;
 mod processes;
@@ -7,6 +8,7 @@ mod sockets;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
+pub use allocator::keep_freed_blocks;
 pub use cgroup::oom_kills;
 pub use memory::{keep_buffers_on_the_heap, release_free_memory, release_start_up_code};
 pub use processes::{Process, descendants, ignores_signal};

@@ -1,7 +1,7 @@
 //! An HTTP/1 connection.
 //!
-//! hyper runs only while there is a request, or while one follows another closely. Otherwise, and while a short head trickles in, the connection
-//! is parked without hyper's buffers, which is what makes an idle one cheap.
+//! hyper runs only while there is a request. Between requests, and while a short head trickles in, the connection is
+//! parked without hyper's buffers, which is what makes an idle one cheap.
 
 use std::{
     future::poll_fn,
@@ -69,7 +69,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) ->
     let mut connection = Connection {
         server,
         lane: Lane::new(Arc::clone(peer), server.settings.timeouts),
-        wire: Wire { stream, unread: bytes::Bytes::new() },
+        wire: Wire { stream, unread: Vec::new() },
         alarm: Alarm::default(),
         phase: server.phases.watch(),
         head_deadline: None,
@@ -86,6 +86,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) ->
             return Some(connection.wire);
         }
         if requests > 0 || !HTTP2_PREFACE.starts_with(unread) {
+            server.turnstile.pass().await;
             match connection.run_hyper().await {
                 End::Parked => {}
                 end => break end,
@@ -150,15 +151,10 @@ impl Connection {
                     Watch::InTime => return Poll::Pending,
                     Watch::Expired => continue,
                     Watch::Abort => return Poll::Ready(End::Aborted),
-                    Watch::AtRest { next_expected_by: Some(deadline) }
-                        if is_flushed && phase.poll(cx) == Phase::Serving && seen.begin_afresh() =>
-                    {
-                        return alarm.poll_until(cx, deadline).map(|()| End::Parked);
-                    }
-                    Watch::AtRest { .. } if is_flushed && (may_park_early || lane.finished() > requests_before) => {
+                    Watch::AtRest if is_flushed && (may_park_early || lane.finished() > requests_before) => {
                         return Poll::Ready(End::Parked);
                     }
-                    Watch::AtRest { .. } | Watch::Uploading => {}
+                    Watch::AtRest | Watch::Uploading => {}
                 }
                 if seen.wrote.swap(false, Relaxed) {
                     *head_deadline = None;
@@ -189,7 +185,7 @@ impl Connection {
     async fn finish(mut self, end: End) {
         match (end, self.tunnel.take()) {
             (End::Closed, Some((tunnel, exchange))) => {
-                let early = std::mem::take(&mut self.wire.unread);
+                let early = std::mem::take(&mut self.wire.unread).into();
                 tunnel.run(exchange, &mut self.wire.stream, early, &mut self.alarm).await;
             }
             (End::Closed, None) if self.lane.is_uploading() => self.linger(&[]).await,

@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -86,20 +86,18 @@ struct Streams {
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
         let lane = self.next.lock().take();
-        self.tasks.spawn(async move {
-            let (mut stream, mut alarm) = (pin!(stream), Alarm::default());
-            poll_fn(|cx| {
-                while stream.as_mut().poll(cx).is_pending() {
-                    match lane.as_ref().map(|lane| lane.watch(cx, &mut alarm)) {
-                        Some(Watch::Expired) => {}
-                        // Dropping the stream resets it.
-                        Some(Watch::Abort) => break,
-                        _ => return Poll::Pending,
-                    }
+        // Boxed once, since spawning moves a task's future several times.
+        let (mut stream, mut alarm) = (Box::pin(stream), Alarm::default());
+        self.tasks.spawn(poll_fn(move |cx| {
+            while stream.as_mut().poll(cx).is_pending() {
+                match lane.as_ref().map(|lane| lane.watch(cx, &mut alarm)) {
+                    Some(Watch::Expired) => {}
+                    // Dropping the stream resets it.
+                    Some(Watch::Abort) => break,
+                    _ => return Poll::Pending,
                 }
-                Poll::Ready(())
-            })
-            .await;
-        });
+            }
+            Poll::Ready(())
+        }));
     }
 }

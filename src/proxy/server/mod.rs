@@ -5,6 +5,7 @@ mod http2;
 mod phase;
 mod tap;
 pub mod target;
+mod turnstile;
 mod wire;
 
 use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
@@ -18,7 +19,10 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 
-use self::phase::{Phase, Phases};
+use self::{
+    phase::{Phase, Phases},
+    turnstile::Turnstile,
+};
 use super::{Handler, Timeouts, lane::Peer};
 use crate::{
     net::{Descriptor, Descriptors, Socket, Stream},
@@ -48,12 +52,19 @@ pub struct Server {
     handler: Handler,
     settings: Settings,
     phases: Phases,
+    turnstile: Turnstile,
     tasks: TaskTracker,
 }
 
 impl Server {
     pub fn new(handler: Handler, settings: Settings) -> &'static Self {
-        crate::forever(Self { handler, settings, phases: Phases::default(), tasks: TaskTracker::new() })
+        crate::forever(Self {
+            handler,
+            settings,
+            phases: Phases::default(),
+            turnstile: Turnstile::default(),
+            tasks: TaskTracker::new(),
+        })
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {

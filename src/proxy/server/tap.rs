@@ -49,16 +49,6 @@ impl Seen {
     pub fn is_flushed(&self, lane: &Lane) -> bool {
         self.flushed_at.load(Relaxed) == lane.finished()
     }
-
-    /// Between requests: treats the next as the first of its run, unless hyper already holds a part of it.
-    pub fn begin_afresh(&self) -> bool {
-        let is_clean = !self.is_mid_head.load(Relaxed);
-        if is_clean {
-            self.request.store(false, Relaxed);
-            self.ends_by_closing.store(false, Relaxed);
-        }
-        is_clean
-    }
 }
 
 /// The wire as hyper sees it.

@@ -7,7 +7,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::net::Stream;
@@ -17,7 +16,7 @@ pub const PEEK: usize = 4096;
 
 pub struct Wire {
     pub stream: Stream,
-    pub unread: Bytes,
+    pub unread: Vec<u8>,
 }
 
 impl Wire {
@@ -26,13 +25,15 @@ impl Wire {
         let mut storage = [MaybeUninit::uninit(); PEEK];
         let mut piece = ReadBuf::uninit(&mut storage);
         let more = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut piece)).is_ok() && !piece.filled().is_empty();
-        self.unread = [&self.unread, piece.filled()].concat().into();
+        self.unread.extend_from_slice(piece.filled());
         Poll::Ready(more)
     }
 
     /// Takes back what hyper read and did not use. The copy lets go of hyper's buffer.
     pub fn rewind(&mut self, unused: &[u8]) {
-        self.unread = [unused, &self.unread].concat().into();
+        if !unused.is_empty() {
+            self.unread = [unused, &self.unread].concat();
+        }
     }
 }
 
@@ -41,12 +42,9 @@ impl AsyncRead for Wire {
         if self.unread.is_empty() {
             return Pin::new(&mut self.stream).poll_read(cx, buf);
         }
-        let count = self.unread.len().min(buf.remaining());
-        buf.put_slice(&self.unread[..count]);
-        self.unread.advance(count);
-        if self.unread.is_empty() {
-            self.unread = Bytes::new();
-        }
+        let (piece, rest) = self.unread.split_at(self.unread.len().min(buf.remaining()));
+        buf.put_slice(piece);
+        self.unread = rest.to_vec();
         Poll::Ready(Ok(()))
     }
 }
