@@ -15,6 +15,7 @@ from pathlib import Path
 import cpu
 import memory
 import reactions
+import scaling
 from contenders import Bench, Figures
 from report import chart, tables
 
@@ -24,7 +25,8 @@ SECTIONS = {
     "bodies": cpu.bodies,
     "h2c": cpu.h2c,
     "latency": cpu.latency,
-    "scaling": cpu.scaling,
+    "scaling": scaling.connections,
+    "threads": cpu.threads,
     "memory": memory.footprint,
     "stress": memory.stress,
     "start": reactions.start,

@@ -34,6 +34,7 @@ ORIGIN_SERVER = f"""
   listen {ORIGIN} backlog=4096; listen {ORIGIN_H2} http2; sendfile on; client_body_buffer_size 2m;
   location / {{ return 200 "hello\\n"; }}
   location /large {{ root .; }}
+  location /status {{ stub_status; }}
   location /upload {{
     proxy_pass http://origin/; proxy_pass_request_body off; proxy_set_header Content-Length ""; proxy_set_header Connection "";
   }}

@@ -98,7 +98,7 @@ def h2c(bench: Bench) -> Figures:
 
 def latency(bench: Bench) -> Figures:
     log = bench.folder / "latencies"
-    options = ["--h1", "-c64", f"--rps={RATE / 64}", "-D1", "--warm-up-time=200ms", f"--log-file={log}"]
+    options = ["--h1", "-c64", f"--rps={RATE / 64}", "-D1", "--warm-up-time=500ms", f"--log-file={log}"]
     peers = {name: contender for name, contender in bench.everyone().items() if name != "Knative"}
     samples: dict[str, list[float]] = {name: [] for name in peers}
     with bench.origin():
@@ -110,22 +110,6 @@ def latency(bench: Bench) -> Figures:
     return {f"p99 at {RATE:,} requests a second (µs)": {name: statistics.median(values) for name, values in samples.items()}}
 
 
-def scaling(bench: Bench) -> Figures:
-    """Long runs with no turns, since a pause would let pools expire, and opening the connections is work too."""
-    queueing = ("--concurrency=64", "--queue-depth=20000")
-    cases = {
-        "anteroom, 64": (bench.anteroom(), 64),
-        "anteroom, 5,000": (bench.anteroom(), 5000),
-        "nginx, 64": (bench.nginx(), 64),
-        "nginx, 5,000": (bench.nginx(), 5000),
-        "anteroom, 10,000 waiting": (bench.anteroom(*queueing), 10_064),
-    }
-    samples: dict[str, list[float]] = {name: [] for name in cases}
-    with bench.origin():
-        for _, (name, (contender, count)) in itertools.product(range(bench.rounds), cases.items()):
-            load = partial(wrk, connections=count)
-            samples[name].append(take_turns(bench, {name: contender}, load, bench.seconds * (4 if count > 64 else 1))[name])
-    return {
-        "CPU per request, by connections (µs)": {name: statistics.median(values) for name, values in samples.items()},
-        "CPU per request, by threads (µs)": cost(bench, {str(count): bench.anteroom(f"--threads={count}") for count in (1, 2)}, wrk),
-    }
+def threads(bench: Bench) -> Figures:
+    contenders = {str(count): bench.anteroom(f"--threads={count}") for count in (1, 2)}
+    return {"CPU per request, by threads (µs)": cost(bench, contenders, wrk)}
