@@ -20,7 +20,7 @@ const STALL: Duration = Duration::from_secs(1);
 /// Small enough that a slow terminal still shows progress within `STALL`.
 const PIECE: usize = 16 * 1024;
 /// The writer's thread ends after this. While a process has a second thread, each call on a socket costs more.
-const WRITER_LINGERS: Duration = Duration::from_millis(250);
+const WRITER_LINGERS: Duration = Duration::from_millis(100);
 
 pub struct Sink {
     target: BorrowedFd<'static>,
