@@ -64,7 +64,9 @@ impl Outbox {
                 Ok([]) => addressee.is_owed.store(false, Relaxed),
                 rest => {
                     *addressee.rest.lock() = rest.map(Vec::from);
-                    tokio::spawn(addressee.settle_when_writable());
+                    if !addressee.has_settler.swap(true, Relaxed) {
+                        tokio::spawn(addressee.settle_when_writable());
+                    }
                 }
             }
         }
@@ -77,19 +79,33 @@ pub(super) struct Addressee {
     pub stream: TcpStream,
     /// A write was posted, and the kernel does not have all of it.
     is_owed: AtomicBool,
+    /// Two such tasks would each take the other for the connection's owner.
+    has_settler: AtomicBool,
+    skips_next: AtomicBool,
     /// What the kernel had no room for, or why it refused.
     rest: Mutex<Result<Vec<u8>, Errno>>,
 }
 
 impl Addressee {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, is_owed: AtomicBool::new(false), rest: Mutex::new(Ok(Vec::new())) }
+        Self {
+            stream,
+            is_owed: false.into(),
+            has_settler: false.into(),
+            skips_next: false.into(),
+            rest: Mutex::new(Ok(Vec::new())),
+        }
+    }
+
+    /// Has the next `post` take nothing.
+    pub fn skip_next(&self) {
+        self.skips_next.store(true, Relaxed);
     }
 
     /// Takes all of the bytes and returns their count, or takes none.
     pub fn post(self: &Arc<Self>, bufs: &[IoSlice<'_>]) -> Option<usize> {
         let length = bufs.iter().map(|buf| buf.len()).sum();
-        if length > MOST_WRITE_BYTES || self.is_owed.load(Relaxed) {
+        if self.skips_next.swap(false, Relaxed) || length > MOST_WRITE_BYTES || self.is_owed.load(Relaxed) {
             return None;
         }
         OUTBOX.with_borrow_mut(|outbox| {
@@ -124,6 +140,13 @@ impl Addressee {
         Ok(())
     }
 
+    /// Resolves when the kernel has all that was posted, or has refused it for good.
+    pub async fn settled(&self) {
+        if self.settle().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            let _ = self.stream.async_io(Interest::WRITABLE, || self.settle()).await;
+        }
+    }
+
     /// Why a posted write failed, if one did.
     pub fn failure(&self) -> io::Result<()> {
         Ok(self.rest.lock().as_ref().map(drop).map_err(|&error| error)?)
@@ -149,9 +172,8 @@ impl Addressee {
     async fn settle_when_writable(self: Arc<Self>) {
         loop {
             let is_orphan = Arc::strong_count(&self) == 1;
-            let settling = self.stream.async_io(Interest::WRITABLE, || self.settle());
-            if timeout(ORPHAN_PATIENCE, settling).await.is_ok() || is_orphan {
-                return;
+            if timeout(ORPHAN_PATIENCE, self.settled()).await.is_ok() || is_orphan {
+                return self.has_settler.store(false, Relaxed);
             }
         }
     }

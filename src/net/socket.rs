@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind::WouldBlock, IoSlice},
+    mem::MaybeUninit,
     net::Shutdown,
     pin::Pin,
     sync::Arc,
@@ -44,6 +45,21 @@ impl Socket {
     pub async fn hung_up(&self) {
         // The socket is not registered for priority data, so this interest is met by a hang-up alone.
         let _ = self.stream().ready(Interest::PRIORITY).await;
+    }
+
+    /// Whether the peer has neither sent anything nor closed. It asks the kernel, since a busy runtime hears of it late.
+    pub fn is_quiet(&self) -> bool {
+        SockRef::from(self.stream()).peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == WouldBlock)
+    }
+
+    /// Keeps the next write out of the outbox.
+    pub fn write_next_at_once(&self) {
+        self.shared.skip_next();
+    }
+
+    /// Resolves when no write is left in the outbox or waiting for room.
+    pub async fn settled(&self) {
+        self.shared.settled().await;
     }
 
     /// Makes the coming close a reset, which no peer can take for the end of a message.

@@ -9,8 +9,11 @@ use tokio::time::Instant;
 use super::Failure;
 use crate::{
     net::DialError,
-    upstream::{Lease, Replica, SendError, Upload},
+    upstream::{Lease, Progress, Replica, SendError, Upload},
 };
+
+/// Bytes that the kernel takes on an idle connection without waiting for its peer.
+const FITS_A_SOCKET: u64 = 8 * 1024;
 
 pub struct Delivered {
     pub response: Response<Incoming>,
@@ -48,6 +51,9 @@ pub async fn deliver(
             Err(DialError::Exhausted) => return Err(Failure::Overloaded("sockets")),
         };
         let may_repeat = lease.is_reused() && is_safe_to_repeat(request);
+        if lease.is_reused() && !may_repeat && !lease.confirm() {
+            continue;
+        }
         let spare = if may_repeat { copy_head(request) } else { Request::default() };
         let ports = lease.ports();
         let sending = lease.send(std::mem::replace(request, spare));
@@ -58,7 +64,7 @@ pub async fn deliver(
         match result {
             Ok(response) => {
                 // The rest of an upload must not wait for the client to read, and a tunnel has no body to read.
-                if upload.is_some_and(|upload| !upload.is_complete())
+                if upload.is_some_and(|upload| may_stall(&upload, &response))
                     || response.status() == StatusCode::SWITCHING_PROTOCOLS
                 {
                     lease.detach();
@@ -85,6 +91,12 @@ pub async fn deliver(
             }
         }
     }
+}
+
+/// Whether some of the upload may be unwritten when the client stops reading. hyper takes its end before writing it.
+fn may_stall(upload: &Progress, response: &Response<Incoming>) -> bool {
+    let is_long = response.body().size_hint().upper().is_none_or(|length| length > FITS_A_SOCKET);
+    !upload.is_complete() || (upload.bytes() > FITS_A_SOCKET && is_long)
 }
 
 fn logged(failure: Failure, cause: &dyn std::fmt::Display) -> Failure {

@@ -26,6 +26,7 @@ use crate::net::{Descriptor, Socket};
 pub(super) struct Link {
     sender: http1::SendRequest<Upload>,
     driver: Driver,
+    pub socket: Socket,
     /// Our port and the app's.
     pub ports: (u16, u16),
 }
@@ -57,10 +58,10 @@ impl Link {
             .max_headers(MOST_HEADERS)
             .max_header_size(MOST_HEAD_BYTES)
             .max_buf_size(MOST_HEAD_BYTES)
-            .handshake(TokioIo::new(socket))
+            .handshake(TokioIo::new(socket.clone()))
             .await?;
         let connection = connection.with_upgrades().map(|_| drop(descriptor));
-        Ok(Self { sender, driver: Driver::User(Box::pin(connection)), ports })
+        Ok(Self { sender, driver: Driver::User(Box::pin(connection)), socket, ports })
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {

@@ -220,6 +220,14 @@ impl Lease {
         }
     }
 
+    /// Before a request that cannot be sent again: false if the app has ended the connection. Otherwise the request
+    /// will be written at once, so that it fails only if the app fails after that.
+    pub fn confirm(&self) -> bool {
+        let Connection::Exclusive(link) = &self.connection else { return true };
+        link.socket.write_next_at_once();
+        link.socket.is_quiet()
+    }
+
     /// Resolves with the response's head.
     pub fn send(&mut self, request: Request<Upload>) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let sent = match &mut self.connection {

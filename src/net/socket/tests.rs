@@ -113,3 +113,46 @@ async fn a_reset_that_a_posted_write_runs_into_is_no_clean_end() {
     assert_eq!(socket.read(&mut [0]).await.unwrap_err().kind(), ConnectionReset);
     assert_eq!(socket.write(b"more").await.unwrap_err().kind(), ConnectionReset);
 }
+
+#[tokio::test]
+async fn a_socket_that_fills_twice_gets_one_task_to_settle_it() {
+    let (socket, peer) = asked().await;
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let before = tasks();
+    for _ in 0..2 {
+        // The kernel may find room again for a few bytes, so this goes on until a write is left over.
+        while socket.shared.settle().is_ok() {
+            fill(&socket);
+            socket.shared.post(&[IoSlice::new(b"posted")]).unwrap();
+        }
+        while socket.shared.settle().is_err() {
+            arrived(&peer);
+        }
+    }
+    assert_eq!(tasks(), before + 1);
+}
+
+#[tokio::test]
+async fn a_socket_is_settled_only_when_the_kernel_has_its_last_write() {
+    let (mut socket, mut peer) = asked().await;
+    let mut bytes = vec![0; fill(&socket) + "posted".len()];
+    write_now(&mut socket, b"posted");
+    assert!(socket.settled().now_or_never().is_none());
+    tokio::join!(socket.settled(), peer.read_exact(&mut bytes)).1.unwrap();
+    assert!(bytes.ends_with(b"posted"));
+}
+
+#[tokio::test]
+async fn a_close_is_seen_and_a_write_is_sent_without_a_turn_of_the_runtime() {
+    let (mut socket, peer) = asked().await;
+    socket.stream().writable().await.unwrap();
+    socket.write_next_at_once();
+    write_now(&mut socket, b"once");
+    let mut peer = peer.into_std().unwrap();
+    peer.set_nonblocking(false).unwrap();
+    peer.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    peer.read_exact(&mut [0; 4]).unwrap();
+    assert!(socket.is_quiet());
+    drop(peer);
+    assert!((0..10_000_000).any(|_| !socket.is_quiet()));
+}

@@ -44,10 +44,12 @@ const LINGER: Duration = Duration::from_secs(2);
 /// A connection that is accepted as the server closes has its request on the way.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(100);
 
-/// Why hyper stopped.
+/// Why hyper stopped, or the connection ended without it.
 enum End {
     Parked,
     Closed,
+    /// It was parked when its client left or the server closed.
+    AtRest,
     Aborted,
     Unreadable(StatusCode, &'static str),
 }
@@ -102,12 +104,12 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) ->
 impl Connection {
     fn poll_parked(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
         if let Poll::Ready(more) = self.wire.poll_fill(cx) {
-            return Poll::Ready(if more { Ok(()) } else { Err(End::Aborted) });
+            return Poll::Ready(if more { Ok(()) } else { Err(End::AtRest) });
         }
         if self.phase.poll(cx) == Phase::Closing {
             let grace = if self.lane.finished() == 0 { FIRST_REQUEST_GRACE } else { Duration::ZERO };
             let deadline = *self.closes_at.get_or_insert_with(|| Instant::now() + grace);
-            return self.alarm.poll_until(cx, deadline).map(|()| Err(End::Aborted));
+            return self.alarm.poll_until(cx, deadline).map(|()| Err(End::AtRest));
         }
         if self.wire.unread.is_empty() {
             return Poll::Pending;
@@ -189,6 +191,9 @@ impl Connection {
                 tunnel.run(exchange, &mut self.wire.stream, early, &mut self.alarm).await;
             }
             (End::Closed, None) if self.lane.is_uploading() => self.linger(&[]).await,
+            (End::AtRest, _) => {
+                let _ = timeout(self.server.settings.head_timeout, self.lane.peer.socket.settled()).await;
+            }
             (End::Unreadable(status, fault), _) => {
                 let (head, body) = Failure::BadRequest(status, fault).response().into_parts();
                 let lines = head
