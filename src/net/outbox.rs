@@ -77,11 +77,15 @@ impl Outbox {
 /// A connection that writes can be posted to.
 pub(super) struct Addressee {
     pub stream: TcpStream,
+    /// Only a write that follows a read is posted. That is a request or the start of a response, which finds the
+    /// kernel's buffer empty. The later pieces of a stream go out at once, so that a full buffer slows their writer.
+    pub may_post: AtomicBool,
+    /// The last write was told to wait.
+    pub is_blocked: AtomicBool,
     /// A write was posted, and the kernel does not have all of it.
     is_owed: AtomicBool,
     /// Two such tasks would each take the other for the connection's owner.
     has_settler: AtomicBool,
-    skips_next: AtomicBool,
     /// What the kernel had no room for, or why it refused.
     rest: Mutex<Result<Vec<u8>, Errno>>,
 }
@@ -90,22 +94,18 @@ impl Addressee {
     pub fn new(stream: TcpStream) -> Self {
         Self {
             stream,
+            may_post: false.into(),
+            is_blocked: false.into(),
             is_owed: false.into(),
             has_settler: false.into(),
-            skips_next: false.into(),
             rest: Mutex::new(Ok(Vec::new())),
         }
-    }
-
-    /// Has the next `post` take nothing.
-    pub fn skip_next(&self) {
-        self.skips_next.store(true, Relaxed);
     }
 
     /// Takes all of the bytes and returns their count, or takes none.
     pub fn post(self: &Arc<Self>, bufs: &[IoSlice<'_>]) -> Option<usize> {
         let length = bufs.iter().map(|buf| buf.len()).sum();
-        if self.skips_next.swap(false, Relaxed) || length > MOST_WRITE_BYTES || self.is_owed.load(Relaxed) {
+        if length > MOST_WRITE_BYTES || self.is_owed.load(Relaxed) {
             return None;
         }
         OUTBOX.with_borrow_mut(|outbox| {

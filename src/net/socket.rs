@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
     net::Shutdown,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -21,20 +21,11 @@ use super::outbox::Addressee;
 #[derive(Clone)]
 pub struct Socket {
     shared: Arc<Addressee>,
-    last: Last,
-}
-
-/// Only a write that follows a read is posted. That is a request or the start of a response, which finds the kernel's
-/// buffer empty. The later pieces of a stream go out at once, so that a full buffer slows their writer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Last {
-    Read,
-    Wrote,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { shared: Arc::new(Addressee::new(stream)), last: Last::Wrote }
+        Self { shared: Arc::new(Addressee::new(stream)) }
     }
 
     fn stream(&self) -> &TcpStream {
@@ -54,7 +45,12 @@ impl Socket {
 
     /// Keeps the next write out of the outbox.
     pub fn write_next_at_once(&self) {
-        self.shared.skip_next();
+        self.shared.may_post.store(false, Relaxed);
+    }
+
+    /// Whether its writer is waiting to write.
+    pub fn is_blocked(&self) -> bool {
+        self.shared.is_blocked.load(Relaxed)
     }
 
     /// Resolves when no write is left in the outbox or waiting for room.
@@ -79,7 +75,7 @@ impl Socket {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         loop {
             ready!(self.stream().poll_read_ready(cx))?;
             let mut read = 0;
@@ -90,7 +86,7 @@ impl AsyncRead for Socket {
             });
             match result {
                 _ if read > 0 => {
-                    self.last = Last::Read;
+                    self.shared.may_post.store(true, Relaxed);
                     return Poll::Ready(Ok(()));
                 }
                 Err(error) if error.kind() == WouldBlock => {}
@@ -107,22 +103,23 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if std::mem::replace(&mut self.last, Last::Wrote) == Last::Read
-            && let Some(posted) = self.shared.post(bufs)
-        {
-            return Poll::Ready(Ok(posted));
-        }
-        self.poll_send(cx, || {
-            self.shared.settle()?;
-            match (SockRef::from(self.stream()), bufs) {
-                (socket, [only]) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
-                (socket, _) => socket.send_vectored_with_flags(bufs, libc::MSG_NOSIGNAL),
-            }
-        })
+        let posted = self.shared.may_post.swap(false, Relaxed).then(|| self.shared.post(bufs)).flatten();
+        let written = match posted {
+            Some(length) => Poll::Ready(Ok(length)),
+            None => self.poll_send(cx, || {
+                self.shared.settle()?;
+                match (SockRef::from(self.stream()), bufs) {
+                    (socket, [only]) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+                    (socket, _) => socket.send_vectored_with_flags(bufs, libc::MSG_NOSIGNAL),
+                }
+            }),
+        };
+        self.shared.is_blocked.store(written.is_pending(), Relaxed);
+        written
     }
 
     fn is_write_vectored(&self) -> bool {

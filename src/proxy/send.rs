@@ -9,11 +9,8 @@ use tokio::time::Instant;
 use super::Failure;
 use crate::{
     net::DialError,
-    upstream::{Lease, Progress, Replica, SendError, Upload},
+    upstream::{Lease, Replica, SendError, Upload},
 };
-
-/// Bytes that the kernel takes on an idle connection without waiting for its peer.
-const FITS_A_SOCKET: u64 = 8 * 1024;
 
 pub struct Delivered {
     pub response: Response<Incoming>,
@@ -64,7 +61,8 @@ pub async fn deliver(
         match result {
             Ok(response) => {
                 // The rest of an upload must not wait for the client to read, and a tunnel has no body to read.
-                if upload.is_some_and(|upload| may_stall(&upload, &response))
+                // hyper takes an upload's end before it has written it.
+                if upload.is_some_and(|upload| !upload.is_complete() || lease.is_blocked())
                     || response.status() == StatusCode::SWITCHING_PROTOCOLS
                 {
                     lease.detach();
@@ -91,12 +89,6 @@ pub async fn deliver(
             }
         }
     }
-}
-
-/// Whether some of the upload may be unwritten when the client stops reading. hyper takes its end before writing it.
-fn may_stall(upload: &Progress, response: &Response<Incoming>) -> bool {
-    let is_long = response.body().size_hint().upper().is_none_or(|length| length > FITS_A_SOCKET);
-    !upload.is_complete() || (upload.bytes() > FITS_A_SOCKET && is_long)
 }
 
 fn logged(failure: Failure, cause: &dyn std::fmt::Display) -> Failure {

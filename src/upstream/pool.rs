@@ -228,6 +228,11 @@ impl Lease {
         link.socket.is_quiet()
     }
 
+    /// Whether some of the request is still to be written, by whoever polls this lease.
+    pub fn is_blocked(&self) -> bool {
+        matches!(&self.connection, Connection::Exclusive(link) if link.socket.is_blocked())
+    }
+
     /// Resolves with the response's head.
     pub fn send(&mut self, request: Request<Upload>) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let sent = match &mut self.connection {

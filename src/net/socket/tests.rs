@@ -156,3 +156,16 @@ async fn a_close_is_seen_and_a_write_is_sent_without_a_turn_of_the_runtime() {
     drop(peer);
     assert!((0..10_000_000).any(|_| !socket.is_quiet()));
 }
+
+#[tokio::test]
+async fn a_socket_is_blocked_from_a_write_that_waits_to_one_that_does_not() {
+    let (mut socket, mut peer) = asked().await;
+    let watcher = socket.clone();
+    let mut bytes = vec![0; fill(&socket) + (1 << 20)];
+    assert!(!watcher.is_blocked());
+    let mut writing = std::pin::pin!(socket.write_all(&[1; 1 << 20]));
+    assert!(writing.as_mut().now_or_never().is_none());
+    assert!(watcher.is_blocked());
+    tokio::try_join!(writing, peer.read_exact(&mut bytes)).unwrap();
+    assert!(!watcher.is_blocked());
+}

@@ -21,8 +21,7 @@ const NOT_FLUSHED: u64 = u64::MAX;
 #[derive(Default)]
 pub struct Seen {
     pub request: AtomicBool,
-    /// The last bytes that hyper got were not the end of a head.
-    is_mid_head: AtomicBool,
+    has_read: AtomicBool,
     pub wrote: AtomicBool,
     /// The number of finished requests when hyper last had nothing left to write.
     flushed_at: AtomicU64,
@@ -62,13 +61,15 @@ impl AsyncRead for Tap<'_> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         std::task::ready!(Pin::new(&mut *self.wire).poll_read(cx, buf))?;
-        let starts_head = !self.seen.request.load(Relaxed) && !self.seen.is_mid_head.load(Relaxed);
-        if starts_head && let Some(escaped) = target::escape(&buf.filled()[start..]) {
+        if self.seen.has_read.load(Relaxed) {
+            return Poll::Ready(Ok(()));
+        }
+        self.seen.has_read.store(true, Relaxed);
+        if let Some(escaped) = target::escape(&buf.filled()[start..]) {
             buf.set_filled(start);
             self.wire.rewind(&escaped);
             std::task::ready!(Pin::new(&mut *self.wire).poll_read(cx, buf))?;
         }
-        self.seen.is_mid_head.store(!buf.filled()[start..].ends_with(b"\n\r\n"), Relaxed);
         Poll::Ready(Ok(()))
     }
 }
