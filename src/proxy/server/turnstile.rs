@@ -8,7 +8,7 @@ use std::{future::poll_fn, task::Poll};
 
 use tokio::sync::Semaphore;
 
-const STARTS_PER_PASS: usize = 64;
+const STARTS_PER_PASS: usize = 16;
 
 pub struct Turnstile(Semaphore);
 
@@ -19,24 +19,37 @@ impl Default for Turnstile {
 }
 
 impl Turnstile {
-    /// First come, first served.
+    /// Those that come first are in the first pass.
     pub async fn pass(&self) {
+        if let Ok(_place) = self.0.try_acquire() {
+            return yield_without_io().await;
+        }
         let _place = self.0.acquire().await;
-        // tokio's `yield_now` would also poll for I/O, which is a system call for each request of a quiet proxy.
-        let mut has_yielded = false;
-        poll_fn(|cx| {
-            if std::mem::replace(&mut has_yielded, true) {
-                return Poll::Ready(());
-            }
-            cx.waker().wake_by_ref();
-            Poll::Pending
-        })
-        .await;
+        // This polls for I/O, so the responses that have come are passed on as fast as new requests start.
+        tokio::task::yield_now().await;
     }
+}
+
+/// Polling for I/O would be a system call for each request of a quiet proxy.
+async fn yield_without_io() {
+    let mut has_yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        io::Write,
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    };
+
     use futures_util::FutureExt;
 
     use super::*;
@@ -53,5 +66,22 @@ mod tests {
         for group in 0..3 {
             assert_eq!(pass(), Vec::from_iter(group * STARTS_PER_PASS..(group + 1) * STARTS_PER_PASS));
         }
+    }
+
+    #[test]
+    fn what_has_arrived_is_read_before_a_crowd_has_started() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().event_interval(10_000).build().unwrap();
+        let (turnstile, started) = (crate::forever(Turnstile::default()), crate::forever(AtomicUsize::new(0)));
+        let started_first = runtime.block_on(async {
+            let (mut app, ours) = std::os::unix::net::UnixStream::pair().unwrap();
+            ours.set_nonblocking(true).unwrap();
+            let ours = tokio::net::UnixStream::from_std(ours).unwrap();
+            app.write_all(b"a response").unwrap();
+            for _ in 0..20 * STARTS_PER_PASS {
+                tokio::spawn(turnstile.pass().map(|()| started.fetch_add(1, Relaxed)));
+            }
+            tokio::spawn(async move { ours.readable().await.map(|()| started.load(Relaxed)) }).await
+        });
+        assert!(started_first.unwrap().unwrap() <= 2 * STARTS_PER_PASS);
     }
 }
