@@ -21,6 +21,8 @@ const STALL: Duration = Duration::from_secs(1);
 const PIECE: usize = 16 * 1024;
 /// The writer's thread ends after this. While a process has a second thread, each call on a socket costs more.
 const WRITER_LINGERS: Duration = Duration::from_millis(100);
+/// After a short write the next lines are left to gather, or each would cost a switch to the writer's thread.
+const GATHERING: Duration = Duration::from_millis(1);
 
 pub struct Sink {
     target: BorrowedFd<'static>,
@@ -112,6 +114,9 @@ impl Sink {
                 // A closed stream is nobody's concern: there is no place left to report it.
                 let _ = write_patiently(self.target, piece);
                 self.state.lock().writing_since = Some(Instant::now());
+            }
+            if batch.len() < PIECE {
+                std::thread::sleep(GATHERING);
             }
         }
     }

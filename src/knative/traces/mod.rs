@@ -2,6 +2,7 @@
 
 mod context;
 mod export;
+mod printed;
 
 use std::{net::SocketAddr, time::SystemTime};
 

@@ -228,3 +228,10 @@ def test_stdout_traces_are_one_json_span_to_a_line(tmp_path, app):
     assert {span["SpanContext"]["TraceID"] for span in spans.values()} == {trace}
     assert spans["HTTP GET"]["SpanContext"]["SpanID"] == client
     assert spans["HTTP GET"]["Parent"]["SpanID"] == spans["kn.queueproxy.proxy"]["SpanContext"]["SpanID"]
+    server = spans["GET"]
+    assert server["Parent"] == {"TraceID": "0" * 32, "SpanID": "0" * 16, "TraceFlags": "00", "TraceState": ""}
+    assert server["SpanKind"] == 2 and server["Status"] == {"Code": "Unset", "Description": ""}
+    assert {"Key": "http.request.method", "Value": {"Type": "STRING", "Value": "GET"}} in server["Attributes"]
+    assert {"Key": "http.response.status_code", "Value": {"Type": "INT64", "Value": 200}} in server["Attributes"]
+    assert server["StartTime"] < server["EndTime"] and server["InstrumentationScope"].keys() == {"Name", "Version"}
+    assert "service.name" in [attribute["Key"] for attribute in server["Resource"]]
