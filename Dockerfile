@@ -1,15 +1,13 @@
 ARG BUILDER=rust:1-bookworm
 
 FROM ${BUILDER} AS build
+# For llvm-profdata. A builder that cannot get it goes on without a profile, and release/build warns of that.
+RUN rustup component add llvm-tools || true
+ARG LLVM_PROFDATA
 WORKDIR /src
 COPY . .
-# The target is the builder's own, so `--platform linux/arm64` works too. Naming it keeps the static flag away from
-# build scripts and macros.
-RUN --mount=type=cache,target=/src/target \
-    target="$(rustc --print host-tuple)" && \
-    RUSTFLAGS="-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs" \
-    cargo build --release --locked --target "$target" && \
-    cp "target/$target/release/anteroom" /anteroom
+# The target is the builder's own, so `--platform linux/arm64` works too.
+RUN --mount=type=cache,target=/src/target release/build /anteroom
 
 FROM scratch
 COPY --from=build /anteroom /anteroom

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import cpu
+import latency
 import memory
 import reactions
 import scaling
@@ -24,7 +25,7 @@ SECTIONS = {
     "requests": cpu.requests,
     "bodies": cpu.bodies,
     "h2c": cpu.h2c,
-    "latency": cpu.latency,
+    "latency": latency.percentiles,
     "scaling": scaling.connections,
     "threads": cpu.threads,
     "memory": memory.footprint,
@@ -36,10 +37,10 @@ SECTIONS = {
 
 def build() -> Path:
     """The static binary that the image holds."""
-    target = subprocess.check_output(["rustc", "--print", "host-tuple"], text=True).strip()
-    environment = os.environ | {"RUSTFLAGS": "-C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs"}
-    subprocess.run(["cargo", "build", "--release", "--locked", "--target", target], cwd=ROOT, env=environment, check=True)
-    return ROOT / "target" / target / "release/anteroom"
+    binary = ROOT / "target/anteroom"
+    binary.parent.mkdir(exist_ok=True)
+    subprocess.run([ROOT / "release/build", binary], check=True)
+    return binary
 
 
 def main() -> None:

@@ -1,9 +1,8 @@
-"""What a request costs the proxy's core, and how long it takes."""
+"""What a request costs the proxy's core."""
 
 import itertools
 import re
 import signal
-import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -13,10 +12,10 @@ from functools import partial
 from contenders import EVERY_ADDRESS, LARGE_BUFFERS, ORIGIN_H2, PROXY_SERVER, Bench, Contender, Figures, Running
 
 PER_REQUEST = "CPU per request (µs)"
+SMALL_POST = "CPU per POST of 100 bytes (µs)"
 DOWNLOAD = "CPU per 1 MiB response (µs)"
 UPLOAD = "CPU per 1 MiB upload (µs)"
 H2C = "CPU per h2c request (µs)"
-RATE = 8000
 TURN = 0.1
 
 # The command that loads a proxy for that many seconds.
@@ -77,37 +76,29 @@ def requests(bench: Bench) -> Figures:
     features = {
         "anteroom, breaker": bench.anteroom(CONTAINER_CONCURRENCY="100"),
         "anteroom, Prometheus": bench.anteroom(OBSERVABILITY_CONFIG='{"requestMetrics":{"protocol":"prometheus"}}'),
+        "anteroom, request log": bench.anteroom(OBSERVABILITY_CONFIG='{"enableRequestLog":true}'),
     }
     return {PER_REQUEST: cost(bench, bench.everyone() | features, wrk)}
 
 
+def posting(bench: Bench, path: str, size: int) -> Load:
+    script = bench.folder / f"post-{size}.lua"
+    script.write_text(f'wrk.method = "POST"\nwrk.body = string.rep("x", {size})\n')
+    return partial(wrk, path=path, script=str(script))
+
+
 def bodies(bench: Bench) -> Figures:
-    script = bench.folder / "upload.lua"
-    script.write_text('wrk.method = "POST"\nwrk.body = string.rep("x", 1048576)\n')
     contenders = bench.everyone() | {"nginx, 64 KiB buffers": bench.nginx(PROXY_SERVER + LARGE_BUFFERS)}
     return {
+        SMALL_POST: cost(bench, bench.everyone(), posting(bench, "/", 100)),
         DOWNLOAD: cost(bench, contenders, partial(wrk, path="/large")),
-        UPLOAD: cost(bench, contenders, partial(wrk, path="/upload", script=str(script))),
+        UPLOAD: cost(bench, contenders, posting(bench, "/upload", 1 << 20)),
     }
 
 
 def h2c(bench: Bench) -> Figures:
     contenders = bench.sidecars(ORIGIN_H2) | {"HAProxy": bench.haproxy(ORIGIN_H2)}
     return {H2C: cost(bench, contenders, h2load)}
-
-
-def latency(bench: Bench) -> Figures:
-    log = bench.folder / "latencies"
-    options = ["--h1", "-c64", f"--rps={RATE / 64}", "-D1", "--warm-up-time=500ms", f"--log-file={log}"]
-    peers = {name: contender for name, contender in bench.everyone().items() if name != "Knative"}
-    samples: dict[str, list[float]] = {name: [] for name in peers}
-    with bench.origin():
-        for _, (name, contender) in itertools.product(range(bench.rounds * bench.seconds), peers.items()):
-            log.unlink(missing_ok=True)
-            with bench.start(contender) as proxy, proxy.connect():
-                successes(subprocess.check_output(["h2load", *options, proxy.url()], text=True))
-            samples[name].append(statistics.quantiles((int(line.split()[2]) for line in log.read_text().splitlines()), n=100)[98])
-    return {f"p99 at {RATE:,} requests a second (µs)": {name: statistics.median(values) for name, values in samples.items()}}
 
 
 def threads(bench: Bench) -> Figures:

@@ -74,15 +74,11 @@ def settled(origin: http.client.HTTPConnection) -> int:
 
 
 def connections(bench: Bench) -> Figures:
-    queueing = bench.anteroom("--concurrency=64", "--queue-depth=20000")
-    groups = {
-        "anteroom": {"64": (bench.anteroom(), 64), "500": (bench.anteroom(), 500), "5,000": (bench.anteroom(), 5000), "10,000 waiting": (queueing, 10_064)},
-        "nginx": {"64": (bench.nginx(), 64), "500": (bench.nginx(), 500), "5,000": (bench.nginx(), 5000)},
-    }
-    figures: Figures = {}
+    counts = (64, 500, 5000)
+    cases = {f"anteroom, {count:,}": (bench.anteroom(), count) for count in counts}
+    cases["anteroom, 10,000 waiting"] = bench.anteroom("--concurrency=64", "--queue-depth=20000"), 10_064
+    cases |= {f"nginx, {count:,}": (bench.nginx(), count) for count in counts}
     with bench.origin():
-        for proxy, cases in groups.items():
-            rounds = [steady_cost(bench, cases) for _ in range(bench.rounds)]
-            ratios = {name: statistics.median(costs[name] / costs["64"] for costs in rounds) for name in cases}
-            figures[f"CPU per request of {proxy}, by connections (ratio to 64)"] = ratios
-    return figures
+        rounds = [steady_cost(bench, cases) for _ in range(bench.rounds)]
+    ratios = {name: statistics.median(costs[name] / costs["anteroom, 64"] for costs in rounds) for name in cases}
+    return {"CPU per request, by connections (ratio to anteroom's at 64)": ratios}
