@@ -52,7 +52,7 @@ pub struct Server {
     handler: Handler,
     settings: Settings,
     phases: Phases,
-    turnstile: Turnstile,
+    turnstile: &'static Turnstile,
     tasks: TaskTracker,
 }
 
@@ -62,7 +62,7 @@ impl Server {
             handler,
             settings,
             phases: Phases::default(),
-            turnstile: Turnstile::default(),
+            turnstile: Turnstile::start(),
             tasks: TaskTracker::new(),
         })
     }
