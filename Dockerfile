@@ -1,13 +1,13 @@
 ARG BUILDER=rust:1-bookworm
 
 FROM ${BUILDER} AS build
-# For llvm-profdata. A builder that cannot get it goes on without a profile, and release/build warns of that.
-RUN rustup component add llvm-tools || true
+# See release/build.
 ARG LLVM_PROFDATA
+RUN if [ -z "$LLVM_PROFDATA" ] && command -v rustup; then rustup component add llvm-tools; fi
 WORKDIR /src
 COPY . .
 # The target is the builder's own, so `--platform linux/arm64` works too.
-RUN --mount=type=cache,target=/src/target release/build /anteroom
+RUN --mount=type=cache,target=/src/target,sharing=locked release/build /anteroom
 
 FROM scratch
 COPY --from=build /anteroom /anteroom
