@@ -1,5 +1,6 @@
 """The proxies, the origin behind them, and how each is started and read."""
 
+import ctypes
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 # A measure's title, then each contender's value.
 Figures = dict[str, dict[str, float]]
 
+LIBC = ctypes.CDLL(None)
 PROXY, ORIGIN, ORIGIN_H2, ADMIN = 8012, 8080, 8081, 8023
 EVERY_ADDRESS = "127.0.0.1"
 GET = b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n"
@@ -85,7 +87,10 @@ class Running:
         return f"http://{self.ip}:{PROXY}{path}"
 
     def cpu_seconds(self) -> float:
-        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{self.pid}/task").glob("*/schedstat")) / 1e9
+        """Also of the threads that have ended."""
+        clock = ctypes.c_int()
+        assert LIBC.clock_getcpuclockid(self.pid, ctypes.byref(clock)) == 0
+        return time.clock_gettime(clock.value)
 
     def rss_mib(self, key: str = "VmRSS") -> float:
         return int(re.findall(rf"{key}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024

@@ -14,7 +14,7 @@ from contenders import ORIGIN, Bench, Contender, Figures
 from cpu import successes, wrk
 
 # Short enough that no pool's idle connections expire while the others have their turns.
-TURN = 0.2
+TURN = 0.1
 # In seconds for each proxy. Opening the connections is not a cost of their requests.
 WARM_UP = 2
 
