@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,13 @@ CTRL_C, CTRL_D = "\x03", "\x04"
 ESCAPE_CODE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
+class Hangup(Enum):
+    """Options of `env`. One is always given, since the tests may themselves run under nohup."""
+
+    HEEDED = "--default-signal=HUP"
+    IGNORED = "--ignore-signal=HUP"
+
+
 @dataclass
 class Answer:
     status: int
@@ -29,7 +37,7 @@ class Answer:
 
 
 class Session:
-    def __init__(self, folder: Path, arguments: tuple[str, ...], on_terminal: bool) -> None:
+    def __init__(self, folder: Path, arguments: tuple[str, ...], on_terminal: bool, hangup: Hangup) -> None:
         self.folder, self.on_terminal = folder.resolve(), on_terminal
         self._output = b""
         self._ours, self._theirs = os.openpty() if on_terminal else os.pipe()
@@ -48,7 +56,7 @@ class Session:
         for name in ["CI", "PYTHONUNBUFFERED"]:
             environment.pop(name, None)
         self.process = subprocess.Popen(
-            ["setsid", *(["--ctty"] if on_terminal else []), str(BINARY), "run"]
+            ["env", hangup.value, "setsid", *(["--ctty"] if on_terminal else []), str(BINARY), "run"]
             + ["--listen", f"127.0.0.1:{port}", "--admin", f"127.0.0.1:{admin_port}", *arguments],
             cwd=folder,
             env=environment,
@@ -149,8 +157,10 @@ class Session:
 
 
 @contextmanager
-def session(folder: Path, *arguments: str, on_terminal: bool = True) -> Iterator[Session]:
-    with closing(Session(folder, arguments, on_terminal)) as started:
+def session(
+    folder: Path, *arguments: str, on_terminal: bool = True, hangup: Hangup = Hangup.HEEDED
+) -> Iterator[Session]:
+    with closing(Session(folder, arguments, on_terminal, hangup)) as started:
         wait_for("the admin port", lambda: started.process.poll() is not None or started.proxy.status())
         assert started.process.poll() is None, started.screen()
         yield started

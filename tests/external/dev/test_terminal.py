@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from dev.session import CTRL_C, CTRL_D, SIZE, Session, session
+from dev.session import CTRL_C, CTRL_D, SIZE, Hangup, Session, session
 from support import wait_for
 
 APP = Path(__file__).with_name("terminal_app.py")
@@ -63,6 +63,15 @@ def test_a_signal_leaves_nothing_behind(dev, number):
     start_stubborn_grandchild(dev)
     dev.process.send_signal(number)
     assert dev.ends_tidily() == 0
+
+
+def test_under_nohup_a_hangup_is_no_stop_signal(tmp_path):
+    with session(tmp_path, "--stop-timeout", "500ms", "--", sys.executable, str(APP), hangup=Hangup.IGNORED) as dev:
+        start_stubborn_grandchild(dev)
+        dev.process.send_signal(signal.SIGHUP)
+        dev.process.send_signal(signal.SIGTERM)
+        # A second stop signal would give 1.
+        assert dev.ends_tidily() == 0
 
 
 def test_a_second_ctrl_c_does_not_wait_for_requests(tmp_path):
