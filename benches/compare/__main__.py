@@ -18,6 +18,7 @@ import memory
 import reactions
 import scaling
 from contenders import Bench, Figures
+from host import warning_of_steal
 from report import chart, tables
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -70,8 +71,9 @@ def main() -> None:
         go_sidecar = os.environ.get("GO_SIDECAR")
         bench = Bench(options.binary, go_sidecar, Path(folder), proxy_core, load_core, options.rounds, options.seconds)
         for name in options.sections or SECTIONS:
-            measured = SECTIONS[name](bench)
-            print(tables(measured), flush=True)
+            with warning_of_steal(name):
+                measured = SECTIONS[name](bench)
+                print(tables(measured), flush=True)
             figures |= measured
     if options.chart:
         options.chart.write_text(chart(figures))
