@@ -43,7 +43,12 @@ impl Replica {
         if let Err(error @ DialError::Closed(_)) = result {
             self.reporter.report(Event::PortClosed(epoch, error.to_string()));
         }
-        result
+        let stream = result?;
+        // The app may have restarted since the request was admitted, and its new process has to pass a probe first.
+        if self.reporter.health().standing() == Standing::Absent {
+            return Err(DialError::Closed(self.dialer.address().port()));
+        }
+        Ok(stream)
     }
 
     /// After a broken connection: finds out at once whether the app went with it.
@@ -61,5 +66,32 @@ impl Replica {
 
     pub fn close_idle_connections(&self) {
         self.pool.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::health::Oversight;
+
+    #[tokio::test]
+    async fn a_new_process_on_the_same_port_is_closed_to_requests_until_its_probe_passes() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let reporter = Reporter::new(Oversight::Supervised, String::new(), Arc::default());
+        let replica = Replica::new(vec![address], reporter, HeaderCase::AsReceived);
+        for _ in 0..2 {
+            replica.reporter.report(Event::Spawned);
+            assert_eq!(replica.dial().await.err(), Some(DialError::Closed(address.port())));
+            let epoch = replica.reporter.health().epoch();
+            replica.reporter.report(Event::ProbePassed(epoch));
+            assert_eq!(replica.dial().await.err(), None);
+        }
+        // A sidecar forwards to an app that merely fails its probe.
+        let epoch = replica.reporter.health().epoch();
+        replica.reporter.report(Event::ProbeFailed(epoch, "status 500".into()));
+        assert_eq!(replica.dial().await.err(), None);
     }
 }
