@@ -1,6 +1,6 @@
 //! The stated limits, and staying responsive at them.
 
-use std::{os::fd::OwnedFd, process::Command};
+use std::os::fd::OwnedFd;
 
 use http_body_util::BodyExt;
 use rustix::process::{Pid, Resource, Rlimit};
@@ -124,22 +124,10 @@ async fn a_slow_reader_holds_the_writer_back_in_both_directions() {
     }
 }
 
-/// The same command, started by a shell that first lowers the limit on descriptors.
-fn with_descriptors(mut setup: Setup, limit: u32) -> Setup {
-    let mut shell = Command::new("sh");
-    shell
-        .args(["-c", &format!("ulimit -n {limit}; exec \"$0\" \"$@\" 2>stderr.log")])
-        .arg(binary())
-        .args(setup.command.get_args());
-    shell.envs(setup.command.get_envs().filter_map(|(name, value)| Some((name, value?)))).current_dir(&setup.folder);
-    setup.command = shell;
-    setup
-}
-
 #[tokio::test]
 async fn with_no_descriptors_left_probes_and_scrapes_are_still_answered() {
     let mut app = App::start();
-    let anteroom = with_descriptors(Setup::sidecar(app.port, ""), 200).ready().await;
+    let anteroom = Setup::sidecar(app.port, "").through("prlimit", &["--nofile=200"]).ready().await;
     let mut hogs = Vec::new();
     for _ in 0..400 {
         hogs.push(anteroom.raw("GET / HT").await);

@@ -109,16 +109,11 @@ async fn no_descendant_survives_anteroom() {
         ("100ms", &[Signal::HUP]),
         ("10m", &[Signal::TERM, Signal::INT]),
     ] {
-        let mut anteroom = Setup::shell(&format!("--stop-timeout {stop_timeout}"), STUBBORN).ready().await;
+        let setup = Setup::shell(&format!("--stop-timeout {stop_timeout}"), STUBBORN);
+        // Under nohup the test itself ignores SIGHUP, and anteroom would rightly inherit that.
+        let mut anteroom = setup.through("env", &["--default-signal=HUP"]).ready().await;
         let pids = stubborn(&anteroom).await;
-        // Under nohup the test itself ignores SIGHUP, and anteroom rightly inherits that.
-        let ignores_hangup = std::fs::read_to_string("/proc/self/status")
-            .unwrap()
-            .lines()
-            .any(|line| line.starts_with("SigIgn") && u64::from_str_radix(&line[8..], 16).unwrap() & 1 == 1);
-        signals.iter().for_each(|&signal| {
-            anteroom.signal(if signal == Signal::HUP && ignores_hangup { Signal::TERM } else { signal })
-        });
+        signals.iter().for_each(|&signal| anteroom.signal(signal));
         assert_eq!(anteroom.exit_code().await, Some(signals.len() as i32 - 1));
         assert!(!pids.iter().any(|pid| is_alive(pid)), "{signals:?}");
     }

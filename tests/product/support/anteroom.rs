@@ -22,6 +22,14 @@ pub fn test_app() -> String {
     path.to_str().unwrap().into()
 }
 
+fn command_in(folder: &TempDir, program: PathBuf) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(folder).stdin(Stdio::null());
+    command.stdout(File::create(folder.path().join("stdout.log")).unwrap());
+    command.stderr(File::create(folder.path().join("stderr.log")).unwrap());
+    command
+}
+
 /// An anteroom that has not been started yet. Its folder is also the app's.
 pub struct Setup {
     pub command: Command,
@@ -33,12 +41,10 @@ pub struct Setup {
 impl Setup {
     fn new(mode: &str, address: SocketAddr, flags: &str) -> Self {
         let (folder, admin) = (TempDir::new().unwrap(), SocketAddr::from((Ipv4Addr::LOCALHOST, free_port())));
-        let mut command = Command::new(binary());
-        command.arg(mode).args(flags.split_whitespace()).current_dir(&folder).stdin(Stdio::null());
+        let mut command = command_in(&folder, binary());
+        command.arg(mode).args(flags.split_whitespace());
         command.env("ANTEROOM_LISTEN", address.to_string()).env("ANTEROOM_ADMIN", admin.to_string());
         command.env("ANTEROOM_TERMINATION_LOG", "termination").env_remove("KUBERNETES_SERVICE_HOST");
-        command.stdout(File::create(folder.path().join("stdout.log")).unwrap());
-        command.stderr(File::create(folder.path().join("stderr.log")).unwrap());
         Self { command, folder, address, admin }
     }
 
@@ -93,6 +99,20 @@ impl Setup {
 
     pub fn file(self, name: &str, content: &str) -> Self {
         fs::write(self.folder.path().join(name), content).unwrap();
+        self
+    }
+
+    /// The same command, started by a program that changes its own process and then becomes anteroom.
+    pub fn through(mut self, launcher: &str, options: &[&str]) -> Self {
+        let mut command = command_in(&self.folder, launcher.into());
+        command.args(options).arg(self.command.get_program()).args(self.command.get_args());
+        for (name, value) in self.command.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        self.command = command;
         self
     }
 
