@@ -4,9 +4,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::access::Viewer;
 use crate::{
     health::{self, Conditions, Reason, Verdict},
-    proxy::Viewer,
     revision::{RevisionView, Snapshot},
 };
 

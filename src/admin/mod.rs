@@ -1,5 +1,6 @@
 //! The admin port: status, metrics, and in `run` the deploy and rollback commands.
 
+mod access;
 pub mod documents;
 
 use std::sync::Arc;
@@ -7,16 +8,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Response, StatusCode,
-    header::{ACCEPT, ALLOW, CONTENT_TYPE, ORIGIN},
+    header::{ACCEPT, ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE, ORIGIN},
 };
 use prometheus::proto::MetricFamily;
 use serde::Serialize;
 use tokio::sync::{broadcast::error::RecvError, mpsc};
 
-use self::documents::{DeployEvent, Outcome, Status};
+pub use self::access::PageAccess;
+use self::{
+    access::{OUTPUT_PATH, Viewer},
+    documents::{DeployEvent, Outcome, Status},
+};
 use crate::{
     health::Verdict,
-    proxy::{Call, Handler, Reply, Viewer, document, not_found, plain_text},
+    proxy::{Call, Handler, Reply, document, not_found, plain_text},
     revision::{Board, Control, Deployment},
     telemetry::metrics::{self, metrics},
     upstream::Router,
@@ -30,6 +35,8 @@ pub struct Admin {
     pub router: &'static Router,
     /// `None` when anteroom does not run the app.
     pub control: Option<Control>,
+    /// `None` when no error page needs the output from here.
+    pub page_access: Option<PageAccess>,
 }
 
 impl Admin {
@@ -48,7 +55,8 @@ impl Admin {
         let response = match (call.request.uri().path(), &self.control) {
             ("/status", _) if is_read => json(StatusCode::OK, &Status::new(&self.board.snapshot(), viewer)),
             ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
-            ("/status" | "/metrics", _) => only("GET, HEAD"),
+            (OUTPUT_PATH, _) if is_read => self.output_for_page(&call, viewer),
+            ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
             ("/deploy" | "/rollback", _) if call.request.method() != Method::POST => only("POST"),
             ("/deploy" | "/rollback", _) if !may_command => plain_text(
                 StatusCode::FORBIDDEN,
@@ -69,6 +77,17 @@ impl Admin {
             _ => not_found(),
         };
         call.answer(response)
+    }
+
+    fn output_for_page(&self, call: &Call, viewer: Viewer) -> Response<Bytes> {
+        let access = self.page_access.as_ref().filter(|_| viewer == Viewer::Local);
+        let Some(origin) = access.and_then(|access| access.allowed_origin(&call.request)) else {
+            return plain_text(StatusCode::FORBIDDEN, "this is for anteroom's error page; use /status\n");
+        };
+        let mut response = plain_text(StatusCode::OK, self.board.snapshot().output());
+        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        response
     }
 }
 

@@ -20,13 +20,13 @@ use tracing::info;
 
 use super::{bind, block_on, side_server, signals::StopSignals, watch_external};
 use crate::{
-    admin::Admin,
-    config::{App, Run, Traffic},
+    admin::{Admin, PageAccess},
+    config::{App, Run, ShowOutput, Traffic},
     forever,
     health::Oversight,
     knative::{Headers, ProbeAnswers, Readiness},
     process::{Launcher, Terminal, ports},
-    proxy::{self, Pages, Proxy, StageLayer, drain::Drain, server::Server},
+    proxy::{self, OutputSource, Pages, Proxy, StageLayer, drain::Drain, server::Server},
     revision::{Board, Controller, Ending, Watch},
     telemetry::logs,
     upstream::{Class, Router},
@@ -40,14 +40,20 @@ const EXTERNAL_STREAMS: Duration = Duration::from_secs(10);
 const TERMINATION_LOG_BYTES: usize = 4096;
 
 pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
-    let Run { listen, admin, traffic, app, logs, threads } = settings;
+    let Run { listen, admin, traffic, app, show_output, logs, threads } = settings;
     logs::start(logs);
-    block_on(threads, serve(listen, admin, traffic, app))
+    block_on(threads, serve(listen, admin, traffic, app, show_output))
 }
 
 /// The request's stages, outermost first.
-fn stack(traffic: &Traffic, router: &'static Router, board: &'static Board, drain: &'static Drain) -> proxy::Handler {
-    let pages = forever(Pages { source: board });
+fn stack(
+    traffic: &Traffic,
+    router: &'static Router,
+    board: &'static Board,
+    drain: &'static Drain,
+    output: OutputSource,
+) -> proxy::Handler {
+    let pages = forever(Pages { source: board, output });
     let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: Some(pages) });
     let stages = ServiceBuilder::new()
         .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(board), drain })))
@@ -58,7 +64,13 @@ fn stack(traffic: &Traffic, router: &'static Router, board: &'static Board, drai
     proxy::handler(stages.service(proxy))
 }
 
-async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App) -> anyhow::Result<ExitCode> {
+async fn serve(
+    listen: SocketAddr,
+    admin: SocketAddr,
+    traffic: Traffic,
+    app: App,
+    show_output: ShowOutput,
+) -> anyhow::Result<ExitCode> {
     let mut signals = StopSignals::listen()?;
     let listener = bind("--listen", Some(listen.ip()), listen.port())?;
     let admin_listener = bind("--admin", Some(admin.ip()), admin.port())?;
@@ -99,9 +111,18 @@ async fn serve(listen: SocketAddr, admin: SocketAddr, traffic: Traffic, app: App
             (Some(Supervised { controller, patience, termination_log, _cleanup: cleanup }), Some(control))
         }
     };
-    let server = Server::new(stack(&traffic, router, board, drain), traffic.server);
+    let page_access = PageAccess::new(listen.port()).context("cannot make a key for the error page")?;
+    let output = match show_output {
+        ShowOutput::ToEveryone => OutputSource::Response,
+        ShowOutput::OnThisMachine => page_access.url(admin).map_or(OutputSource::Nowhere, OutputSource::AdminPort),
+    };
+    let server = Server::new(stack(&traffic, router, board, drain, output), traffic.server);
     server.serve(listener, None);
-    let admin_server = side_server(forever(Admin { board, router, control }).handler(), admin_listener, None);
+    let admin_server = side_server(
+        forever(Admin { board, router, control, page_access: Some(page_access) }).handler(),
+        admin_listener,
+        None,
+    );
     info!(%listen, %admin, "listening on {url} (status: http://{admin}/status)");
 
     let mut ending = tokio::select! {

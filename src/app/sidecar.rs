@@ -51,7 +51,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         watch_external(loopbacks(app_port), Oversight::Sidecar, traffic.server.header_case, &probing, (router, board));
     let readiness =
         if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&reporter)) } else { Readiness::Always };
-    let admin = forever(Admin { board, router, control: None });
+    let admin = forever(Admin { board, router, control: None, page_access: None });
 
     let mut side_servers = vec![
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),

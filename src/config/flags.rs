@@ -29,12 +29,15 @@ pub struct RunFlags {
     /// Where to serve [default: 127.0.0.1:8012]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<ListenAddress>,
-    /// Where to serve status, metrics and commands [default: 127.0.0.1:8022]
+    /// Where to serve status, metrics and commands. Never publish it [default: 127.0.0.1:8022]
     #[arg(long, value_name = "ADDR")]
     pub admin: Option<ListenAddress>,
     /// The app's own fixed port [default: hand it $PORT, else find the port that it opens]
     #[arg(long)]
     pub port: Option<NonZeroU16>,
+    /// Put the app's output in error responses, for everyone who can reach the serving port
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub show_output: bool,
     #[command(flatten)]
     pub probing: Probing,
     #[command(flatten)]

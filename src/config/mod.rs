@@ -8,7 +8,7 @@ mod sidecar;
 use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::Context;
-pub use run::{App, Run};
+pub use run::{App, Run, ShowOutput};
 pub use sidecar::Sidecar;
 
 use self::flags::{LogFormat, Probing, Tuning};

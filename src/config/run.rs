@@ -21,8 +21,15 @@ pub struct Run {
     pub admin: SocketAddr,
     pub traffic: Traffic,
     pub app: App,
+    pub show_output: ShowOutput,
     pub logs: logs::Settings,
     pub threads: NonZeroUsize,
+}
+
+#[derive(Clone, Copy)]
+pub enum ShowOutput {
+    OnThisMachine,
+    ToEveryone,
 }
 
 pub enum App {
@@ -61,6 +68,7 @@ impl Run {
                 sink: Sink::stderr(),
             }),
             threads: tuning.threads(),
+            show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
             app: App::new(flags)?,
         })
     }

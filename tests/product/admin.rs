@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[tokio::test]
-async fn only_a_provably_local_caller_sees_output_or_gives_commands() {
+async fn only_a_local_caller_of_the_admin_port_sees_output_or_gives_commands() {
     let anteroom = Setup::app("", "crash").start().await;
     anteroom.until_condition("ContainerHealthy", "ExitCode1").await;
     let local = [127, 0, 0, 1];
@@ -21,7 +21,8 @@ async fn only_a_provably_local_caller_sees_output_or_gives_commands() {
         };
         for (address, accept) in [(anteroom.admin, "*/*"), (anteroom.address, "*/*"), (anteroom.address, "text/html")] {
             let text = ask(address, get("/status", &[header, ("accept", accept)])).await.text();
-            assert!(text.contains("ExitCode1") && text.contains("SyntaxError") == is_local, "{header:?}: {text}");
+            let sees_output = is_local && address == anteroom.admin;
+            assert!(text.contains("ExitCode1") && text.contains("SyntaxError") == sees_output, "{header:?}: {text}");
         }
         let mut rollback = get("/rollback", &[header]);
         *rollback.method_mut() = http::Method::POST;
@@ -36,6 +37,45 @@ async fn only_a_provably_local_caller_sees_output_or_gives_commands() {
     {
         assert!(!never.text().contains("SyntaxError"));
     }
+}
+
+#[tokio::test]
+async fn the_serving_port_carries_output_only_on_request() {
+    for (flags, is_shown) in [("", false), ("--show-output", true)] {
+        let anteroom = Setup::app(flags, "crash").start().await;
+        anteroom.until_condition("ContainerHealthy", "ExitCode1").await;
+        for header in [("accept", "*/*"), ("accept", "text/html"), ("anteroom-poll", "1"), ("via", "1.1 nginx")] {
+            for version in VERSIONS {
+                let text = anteroom.send(version, get("/", &[header])).await.unwrap().text();
+                assert!(text.contains("ExitCode1") && text.contains("SyntaxError") == is_shown, "{header:?}: {text}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_the_error_page_on_a_loopback_origin_reads_output_from_the_admin_port() {
+    let anteroom = Setup::app("", "crash").start().await;
+    anteroom.until_condition("ContainerHealthy", "ExitCode1").await;
+    let page = anteroom.send(Version::HTTP_11, get("/", &[("accept", "text/html")])).await.unwrap().text();
+    let (_, rest) = page.split_once(&format!("data-output=\"http://{}", anteroom.admin)).unwrap();
+    let (keyed, port) = (rest.split('"').next().unwrap(), anteroom.address.port());
+    for (path, origin, host, is_allowed) in [
+        (keyed, format!("http://localhost:{port}"), "localhost", true),
+        (keyed, format!("http://127.0.0.1:{port}"), "localhost", true),
+        (keyed, format!("http://localhost:{}", port + 1), "localhost", false),
+        (keyed, format!("http://localhost.example.com:{port}"), "localhost", false),
+        (keyed, "null".into(), "localhost", false),
+        (keyed, format!("http://localhost:{port}"), "rebound.test", false),
+        ("/output", format!("http://localhost:{port}"), "localhost", false),
+    ] {
+        let got = anteroom.ask_admin(get(path, &[("origin", &origin), ("host", host)])).await;
+        assert_eq!(got.text().contains("SyntaxError"), is_allowed, "{path} {origin} {host}");
+        let reader = got.headers.get("access-control-allow-origin").map(|value| value.to_str().unwrap());
+        assert_eq!(reader, is_allowed.then_some(origin.as_str()));
+    }
+    let status = anteroom.ask_admin(get("/status", &[("origin", &format!("http://localhost:{port}"))])).await;
+    assert!(!status.headers.contains_key("access-control-allow-origin"));
 }
 
 #[tokio::test]

@@ -23,7 +23,7 @@ async fn a_slow_start_holds_requests_and_logs_no_error() {
 
 #[tokio::test]
 async fn a_failed_start_is_refused_with_its_output_until_it_is_repaired() {
-    let anteroom = Setup::app("", "crash").start().await;
+    let anteroom = Setup::app("--show-output", "crash").start().await;
     let message = anteroom.until_condition("ContainerHealthy", "ExitCode1").await;
     assert!(
         message.starts_with("Container failed with: ") && message.contains("SyntaxError: Unexpected token <b>"),
@@ -171,7 +171,7 @@ async fn a_port_is_found_among_the_descendants_or_named_when_it_cannot_be_used()
 #[tokio::test]
 async fn a_browser_is_shown_the_output_of_an_app_that_lives_but_does_not_serve() {
     let browser = || get("/", &[("accept", "text/html,*/*")]);
-    let anteroom = Setup::shell("", r#"printf '\033[1mbroken <script>\033[0m\n'; exec "$APP""#)
+    let anteroom = Setup::shell("--show-output", r#"printf '\033[1mbroken <script>\033[0m\n'; exec "$APP""#)
         .file("script", "gate")
         .start()
         .await;

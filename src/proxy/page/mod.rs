@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use html_escape::encode_text;
+use html_escape::{encode_double_quoted_attribute, encode_text};
 use http::{
-    HeaderName, HeaderValue, Method, Response, StatusCode,
+    HeaderName, HeaderValue, Method, Response, StatusCode, Uri,
     header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
 
-use super::{Call, Failure, Stage, Step, Viewer};
+use super::{Call, Failure, Stage, Step, looks_local};
 use crate::{
     health::{Reason, Verdict},
     probe::accepts,
@@ -34,8 +34,19 @@ pub trait Diagnose: Sync {
     fn diagnose(&self) -> Diagnosis;
 }
 
+/// How the app's output, which can hold secrets, gets to a person. No request on the serving port can prove that it
+/// is local, so this never depends on the request.
+pub enum OutputSource {
+    /// The page fetches it from this URL, which only a browser on this machine can reach.
+    AdminPort(Uri),
+    /// It is in the error response, because the user asked for that.
+    Response,
+    Nowhere,
+}
+
 pub struct Pages {
     pub source: &'static dyn Diagnose,
+    pub output: OutputSource,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,7 +60,7 @@ enum Client {
 #[derive(Clone, Copy)]
 pub(super) struct Visitor {
     pages: &'static Pages,
-    viewer: Viewer,
+    patience: Option<Duration>,
     client: Client,
 }
 
@@ -64,7 +75,10 @@ impl Pages {
             Method::GET => Client::Browser,
             _ => Client::FormPost,
         };
-        Visitor { pages: self, viewer: Viewer::of(call), client }
+        // Only somebody who will see the output gains from an early page; everyone else is better served by waiting.
+        // A wrong guess shows a visitor the page without the output.
+        let is_developer = || matches!(self.output, OutputSource::Response) || looks_local(call);
+        Visitor { pages: self, patience: (client == Client::Browser && is_developer()).then_some(PATIENCE), client }
     }
 }
 
@@ -90,9 +104,9 @@ impl Stage for Pages {
 }
 
 impl Visitor {
-    /// Only somebody who may see the output gains from a page; everyone else is better served by waiting.
+    /// How long this visitor waits for the app before it gets a page instead.
     pub fn patience(self) -> Option<Duration> {
-        (self.client == Client::Browser && self.viewer == Viewer::Local).then_some(PATIENCE)
+        self.patience
     }
 
     pub fn explain(self, failure: &Failure) -> Response<Bytes> {
@@ -101,9 +115,11 @@ impl Visitor {
         let is_about_the_app = awaits_recovery || matches!(failure, Failure::AppClosed | Failure::BadResponse(_));
         let diagnosis = (is_about_the_app || self.client != Client::Program).then(|| self.pages.source.diagnose());
         let Some(Diagnosis { ready, output, .. }) = diagnosis else { return failure.response() };
-        let (detail, output) = match self.viewer {
-            Viewer::Local => (ready.message.summary(), output.as_str()),
-            Viewer::Other => ("", ""),
+        let detail = ready.message.summary();
+        let (output, output_url) = match &self.pages.output {
+            OutputSource::Response => (output.as_str(), None),
+            OutputSource::AdminPort(url) => ("", Some(url)),
+            OutputSource::Nowhere => ("", None),
         };
         if self.client == Client::Program {
             let parts = [failure.text().as_str(), detail, output].map(str::to_owned);
@@ -141,14 +157,18 @@ impl Visitor {
             reason = encode_text(&reason),
             detail = encode_text(&detail),
             output = encode_text(output),
+            output_url = encode_double_quoted_attribute(&output_url.map(Uri::to_string).unwrap_or_default()),
         );
         let mut response = failure.response_saying(page);
-        let policy = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:";
-        for (name, value) in
-            [(CONTENT_TYPE, "text/html; charset=utf-8"), (CACHE_CONTROL, "no-store"), (CONTENT_SECURITY_POLICY, policy)]
-        {
-            response.headers_mut().insert(name, HeaderValue::from_static(value));
-        }
+        let admin = output_url.and_then(Uri::authority).map(|admin| format!(" http://{admin}")).unwrap_or_default();
+        let policy = format!(
+            "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'{admin}; \
+             img-src data:"
+        );
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/html; charset=utf-8"));
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.extend(HeaderValue::try_from(policy).ok().map(|policy| (CONTENT_SECURITY_POLICY, policy)));
         response
     }
 }

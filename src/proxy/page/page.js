@@ -2,7 +2,30 @@ const main = () => document.querySelector("main");
 const showEnd = () => main().querySelector("pre").scrollTo(0, 1e9);
 let shown = main().outerHTML;
 
+// Anywhere else, the admin port's address would be that of the visitor's own machine.
+const isLoopback = /^(localhost|.+\.localhost|127\.\d+\.\d+\.\d+|\[::1\])$/.test(location.hostname);
+let output = "";
+
+function showOutput() {
+  const pre = main().querySelector("pre");
+  if (!main().dataset.output || pre.textContent === output) return;
+  pre.textContent = output;
+  showEnd();
+}
+
+async function fetchOutput() {
+  if (!isLoopback || !main().dataset.output) return;
+  try {
+    const response = await fetch(main().dataset.output, { cache: "no-store" });
+    if (response.ok) output = await response.text();
+    showOutput();
+  } catch {
+    // The admin port is out of reach, or does not know this origin. The page has the reason all the same.
+  }
+}
+
 async function poll() {
+  fetchOutput();
   try {
     const response = await fetch(location.href, { headers: { "Anteroom-Poll": "1" }, cache: "no-store" });
     const ours = response.headers.get("Proxy-Status")?.startsWith("anteroom");
@@ -14,6 +37,7 @@ async function poll() {
       shown = next.outerHTML;
       document.title = page.title;
       main().replaceWith(next);
+      showOutput();
       showEnd();
     }
   } catch {
@@ -29,4 +53,5 @@ if (main().dataset.reload === "once" && Date.now() - (sessionStorage.anteroomRet
 }
 
 showEnd();
-if (main().dataset.reload !== "never") poll();
+if (main().dataset.reload === "never") fetchOutput();
+else poll();

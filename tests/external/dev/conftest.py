@@ -14,7 +14,7 @@ def browser() -> Iterator[Browser]:
     chromium = os.environ.get("TEST_CHROMIUM") or shutil.which("chromium")
     assert chromium, "put chromium on PATH, or name it in TEST_CHROMIUM"
     expect.set_options(timeout=PATIENCE_MS)
-    loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+    loopback_only = "--host-resolver-rules=MAP visitor.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
     flags = ["--disable-gpu", "--disable-quic", loopback_only]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=flags)

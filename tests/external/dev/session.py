@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
+from urllib.request import Request, urlopen
 
 from support import BINARY, Proxy, free_port, wait_for
 
@@ -102,12 +103,16 @@ class Session:
             return Answer(response.status, response.read().decode(), "Proxy-Status" in response.headers)
 
     def wait_for_page(self, text: str) -> Answer:
-        """Navigates as a browser would, until the answer holds the text."""
+        """Navigates as a browser would, until the page holds the text, with the output that its script fetches."""
 
         def attempt() -> Answer | None:
             # A reloader may end the app in the middle of an answer.
             with suppress(http.client.IncompleteRead):
-                if text in (answer := self.get(accept="text/html")).text:
+                answer = self.get(accept="text/html")
+                for url in re.findall(r'data-output="(http[^"]+)"', answer.text):
+                    with urlopen(Request(url, headers={"Origin": self.proxy.url("")}), timeout=60) as output:
+                        answer.text += output.read().decode()
+                if text in answer.text:
                     return answer
             return None
 

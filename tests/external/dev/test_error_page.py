@@ -1,5 +1,8 @@
 """The error page in headless Chromium."""
 
+import shutil
+import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +10,7 @@ from pathlib import Path
 import pytest
 from dev.session import Session, session
 from playwright.sync_api import expect
-from support import wait_for
+from support import free_port, wait_for
 
 MARKUP = "</pre><img src=x onerror='window.injected=1'><script>window.injected=1</script> &amp;"
 FAILING = f"""
@@ -27,6 +30,15 @@ class Hello(BaseHTTPRequestHandler):
         self.wfile.write(f"<h1>serving {self.path}</h1>".encode())
 
 ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Hello).serve_forever()
+"""
+NGINX = """
+daemon off; master_process off; pid nginx.pid;
+events {{}}
+http {{
+  access_log off;
+  client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {anteroom}; }} }}
+}}
 """
 
 
@@ -67,15 +79,35 @@ def test_a_slow_start_shows_its_output_and_then_the_app(tmp_path, page):
         expect(page.locator("h1")).to_have_text("serving /")
 
 
-def test_a_forwarded_visitor_gets_the_reason_alone(crashed, page):
-    page.set_extra_http_headers({"X-Forwarded-For": "127.0.0.1"})
-    page.goto(crashed.proxy.url())
+@pytest.fixture
+def nginx_port(crashed: Session, tmp_path_factory: pytest.TempPathFactory) -> Iterator[int]:
+    """Stock nginx rewrites Host and adds no forwarding header, so its visitors look local."""
+    folder, port = tmp_path_factory.mktemp("nginx"), free_port()
+    (folder / "nginx.conf").write_text(NGINX.format(port=port, anteroom=crashed.proxy.url("")))
+    with subprocess.Popen([shutil.which("nginx") or "/usr/sbin/nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]) as nginx:
+        try:
+            wait_for("nginx", lambda: socket.create_connection(("127.0.0.1", port))).close()
+            yield port
+        finally:
+            nginx.terminate()
+
+
+@pytest.mark.parametrize("host", ["visitor.test", "localhost"])
+def test_a_visitor_behind_nginx_gets_the_reason_alone(nginx_port, page, host):
+    polls, fetches = [], []
+    page.on("request", lambda request: (polls if "anteroom-poll" in request.headers else fetches).append(request.url))
+    response = page.goto(f"http://{host}:{nginx_port}/")
     expect(page.locator(".reason")).to_have_text("ExitCode1")
-    assert "red link" not in page.content()
+    wait_for("the page to follow the app", lambda: page.title() and len(polls) >= 3)
+    assert "red link" not in response.text() + page.content()
+    # A remote visitor's browser must not even call its own machine.
+    assert any("/output" in url for url in fetches) == (host == "localhost")
 
 
-def test_other_clients_get_plain_text(crashed):
-    answer = wait_for("the output", lambda: (answer := crashed.get()) and MARKUP in answer.text and answer)
-    assert (answer.status, answer.from_anteroom) == (503, True)
-    assert "ExitCode1" in answer.text
-    assert "<html" not in answer.text and "\x1b" not in answer.text
+def test_other_clients_get_plain_text_with_the_output_only_on_request(tmp_path):
+    (tmp_path / "app.py").write_text(FAILING)
+    for flags in [(), ("--show-output",)]:
+        with session(tmp_path, *flags, "--", sys.executable, "app.py") as dev:
+            answer = wait_for("the exit", lambda: "ExitCode1" in (answer := dev.get()).text and answer)
+            assert (answer.status, answer.from_anteroom, MARKUP in answer.text) == (503, True, bool(flags))
+            assert "<html" not in answer.text and "\x1b" not in answer.text

@@ -1,0 +1,59 @@
+//! Who may see the app's output and give commands.
+//!
+//! The right comes from being able to reach the admin port on a loopback address. The checks here only turn away callers
+//! who got there on someone else's behalf: a web page in the developer's browser, or a proxy that says what it is.
+
+use std::net::SocketAddr;
+
+use http::{HeaderValue, Request, Uri, header::ORIGIN};
+
+use crate::{
+    net::is_loopback_name,
+    proxy::{Call, looks_local},
+};
+
+pub const OUTPUT_PATH: &str = "/output";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Viewer {
+    Local,
+    Other,
+}
+
+impl Viewer {
+    pub fn of(call: &Call) -> Self {
+        if looks_local(call) { Self::Local } else { Self::Other }
+    }
+}
+
+/// Lets anteroom's error page, and no other page, read the output from the admin port.
+pub struct PageAccess {
+    serving_port: u16,
+    /// The app's own pages have the error page's origin, but not this key. Any visitor can read it off the error page,
+    /// so it is worth nothing without the other checks.
+    key: String,
+}
+
+impl PageAccess {
+    pub fn new(serving_port: u16) -> Result<Self, getrandom::Error> {
+        Ok(Self { serving_port, key: format!("{:016x}", getrandom::u64()?) })
+    }
+
+    /// Where the page asks, unless the admin port shows output to nobody.
+    pub fn url(&self, admin: SocketAddr) -> Option<Uri> {
+        // A content security policy cannot name an IPv6 address.
+        let host = if admin.is_ipv6() { "localhost".into() } else { admin.ip().to_string() };
+        let url = format!("http://{host}:{}{OUTPUT_PATH}?{}", admin.port(), self.key);
+        url.parse().ok().filter(|_| admin.ip().is_loopback())
+    }
+
+    /// The request's origin, if the request is the error page's.
+    pub fn allowed_origin<'a, B>(&self, request: &'a Request<B>) -> Option<&'a HeaderValue> {
+        let origin = request.headers().get(ORIGIN)?;
+        let url = Uri::try_from(origin.as_bytes()).ok()?;
+        let is_ours = url.scheme_str() == Some("http")
+            && is_loopback_name(url.authority()?.as_str())
+            && url.port_u16().unwrap_or(80) == self.serving_port;
+        (is_ours && request.uri().query() == Some(&self.key)).then_some(origin)
+    }
+}
