@@ -14,10 +14,9 @@ use crate::{
     net::{AppAddress, ListenAddress, grpc, is_loopback_name},
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
-    process::linux,
     proxy::{Names, forwarded, headers, server::target},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Class, HoldClock, Limits, Route, Upload, admission::Admission},
+    upstream::{Class, HoldClock, Limits, RequestBody, Route, admission::Admission},
 };
 
 /// Gives the bytes to every parser of ours. None may panic.
@@ -27,9 +26,9 @@ pub fn parse_everything(bytes: &[u8]) {
     let _ = black_box((text.parse::<Handler>(), kubernetes::parse_file(bytes), flags::duration(&text)));
     let _ = black_box(serde_json::from_slice(bytes).map(kubernetes::from_controller));
     black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
-    black_box((linux::parse_stat(&text), linux::parse_socket(&text), target::escape(bytes)));
+    black_box((target::escape(bytes),));
     if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
-        Tracker::new(8080).observe(&pod).exits.iter().for_each(|sighting| drop(sighting.exit.verdict()));
+        Tracker::new(8080).observe(&pod).exits.iter().for_each(|seen| drop(seen.exit.verdict()));
     }
     if let Ok(value) = HeaderValue::from_bytes(bytes) {
         let headers = HeaderMap::from_iter([(forwarded::X_FORWARDED_HOST, value)]);
@@ -95,7 +94,7 @@ fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
         lines.iter().map(|(name, value)| (http::HeaderName::from_static(name), HeaderValue::from_static(value)));
     let (lines, client): (HeaderMap, _) = (lines.collect(), HeaderValue::from_static("10.0.0.2"));
     Box::new(move || {
-        let mut request = Request::new(Upload::default());
+        let mut request = Request::new(RequestBody::default());
         *request.headers_mut() = lines.clone();
         let names = Names::of(request.headers());
         let _ = black_box((headers::prepare_request(&mut request, names, &client), request));

@@ -16,9 +16,13 @@ mod proxy;
 
 mod upstream;
 
+mod discovery;
 mod pod;
 mod probe;
 mod process;
+
+mod monitor;
+mod platform;
 
 mod net;
 mod telemetry;

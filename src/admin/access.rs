@@ -9,7 +9,7 @@ use http::{HeaderValue, Request, Uri, header::ORIGIN};
 
 use crate::{
     net::is_loopback_name,
-    proxy::{Call, looks_local},
+    proxy::{ProxyRequest, looks_local},
 };
 
 pub const OUTPUT_PATH: &str = "/output";
@@ -21,7 +21,7 @@ pub enum Viewer {
 }
 
 impl Viewer {
-    pub fn of(call: &Call) -> Self {
+    pub fn of(call: &ProxyRequest) -> Self {
         if looks_local(call) { Self::Local } else { Self::Other }
     }
 }

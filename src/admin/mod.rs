@@ -21,8 +21,8 @@ use self::{
 };
 use crate::{
     health::Verdict,
-    proxy::{Call, Handler, Reply, document, not_found, plain_text},
-    revision::{Board, Control, Deployment},
+    proxy::{Handler, ProxyRequest, ProxyResponse, document, not_found, plain_text},
+    revision::{Control, Deployment, StatusStore},
     telemetry::metrics::{self, metrics},
     upstream::Router,
 };
@@ -31,7 +31,7 @@ use crate::{
 pub const EVENT_STREAM: &str = "application/x-ndjson";
 
 pub struct Admin {
-    pub board: &'static Board,
+    pub store: &'static StatusStore,
     pub router: &'static Router,
     /// `None` when anteroom does not run the app.
     pub control: Option<Control>,
@@ -45,15 +45,15 @@ impl Admin {
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {
-        metrics().gather(self.router.waiting(), self.router.running(), &self.board.snapshot().current.conditions)
+        metrics().gather(self.router.waiting(), self.router.running(), &self.store.snapshot().current.conditions)
     }
 
-    async fn serve(&self, call: Call) -> Reply {
+    async fn serve(&self, call: ProxyRequest) -> ProxyResponse {
         let viewer = Viewer::of(&call);
         let may_command = viewer == Viewer::Local && !call.request.headers().contains_key(ORIGIN);
         let is_read = matches!(*call.request.method(), Method::GET | Method::HEAD);
         let response = match (call.request.uri().path(), &self.control) {
-            ("/status", _) if is_read => json(StatusCode::OK, &Status::new(&self.board.snapshot(), viewer)),
+            ("/status", _) if is_read => json(StatusCode::OK, &Status::new(&self.store.snapshot(), viewer)),
             ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
             (OUTPUT_PATH, _) if is_read => self.output_for_page(&call, viewer),
             ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
@@ -79,19 +79,19 @@ impl Admin {
         call.answer(response)
     }
 
-    fn output_for_page(&self, call: &Call, viewer: Viewer) -> Response<Bytes> {
+    fn output_for_page(&self, call: &ProxyRequest, viewer: Viewer) -> Response<Bytes> {
         let access = self.page_access.as_ref().filter(|_| viewer == Viewer::Local);
         let Some(origin) = access.and_then(|access| access.allowed_origin(&call.request)) else {
             return plain_text(StatusCode::FORBIDDEN, "this is for anteroom's error page; use /status\n");
         };
-        let mut response = plain_text(StatusCode::OK, self.board.snapshot().output());
+        let mut response = plain_text(StatusCode::OK, self.store.snapshot().output());
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
 }
 
-async fn deploy(call: Call, deployment: Deployment) -> Reply {
+async fn deploy(call: ProxyRequest, deployment: Deployment) -> ProxyResponse {
     if call.request.headers().get(ACCEPT).is_none_or(|accept| accept != EVENT_STREAM) {
         let outcome = Outcome::new(deployment.name, deployment.verdict.await.ok());
         return call

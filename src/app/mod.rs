@@ -19,16 +19,15 @@ pub use sidecar::sidecar;
 use tokio::{net::TcpListener, runtime::Builder, sync::Notify};
 
 use crate::{
-    health::Oversight,
-    net,
+    health::AppOwner,
+    monitor::HealthMonitor,
+    net, platform,
     probe::{self, Prober},
-    process,
     proxy::{
         Handler,
         server::{self, Server},
     },
-    revision::{Board, follow_external},
-    telemetry::Reporter,
+    revision::{StatusStore, follow_external},
     upstream::{HeaderCase, Replica, Router},
 };
 
@@ -42,10 +41,9 @@ fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<Exi
     let runtime = builder.enable_all().build().context("cannot start")?;
     // Both keep their state in the thread, so they are for tasks that never move to another.
     if threads == NonZeroUsize::MIN {
-        process::linux::keep_freed_blocks();
         runtime.spawn(net::send_in_batches());
     }
-    runtime.spawn(process::memory::release_after_activity());
+    runtime.spawn(platform::memory::release_after_activity());
     let result = runtime.block_on(main);
     // Dropping it would drop every task, and some of them start others as they go.
     std::mem::forget(runtime);
@@ -72,18 +70,18 @@ fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls
 
 /// Starts probing an app that something else runs, and routing to it.
 fn watch_external(
-    addresses: Vec<SocketAddr>,
-    oversight: Oversight,
+    dialer: net::Dialer,
+    owner: AppOwner,
     case: HeaderCase,
     probing: &probe::Settings,
-    (router, board): (&'static Router, &'static Board),
-) -> (Arc<Prober>, Arc<Reporter>) {
+    (router, store): (&'static Router, &'static StatusStore),
+) -> (Arc<Prober>, Arc<HealthMonitor>) {
     let changed = Arc::new(Notify::new());
-    let replica = Replica::new(addresses, Reporter::new(oversight, String::new(), Arc::clone(&changed)), case);
-    let reporter = Arc::clone(&replica.reporter);
-    let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&reporter), router.holding()));
+    let replica = Replica::new(dialer, HealthMonitor::new(owner, String::new(), Arc::clone(&changed)), case);
+    let monitor = Arc::clone(&replica.monitor);
+    let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&monitor), router.holding()));
     let probing = Arc::clone(&prober);
     tokio::spawn(async move { probing.run().await });
-    tokio::spawn(follow_external(replica, changed, router, board));
-    (prober, reporter)
+    tokio::spawn(follow_external(replica, changed, router, store));
+    (prober, monitor)
 }

@@ -22,12 +22,13 @@ use super::{bind, block_on, side_server, signals::StopSignals, watch_external};
 use crate::{
     admin::{Admin, PageAccess},
     config::{App, Run, ShowOutput, Traffic},
+    discovery::ports,
     forever,
-    health::Oversight,
+    health::AppOwner,
     knative::{Headers, ProbeAnswers, Readiness},
-    process::{Launcher, Terminal, ports},
+    process::{Launcher, Terminal},
     proxy::{self, OutputSource, Pages, Proxy, StageLayer, drain::Drain, server::Server},
-    revision::{Board, Controller, Ending, Watch},
+    revision::{Controller, Ending, StatusStore, Watch},
     telemetry::logs,
     upstream::{Class, Router},
 };
@@ -49,14 +50,14 @@ pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
 fn stack(
     traffic: &Traffic,
     router: &'static Router,
-    board: &'static Board,
+    store: &'static StatusStore,
     drain: &'static Drain,
     output: OutputSource,
 ) -> proxy::Handler {
-    let pages = forever(Pages { source: board, output });
+    let pages = forever(Pages { source: store, output });
     let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: Some(pages) });
     let stages = ServiceBuilder::new()
-        .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(board), drain })))
+        .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
         .layer(StageLayer::new(pages))
         // After those two, since neither probes nor an open error page may put off a shutdown.
         .layer(StageLayer::new(drain))
@@ -78,17 +79,20 @@ async fn serve(
     // Dev servers trust the name localhost, and some of them no other.
     let is_local = listen.ip() == Ipv4Addr::LOCALHOST || listen.ip().is_unspecified();
     let url = if is_local { format!("http://localhost:{}", listen.port()) } else { format!("http://{listen}") };
-    let (router, board) = (Router::start(traffic.limits), Board::new(Controller::first_name()));
+    let (router, store) = (Router::start(traffic.limits), StatusStore::new(Controller::first_name()));
     let drain = Drain::new(traffic.drain_quiet_period, router);
 
     let (mut supervised, control) = match app {
-        App::External { addresses, probing } => {
+        App::External { dialer, probing } => {
             let is_us = |address: &SocketAddr| {
                 *address == listen
                     || (listen.ip().is_unspecified() && address.ip().is_loopback() && address.port() == listen.port())
             };
-            ensure!(!addresses.iter().any(is_us), "--upstream is the address that anteroom itself listens on");
-            watch_external(addresses, Oversight::External, traffic.server.header_case, &probing, (router, board));
+            ensure!(
+                !dialer.candidates().iter().any(is_us),
+                "--upstream is the address that anteroom itself listens on"
+            );
+            watch_external(dialer, AppOwner::External, traffic.server.header_case, &probing, (router, store));
             (None, None)
         }
         App::Command { program, arguments, revisions, watch, termination_log } => {
@@ -104,9 +108,9 @@ async fn serve(
             let cleanup = Cleanup { launcher, terminal };
             forward_signals(launcher)?;
             let patience = terminal.map(|_| revisions.stop_timeout);
-            let (controller, control) = Controller::new(revisions, url.clone(), launcher, router, board);
+            let (controller, control) = Controller::new(revisions, url.clone(), launcher, router, store);
             if let Some(watch) = watch {
-                tokio::spawn(watch.run(control.clone(), board, launcher));
+                tokio::spawn(watch.run(control.clone(), store, launcher));
             }
             (Some(Supervised { controller, patience, termination_log, _cleanup: cleanup }), Some(control))
         }
@@ -116,10 +120,10 @@ async fn serve(
         ShowOutput::ToEveryone => OutputSource::Response,
         ShowOutput::OnThisMachine => page_access.url(admin).map_or(OutputSource::Nowhere, OutputSource::AdminPort),
     };
-    let server = Server::new(stack(&traffic, router, board, drain, output), traffic.server);
+    let server = Server::new(stack(&traffic, router, store, drain, output), traffic.server);
     server.serve(listener, None);
     let admin_server = side_server(
-        forever(Admin { board, router, control, page_access: Some(page_access) }).handler(),
+        forever(Admin { store, router, control, page_access: Some(page_access) }).handler(),
         admin_listener,
         None,
     );
@@ -130,7 +134,7 @@ async fn serve(
         ending = Supervised::run(&mut supervised) => Some(ending),
     };
     drain.signal();
-    board.begin_draining();
+    store.begin_draining();
     server.discourage_reuse();
     let patience = supervised.as_ref().and_then(|supervised| supervised.patience);
     let shutdown = async {

@@ -17,13 +17,13 @@ use crate::{
     admin::Admin,
     config::Sidecar,
     forever,
-    health::Oversight,
+    health::AppOwner,
     knative::{self, Headers, ProbeAnswers, Readiness, stats::Stats},
-    net::{loopbacks, tls},
+    net::{Dialer, loopbacks, tls},
     pod,
     probe::Handler,
     proxy::{self, Proxy, StageLayer, drain::Drain, server::Server},
-    revision::Board,
+    revision::StatusStore,
     telemetry::logs,
     upstream::Router,
 };
@@ -42,16 +42,21 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     let listener = bind("QUEUE_SERVING_PORT", ip, settings.serving_port)?;
     let listen = listener.local_addr()?;
 
-    let (router, board) = (Router::start(traffic.limits), Board::new(identity.revision.clone()));
+    let (router, store) = (Router::start(traffic.limits), StatusStore::new(identity.revision.clone()));
     let (drain, stats) = (Drain::new(traffic.drain_quiet_period, router), Stats::start());
     // Even without a probe of the operator's, held requests need to know when the port is open.
     let has_probe = !probing.probes.is_empty();
     probing.probes.extend((!has_probe).then(|| Handler::Tcp.into()));
-    let (prober, reporter) =
-        watch_external(loopbacks(app_port), Oversight::Sidecar, traffic.server.header_case, &probing, (router, board));
+    let (prober, monitor) = watch_external(
+        Dialer::new(loopbacks(app_port)),
+        AppOwner::Sidecar,
+        traffic.server.header_case,
+        &probing,
+        (router, store),
+    );
     let readiness =
-        if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&reporter)) } else { Readiness::Always };
-    let admin = forever(Admin { board, router, control: None, page_access: None });
+        if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&monitor)) } else { Readiness::Always };
+    let admin = forever(Admin { store, router, control: None, page_access: None });
 
     let mut side_servers = vec![
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
@@ -86,14 +91,14 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         Ok(listener) => side_servers.push(side_server(admin.handler(), listener, None)),
         Err(error) => warn!("there is no admin port: {error}"),
     }
-    tokio::spawn(pod::watch(settings.pod, reporter, prober, || drain.is_signalled()));
+    tokio::spawn(pod::watch(settings.pod, monitor, prober, || drain.is_signalled()));
     info!(%listen, "Starting queue-proxy: anteroom {}", env!("CARGO_PKG_VERSION"));
     drop(variables);
 
     signals.next().await;
     info!("Draining: stopping once no request has come for {:?}", traffic.drain_quiet_period);
     drain.signal();
-    board.begin_draining();
+    store.begin_draining();
     server.discourage_reuse();
     let shutdown = async {
         drain.quiet().await;

@@ -5,7 +5,7 @@ use std::io;
 use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::process::linux::ignores_signal;
+use crate::platform::ignores_signal;
 
 pub struct StopSignals(Vec<Signal>);
 

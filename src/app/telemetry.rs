@@ -22,7 +22,7 @@ use crate::{
     upstream::Limits,
 };
 
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn tls_policy(prefix: &str, variables: &Variables) -> anyhow::Result<tls::Policy> {
     tls::Policy::read(prefix, |name| variables.get(name).map(str::to_owned))
@@ -98,6 +98,6 @@ impl Telemetry {
     pub async fn flush(&self) {
         self.stop.cancel();
         self.exporters.close();
-        let _ = timeout(FLUSH_PATIENCE, self.exporters.wait()).await;
+        let _ = timeout(FLUSH_TIMEOUT, self.exporters.wait()).await;
     }
 }

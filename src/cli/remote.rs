@@ -4,7 +4,8 @@ use std::{io::IsTerminal, net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use http::{Method, Request, StatusCode, Uri, header::ACCEPT};
+use http::{Method, Request, Response, StatusCode, Uri, Version, header::ACCEPT};
+use hyper::body::Incoming;
 
 use super::{Target, print};
 use crate::{
@@ -13,12 +14,15 @@ use crate::{
         documents::{DeployEvent, Outcome},
     },
     config::ADMIN_PORT,
-    net::client::{self, Answer},
+    net::{
+        client::{self, Client, Lines},
+        tls,
+    },
     telemetry::logs,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
-const MOST_BYTES: usize = 16 * 1024 * 1024;
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_BYTES: usize = 16 * 1024 * 1024;
 
 #[derive(Clone, Copy)]
 pub struct Remote(SocketAddr);
@@ -41,11 +45,15 @@ impl Remote {
         format!("no anteroom answers at {}; start one, or give its --admin address", self.0)
     }
 
-    async fn call(self, method: Method, path: &str) -> anyhow::Result<Answer> {
+    async fn call(self, method: Method, path: &str) -> anyhow::Result<Response<Incoming>> {
         let url: Uri = format!("http://{}{path}", self.0).parse()?;
         let request = Request::builder().method(method).uri(&url).header(ACCEPT, EVENT_STREAM).body(Bytes::new())?;
-        let calling = async { client::send(client::connect(&url, None).await?, request).await };
-        tokio::time::timeout(PATIENCE, calling).await.ok().and_then(Result::ok).with_context(|| self.absent())
+        let client = Client::new(tls::trusting(None, Version::HTTP_11)?, Version::HTTP_11);
+        tokio::time::timeout(TIMEOUT, client.send(request))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .with_context(|| self.absent())
     }
 
     pub async fn fetch(self, method: Method, path: &str) -> anyhow::Result<(StatusCode, String)> {
@@ -53,18 +61,18 @@ impl Remote {
     }
 }
 
-async fn read(mut answer: Answer) -> anyhow::Result<(StatusCode, String)> {
-    let body = tokio::time::timeout(PATIENCE, answer.collect(MOST_BYTES)).await??.to_bytes();
-    Ok((answer.response.status(), String::from_utf8_lossy(&body).into()))
+async fn read(mut response: Response<Incoming>) -> anyhow::Result<(StatusCode, String)> {
+    let body = tokio::time::timeout(TIMEOUT, client::collect(response.body_mut(), MAX_BYTES)).await??.to_bytes();
+    Ok((response.status(), String::from_utf8_lossy(&body).into()))
 }
 
 pub async fn deploy(remote: Remote) -> anyhow::Result<ExitCode> {
-    let mut answer = remote.call(Method::POST, "/deploy").await?;
-    if answer.response.status() != StatusCode::OK {
-        bail!("cannot deploy: {:.200}", read(answer).await?.1.trim());
+    let response = remote.call(Method::POST, "/deploy").await?;
+    if response.status() != StatusCode::OK {
+        bail!("cannot deploy: {:.200}", read(response).await?.1.trim());
     }
-    let (mut buffer, mut at_line_start) = (Vec::new(), true);
-    while let Some(line) = answer.line(&mut buffer, MOST_BYTES).await? {
+    let (mut lines, mut at_line_start) = (Lines::new(response.into_body(), MAX_BYTES), true);
+    while let Some(line) = lines.next().await? {
         match serde_json::from_slice(&line).with_context(|| remote.absent())? {
             DeployEvent::Started { revision, displaces: false } => print(&format!("Starting revision {revision}\n")),
             DeployEvent::Started { revision, displaces: true } => {

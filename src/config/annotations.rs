@@ -8,7 +8,7 @@ use super::flags::{SidecarTuning, one_line};
 
 const PREFIX: &str = "anteroom/";
 /// Kubernetes allows 256 KiB of annotations, and quoting can make them longer.
-const MOST_BYTES: u64 = 2 * 1024 * 1024;
+const MAX_BYTES: u64 = 2 * 1024 * 1024;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
@@ -20,7 +20,7 @@ pub struct Annotations {
 /// The file exists only with Knative's `queueproxy.mount-podinfo` feature.
 pub fn read(path: &Path) -> Annotations {
     let mut bytes = Vec::new();
-    match File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes)) {
+    match File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
             Annotations { flags: Vec::new(), warnings: vec![format!("cannot read {}: {error}", path.display())] }
         }

@@ -7,6 +7,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{ADMIN_PORT, Defaults, Traffic, flags::RunFlags};
 use crate::{
+    net::Dialer,
     probe::{self, Handler},
     proxy::Timeouts,
     revision::{self, Strategy},
@@ -34,7 +35,7 @@ pub enum ShowOutput {
 
 pub enum App {
     External {
-        addresses: Vec<SocketAddr>,
+        dialer: Dialer,
         probing: probe::Settings,
     },
     Command {
@@ -100,7 +101,7 @@ impl App {
                 if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_given)| *is_given) {
                     bail!("{flag} needs a command to start, and cannot go with --upstream");
                 }
-                Ok(Self::External { addresses: upstream.resolve().context("--upstream")?, probing })
+                Ok(Self::External { dialer: Dialer::resolving(upstream).context("--upstream")?, probing })
             }
             (Some(program), None) => {
                 ensure!(

@@ -6,4 +6,4 @@ mod state;
 
 pub use condition::{Condition, Conditions, Message, Reason, Status, Verdict};
 pub use exit::Exit;
-pub use state::{Epoch, Event, Gate, Health, Obstacle, Oversight, Standing};
+pub use state::{AppOwner, Availability, Epoch, Event, Gate, Health, StartError};

@@ -6,7 +6,7 @@ use super::{Exit, Reason, Status, Verdict};
 
 /// Who runs the app, which decides what a closed port and a failed probe mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Oversight {
+pub enum AppOwner {
     /// anteroom is its parent and sees every exit.
     Supervised,
     /// Something else runs it.
@@ -20,7 +20,7 @@ pub enum Oversight {
 pub struct Epoch(u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
+pub enum StartError {
     Passing,
     Permanent,
 }
@@ -35,7 +35,7 @@ pub enum Event {
     Exited(Exit),
     /// An exit that is over: its successor already serves, or it was not the app's.
     ExitedEarlier(Exit),
-    CannotStart(Obstacle, String),
+    CannotStart(StartError, String),
     DeadlinePassed(Duration),
     /// What a person could do about an app that is not found, such as correcting its port.
     Hint(Option<String>),
@@ -58,7 +58,7 @@ pub enum Gate {
 
 /// How the app is doing, as far as probing cares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Availability {
     Ready,
     /// It was ready and still listens, but fails its probe.
     Failing,
@@ -79,7 +79,7 @@ enum Phase {
 
 #[derive(Clone, Debug)]
 pub struct Health {
-    oversight: Oversight,
+    owner: AppOwner,
     phase: Phase,
     epoch: Epoch,
     /// The last probe result or start error.
@@ -97,9 +97,9 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(oversight: Oversight) -> Self {
+    pub fn new(owner: AppOwner) -> Self {
         Self {
-            oversight,
+            owner,
             phase: Phase::Starting,
             epoch: Epoch::default(),
             detail: "starting".into(),
@@ -157,10 +157,10 @@ impl Health {
                     self.last_exit = Some(exit);
                 }
             }
-            Event::CannotStart(Obstacle::Permanent, detail) => {
+            Event::CannotStart(StartError::Permanent, detail) => {
                 self.fail(Verdict::fails(Reason::RevisionFailed, detail), Phase::Failed);
             }
-            Event::CannotStart(Obstacle::Passing, detail) => {
+            Event::CannotStart(StartError::Passing, detail) => {
                 self.detail = detail;
                 if self.failure_reason() != Some(Reason::ProgressDeadlineExceeded) {
                     self.phase = Phase::Retrying;
@@ -209,7 +209,7 @@ impl Health {
             Phase::Starting => Some(Reason::Deploying),
             Phase::Retrying => Some(Reason::RevisionCreationRetrying),
             // A supervised app is known to be running, so its closed port is one more failed probe.
-            Phase::PortClosed if self.oversight != Oversight::Supervised => Some(Reason::Unreachable),
+            Phase::PortClosed if self.owner != AppOwner::Supervised => Some(Reason::Unreachable),
             Phase::PortClosed | Phase::ProbeFailing => Some(Reason::ProbeFailed),
             Phase::Restarting | Phase::Failed => Some(Reason::RevisionFailed),
         })
@@ -238,17 +238,17 @@ impl Health {
     pub fn gate(&self) -> Gate {
         match (self.reason(), self.phase) {
             (None, _) => Gate::Go,
-            (_, Phase::ProbeFailing) if self.oversight == Oversight::Sidecar => Gate::Go,
+            (_, Phase::ProbeFailing) if self.owner == AppOwner::Sidecar => Gate::Go,
             (Some(reason), Phase::Failed) => Gate::Refuse(reason),
             (Some(reason), _) => Gate::Wait(reason),
         }
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn availability(&self) -> Availability {
         match self.phase {
-            Phase::Ready => Standing::Ready,
-            Phase::ProbeFailing => Standing::Failing,
-            _ => Standing::Absent,
+            Phase::Ready => Availability::Ready,
+            Phase::ProbeFailing => Availability::Failing,
+            _ => Availability::Absent,
         }
     }
 
@@ -264,8 +264,8 @@ impl Health {
         self.last_pass
     }
 
-    pub fn oversight(&self) -> Oversight {
-        self.oversight
+    pub fn owner(&self) -> AppOwner {
+        self.owner
     }
 
     pub fn epoch(&self) -> Epoch {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::{HeaderName, Method, Request, Response, StatusCode, Uri, header::HOST};
 
-use crate::proxy::{Call, Failure, Stage, Step};
+use crate::proxy::{ProxyError, ProxyRequest, Stage, Step};
 
 pub const ORIGINAL_HOST: HeaderName = HeaderName::from_static("k-original-host");
 const REVISION: HeaderName = HeaderName::from_static("knative-serving-revision");
@@ -19,7 +19,7 @@ pub enum Headers {
 }
 
 impl Stage for Headers {
-    fn enter(&'static self, mut call: Call) -> Step {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
         call.remove_header(&REVISION);
         call.remove_header(&NAMESPACE);
         if *self == Self::Standalone {
@@ -29,8 +29,8 @@ impl Stage for Headers {
             return Step::answer(call.answer(Response::new(Bytes::new())));
         }
         if has_bad_escape(call.request.uri().path()) {
-            let failure = Failure::BadRequest(StatusCode::BAD_REQUEST, "the path has an invalid percent escape");
-            return Step::answer(call.exchange.refuse(failure));
+            let error = ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the path has an invalid percent escape");
+            return Step::answer(call.exchange.refuse(error));
         }
         if call.header(&ORIGINAL_HOST).is_some_and(|host| !host.is_empty()) {
             restore_host(&mut call.request);
@@ -62,7 +62,7 @@ fn restore_host<B>(request: &mut Request<B>) {
 }
 
 /// The `kn.route.tag` of metrics and spans.
-pub fn route_tag(call: &Call) -> &[u8] {
+pub fn route_tag(call: &ProxyRequest) -> &[u8] {
     match (call.header(&TAG).unwrap_or_default(), call.header(&DEFAULT_ROUTE)) {
         (b"", Some(_)) => b"kn:default",
         (b"", None) => b"kn:disabled",

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Response;
 
-use crate::proxy::{Call, Handler, drain::Drain, not_found};
+use crate::proxy::{Handler, ProxyRequest, drain::Drain, not_found};
 
 pub fn hook(drain: &'static Drain) -> Handler {
-    Arc::new(move |call: Call| {
+    Arc::new(move |call: ProxyRequest| {
         Box::pin(async move {
             if call.request.uri().path() != "/wait-for-drain" {
                 return Ok(call.answer(not_found()));

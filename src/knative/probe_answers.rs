@@ -1,4 +1,4 @@
-//! Answering the probes of kubelet, the activator, the autoscaler and the ingress.
+//! ResponseFuture the probes of kubelet, the activator, the autoscaler and the ingress.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use http::{HeaderName, Response, StatusCode, header::USER_AGENT};
 use super::text;
 use crate::{
     health::{Reason, Status, Verdict},
+    monitor::HealthMonitor,
     probe::Prober,
-    proxy::{Call, Failure, Stage, Step, drain::Drain, plain_text},
-    revision::Board,
-    telemetry::Reporter,
+    proxy::{ProxyError, ProxyRequest, Stage, Step, drain::Drain, plain_text},
+    revision::StatusStore,
     upstream::Refusal,
 };
 
@@ -22,11 +22,11 @@ const CHECKERS: [&[u8]; 3] = [b"kube-probe/", b"Knative-Activator-Probe", b"Knat
 /// Where a health check gets its answer.
 pub enum Readiness {
     /// `sidecar`: a fresh attempt.
-    Probed(Arc<Prober>, Arc<Reporter>),
+    Probed(Arc<Prober>, Arc<HealthMonitor>),
     /// `sidecar` with no probe.
     Always,
     /// `run`: what its own probing says. It is not inside Knative, so a plain `kube-probe/` request is the app's.
-    Reported(&'static Board),
+    Reported(&'static StatusStore),
 }
 
 pub struct ProbeAnswers {
@@ -35,7 +35,7 @@ pub struct ProbeAnswers {
 }
 
 impl Stage for ProbeAnswers {
-    fn enter(&'static self, call: Call) -> Step {
+    fn enter(&'static self, call: ProxyRequest) -> Step {
         let (probe, agent) = (call.header(&PROBE), call.header(&USER_AGENT).unwrap_or_default());
         let is_ours = !matches!(self.readiness, Readiness::Reported(_)) || probe.is_some();
         let is_check = is_ours && CHECKERS.iter().any(|checker| agent.starts_with(checker));
@@ -61,9 +61,9 @@ impl ProbeAnswers {
     async fn health_check(&self) -> Response<Bytes> {
         let ready = match &self.readiness {
             Readiness::Always => Verdict::holds(),
-            Readiness::Reported(board) => board.snapshot().current.conditions.ready.verdict.clone(),
-            Readiness::Probed(prober, reporter) => tokio::select! {
-                passed = prober.check() => match reporter.health().ready() {
+            Readiness::Reported(store) => store.snapshot().current.conditions.ready.verdict.clone(),
+            Readiness::Probed(prober, monitor) => tokio::select! {
+                passed = prober.check() => match monitor.health().ready() {
                     _ if passed => Verdict::holds(),
                     ready if ready.status == Status::True => Verdict::fails(Reason::ProbeFailed, "the probe did not finish in time"),
                     not_ready => not_ready,
@@ -73,16 +73,16 @@ impl ProbeAnswers {
         };
         match ready.reason {
             None => plain_text(StatusCode::OK, "queue"),
-            Some(reason) => Failure::Refused(Refusal::Failed(reason))
+            Some(reason) => ProxyError::Refused(Refusal::Failed(reason))
                 .response_saying(format!("{reason}: {}\n", ready.message.public())),
         }
     }
 }
 
 fn shutting_down() -> Response<Bytes> {
-    Failure::Refused(Refusal::ShuttingDown).response()
+    ProxyError::Refused(Refusal::ShuttingDown).response()
 }
 
 fn bad_probe(body: String) -> Response<Bytes> {
-    Failure::BadRequest(StatusCode::BAD_REQUEST, "").response_saying(body)
+    ProxyError::BadRequest(StatusCode::BAD_REQUEST, "").response_saying(body)
 }

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 
 use super::{Identity, header, headers::ORIGINAL_HOST, host, protocol_version, text, traces::TRACEPARENT};
 use crate::{
-    proxy::{Call, Observer, Record, Stage, Step, forwarded},
+    proxy::{Observer, ProxyRequest, Record, Stage, Step, forwarded},
     telemetry::{Sink, metrics::Dropped},
 };
 
@@ -148,7 +148,7 @@ fn trace_id(headers: &HeaderMap) -> String {
 }
 
 impl Stage for RequestLog {
-    fn enter(&'static self, mut call: Call) -> Step {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
         let (request, headers, uri) = (&call.request, call.request.headers(), call.request.uri());
         let target = match request.version() {
             http::Version::HTTP_2 => uri.path_and_query().map(ToString::to_string).unwrap_or_default(),

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
 
-use crate::proxy::{Call, Handler, Observer, Record, Stage, Step, document, one_route};
+use crate::proxy::{Handler, Observer, ProxyRequest, Record, Stage, Step, document, one_route};
 
 const PROXY_REQUEST: HeaderName = HeaderName::from_static("k-proxy-request");
 const WINDOW: Duration = Duration::from_secs(1);
 /// The scraper reads at most 336 bytes. This is the longest legal pod name, and leaves room for the numbers.
-const MOST_NAME_BYTES: usize = 253;
+const MAX_NAME_BYTES: usize = 253;
 
 #[derive(Message)]
 struct Stat {
@@ -97,7 +97,7 @@ impl Windows {
         let [direct, proxied] = self.closed;
         let mean = |busy| Duration::from_nanos(busy).div_duration_f64(WINDOW);
         Stat {
-            pod_name: pod_name[..pod_name.floor_char_boundary(MOST_NAME_BYTES)].into(),
+            pod_name: pod_name[..pod_name.floor_char_boundary(MAX_NAME_BYTES)].into(),
             average_concurrent_requests: mean(direct.busy + proxied.busy),
             average_proxied_concurrent_requests: mean(proxied.busy),
             request_count: (direct.arrivals + proxied.arrivals).into(),
@@ -124,7 +124,7 @@ impl Stats {
 struct InFlight(&'static Stats, Origin);
 
 impl Stage for Stats {
-    fn enter(&'static self, mut call: Call) -> Step {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
         let is_proxied = call.header(&PROXY_REQUEST) == Some(b"activator");
         let origin = if is_proxied { Origin::Activator } else { Origin::Direct };
         self.0.lock().arrive(origin, call.exchange.started());

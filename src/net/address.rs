@@ -78,6 +78,16 @@ pub struct AppAddress {
 }
 
 impl AppAddress {
+    /// Whether it has a name, whose addresses can change.
+    pub(super) fn is_named(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.parse::<IpAddr>().is_err())
+    }
+
+    pub(super) fn with_port(&self, port: u16) -> Self {
+        Self { host: self.host.clone(), port }
+    }
+
+    /// Blocks on the system's resolver.
     pub fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         match &self.host {
             None => Ok(loopbacks(self.port)),

@@ -1,36 +1,82 @@
-//! anteroom's own HTTP requests, one to a connection: probes, API calls, exports and commands.
+//! anteroom's own HTTP requests: probes, API calls, exports and commands.
 
-use std::sync::Arc;
+use std::{error::Error, sync::Arc};
 
-use anyhow::Context;
 use bytes::Bytes;
-use http::{Request, Response, Uri, Version, header::HOST};
+use http::{Request, Response, Uri, Version};
 use http_body_util::{BodyExt, Collected, Full, Limited};
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
+use hyper::body::Incoming;
+use hyper_rustls::HttpsConnector;
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioIo, TokioTimer},
 };
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::{ClientConfig, pki_types::ServerName};
+use parking_lot::Mutex;
+use rustls::ClientConfig;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_util::task::AbortOnDropHandle;
+use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
-use super::Stream;
+use super::{KEEP_ALIVE, protocol, tls};
 
-/// A response, whose connection closes when this is dropped.
-pub struct Answer {
-    pub response: Response<Incoming>,
-    _connection: AbortOnDropHandle<hyper::Result<()>>,
-}
+/// Boxed, so that the binary holds one copy of the client.
+type Connector = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
 
-impl Answer {
-    pub async fn collect(&mut self, limit: usize) -> anyhow::Result<Collected<Bytes>> {
-        Limited::new(self.response.body_mut(), limit).collect().await.map_err(anyhow::Error::from_boxed)
+/// Its idle connections close when it is dropped.
+pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
+
+impl Client {
+    /// Connects to each URL's host. `tls` is for `https` URLs.
+    pub fn new(tls: Arc<ClientConfig>, version: Version) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.enforce_http(false);
+        connector.set_nodelay(true);
+        connector.set_keepalive(Some(KEEP_ALIVE));
+        connector.set_keepalive_interval(Some(KEEP_ALIVE));
+        Self::with_connector(Connector::new(connector.map_err(BoxError::from)), tls, version)
     }
 
-    /// The next line of a stream of lines, or `None` at its end. `buffer` carries the rest to the next call.
-    pub async fn line(&mut self, buffer: &mut Vec<u8>, limit: usize) -> anyhow::Result<Option<Vec<u8>>> {
+    /// For a probe, which dials by itself, because a refusal is a result to it. Like kubelet it checks no certificate.
+    pub fn over(stream: TcpStream, version: Version) -> Self {
+        let stream = Arc::new(Mutex::new(Some(TokioIo::new(stream))));
+        let once = service_fn(move |_| std::future::ready(stream.lock().take().ok_or("the connection closed".into())));
+        Self::with_connector(Connector::new(once), Arc::clone(tls::unverified()), version)
+    }
+
+    fn with_connector(connector: Connector, tls: Arc<ClientConfig>, version: Version) -> Self {
+        let mut builder = protocol::own_client();
+        Self(
+            builder.http2_only(version == Version::HTTP_2).pool_timer(TokioTimer::new()).build((connector, tls).into()),
+        )
+    }
+
+    pub async fn send(&self, request: Request<Bytes>) -> anyhow::Result<Response<Incoming>> {
+        Ok(self.0.request(request.map(Full::new)).await?)
+    }
+}
+
+/// The outermost cause that says more than which step of the client failed.
+pub fn cause(error: &anyhow::Error) -> &dyn Error {
+    error.chain().find(|cause| !cause.is::<legacy::Error>()).unwrap_or(error.root_cause())
+}
+
+pub async fn collect(body: &mut Incoming, limit: usize) -> anyhow::Result<Collected<Bytes>> {
+    Limited::new(body, limit).collect().await.map_err(anyhow::Error::from_boxed)
+}
+
+/// A body that is a stream of lines.
+pub struct Lines {
+    body: Incoming,
+    buffer: Vec<u8>,
+    max_bytes: usize,
+}
+
+impl Lines {
+    pub fn new(body: Incoming, max_bytes: usize) -> Self {
+        Self { body, buffer: Vec::new(), max_bytes }
+    }
+
+    pub async fn next(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
+        let Self { body, buffer, max_bytes } = self;
         let mut searched = 0;
         loop {
             if let Some(end) = buffer[searched..].iter().position(|&byte| byte == b'\n') {
@@ -38,45 +84,11 @@ impl Answer {
                 return Ok(Some(std::mem::replace(buffer, rest)));
             }
             searched = buffer.len();
-            anyhow::ensure!(searched <= limit, "a line is longer than {limit} bytes");
-            match self.response.body_mut().frame().await.transpose()? {
+            anyhow::ensure!(searched <= *max_bytes, "a line is longer than {max_bytes} bytes");
+            match body.frame().await.transpose()? {
                 Some(frame) => buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
                 None => return Ok((searched > 0).then(|| std::mem::take(buffer))),
             }
         }
     }
-}
-
-/// Connects to the URL's host, by TLS when given a configuration.
-pub async fn connect(url: &Uri, tls: Option<&Arc<ClientConfig>>) -> anyhow::Result<Stream> {
-    let host = url.host().context("the URL has no host")?.trim_matches(['[', ']']);
-    let stream = TcpStream::connect((host, url.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 }))).await?;
-    stream.set_nodelay(true)?;
-    match tls {
-        Some(config) => secure(stream, host, config).await,
-        None => Ok(Box::new(stream)),
-    }
-}
-
-pub async fn secure(stream: TcpStream, host: &str, config: &Arc<ClientConfig>) -> anyhow::Result<Stream> {
-    let name = ServerName::try_from(host.to_owned())?;
-    Ok(Box::new(TlsConnector::from(Arc::clone(config)).connect(name, stream).await?))
-}
-
-/// Sends a request that has an absolute URL, in the HTTP version that the request names.
-pub async fn send(stream: Stream, request: Request<Bytes>) -> anyhow::Result<Answer> {
-    let mut request = request.map(Full::new);
-    if request.version() == Version::HTTP_2 {
-        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-        return Ok(Answer { response: sender.send_request(request).await?, _connection });
-    }
-    let url = std::mem::take(request.uri_mut());
-    let host = url.authority().context("the URL has no host")?.as_str().parse()?;
-    request.headers_mut().entry(HOST).or_insert(host);
-    *request.uri_mut() = url.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-    let (mut sender, connection) =
-        http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
-    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-    Ok(Answer { response: sender.send_request(request).await?, _connection })
 }

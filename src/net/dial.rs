@@ -11,13 +11,22 @@ use std::{
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    task::JoinHandle,
+    time::{Instant, timeout},
+};
+use tracing::{debug, info};
+
+use super::AppAddress;
 
 /// A full accept queue drops our SYN, and the kernel would wait a whole second before sending another.
-const FIRST_PATIENCE: Duration = Duration::from_millis(50);
-const MOST_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
+const MAX_TIMEOUT: Duration = Duration::from_secs(1);
 /// About half a minute in all.
 const ATTEMPTS: u32 = 35;
+/// A closed port is dialled every few milliseconds, and a name server should not notice that.
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn loopbacks(port: u16) -> Vec<SocketAddr> {
     vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
@@ -36,14 +45,27 @@ pub enum DialError {
 
 pub struct Dialer {
     /// The one that answered last comes first.
-    candidates: Mutex<Arc<[SocketAddr]>>,
+    candidates: Arc<Mutex<Arc<[SocketAddr]>>>,
+    /// Where the candidates came from, if that is a host name.
+    name: Option<AppAddress>,
+    last_lookup: Mutex<Option<(Instant, JoinHandle<()>)>>,
     /// Sockets that were refused. Making and closing them is a third of the cost of fast probing.
     spare: Mutex<HashMap<SocketAddr, Socket>>,
 }
 
 impl Dialer {
     pub fn new(candidates: Vec<SocketAddr>) -> Self {
-        Self { candidates: Mutex::new(candidates.into()), spare: Mutex::default() }
+        let candidates = Arc::new(Mutex::new(candidates.into()));
+        Self { candidates, name: None, last_lookup: Mutex::default(), spare: Mutex::default() }
+    }
+
+    /// A host name is resolved now, and again whenever dialling fails.
+    pub fn resolving(address: AppAddress) -> io::Result<Self> {
+        Ok(Self { name: address.is_named().then(|| address.clone()), ..Self::new(address.resolve()?) })
+    }
+
+    pub fn candidates(&self) -> Arc<[SocketAddr]> {
+        Arc::clone(&self.candidates.lock())
     }
 
     pub fn retarget(&self, candidates: Vec<SocketAddr>) {
@@ -57,25 +79,26 @@ impl Dialer {
 
     /// The same hosts on another port.
     pub fn with_port(&self, port: u16) -> Self {
-        Self::new(self.candidates.lock().iter().map(|address| SocketAddr::new(address.ip(), port)).collect())
+        let candidates = self.candidates().iter().map(|address| SocketAddr::new(address.ip(), port)).collect();
+        Self { name: self.name.as_ref().map(|name| name.with_port(port)), ..Self::new(candidates) }
     }
 
     pub async fn connect(&self) -> Result<TcpStream, DialError> {
-        let mut patience = FIRST_PATIENCE;
+        let mut limit = FIRST_TIMEOUT;
         for _ in 1..ATTEMPTS {
-            match self.try_each(patience).await {
-                Err(DialError::TimedOut(_)) => patience = MOST_PATIENCE.min(patience * 3 / 2),
+            match self.try_each(limit).await {
+                Err(DialError::TimedOut(_)) => limit = MAX_TIMEOUT.min(limit * 3 / 2),
                 result => return result,
             }
         }
-        self.try_each(patience).await
+        self.try_each(limit).await
     }
 
-    async fn try_each(&self, patience: Duration) -> Result<TcpStream, DialError> {
-        let candidates = Arc::clone(&self.candidates.lock());
+    async fn try_each(&self, limit: Duration) -> Result<TcpStream, DialError> {
+        let candidates = self.candidates();
         let mut failure = DialError::Closed(candidates.first().map_or(0, SocketAddr::port));
         for (index, &address) in candidates.iter().enumerate() {
-            match self.try_one(address, patience).await {
+            match self.try_one(address, limit).await {
                 Ok(stream) => {
                     self.prefer(&candidates, index);
                     self.spare.lock().clear();
@@ -98,7 +121,29 @@ impl Dialer {
                 },
             }
         }
+        self.resolve_again();
         Err(failure)
+    }
+
+    /// In the background, so that a slow name server holds up no probe. A later attempt finds the result.
+    fn resolve_again(&self) {
+        let Some(name) = &self.name else { return };
+        let mut last = self.last_lookup.lock();
+        if last.as_ref().is_some_and(|(began, lookup)| began.elapsed() < RESOLVE_INTERVAL || !lookup.is_finished()) {
+            return;
+        }
+        let (name, candidates) = (name.clone(), Arc::clone(&self.candidates));
+        let lookup = tokio::task::spawn_blocking(move || match name.resolve() {
+            Ok(found) => {
+                let known = std::mem::replace(&mut *candidates.lock(), found.as_slice().into());
+                if found.iter().any(|address| !known.contains(address)) {
+                    info!("--upstream now resolves to {found:?}");
+                }
+            }
+            Err(error) => debug!("cannot resolve --upstream again, so its addresses stay: {error}"),
+        });
+        *last = Some((Instant::now(), lookup));
+        self.spare.lock().clear();
     }
 
     fn prefer(&self, tried: &Arc<[SocketAddr]>, index: usize) {
@@ -110,7 +155,7 @@ impl Dialer {
         }
     }
 
-    async fn try_one(&self, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
+    async fn try_one(&self, address: SocketAddr, limit: Duration) -> io::Result<TcpStream> {
         let spare = self.spare.lock().remove(&address);
         let socket =
             spare.map_or_else(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None), Ok)?;
@@ -118,7 +163,7 @@ impl Dialer {
         let dial = || rustix::net::connect(&socket, &address);
         match dial().or_else(|errno| if errno == Errno::INPROGRESS { dial() } else { Err(errno) }) {
             Ok(()) | Err(Errno::ALREADY | Errno::INPROGRESS | Errno::ISCONN) => {
-                finish_connecting(socket, address, patience).await
+                finish_connecting(socket, address, limit).await
             }
             Err(errno) => {
                 self.spare.lock().extend((errno == Errno::CONNREFUSED).then_some((address, socket)));
@@ -128,9 +173,9 @@ impl Dialer {
     }
 }
 
-async fn finish_connecting(socket: Socket, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
+async fn finish_connecting(socket: Socket, address: SocketAddr, limit: Duration) -> io::Result<TcpStream> {
     let stream = TcpStream::from_std(socket.into())?;
-    timeout(patience, stream.writable()).await??;
+    timeout(limit, stream.writable()).await??;
     stream.take_error()?.map_or(Ok(()), Err)?;
     // Dialling a closed port in the ephemeral range can connect the socket to itself.
     if stream.local_addr()? == address {

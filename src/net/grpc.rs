@@ -8,19 +8,19 @@ use http::{
     request,
 };
 
-use super::{Stream, client};
+use super::client::{self, Client};
 
-const MOST_RESPONSE_BYTES: usize = 16 * 1024;
+const MAX_RESPONSE_BYTES: usize = 16 * 1024;
 
 /// `head` brings the URL and any metadata. Returns the response's message.
-pub async fn call(stream: Stream, head: request::Builder, message: &[u8]) -> anyhow::Result<Bytes> {
+pub async fn call(client: &Client, head: request::Builder, message: &[u8]) -> anyhow::Result<Bytes> {
     let head = head.method(Method::POST).version(Version::HTTP_2);
     let request = head.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(frame(message)?)?;
-    let mut answer = client::send(stream, request).await?;
-    ensure!(answer.response.status().is_success(), "HTTP status {}", answer.response.status().as_u16());
-    let body = answer.collect(MOST_RESPONSE_BYTES).await?;
+    let mut response = client.send(request).await?;
+    ensure!(response.status().is_success(), "HTTP status {}", response.status().as_u16());
+    let body = client::collect(response.body_mut(), MAX_RESPONSE_BYTES).await?;
     // A call that fails before any message has its status in the head.
-    let status = body.trailers().and_then(status).or_else(|| status(answer.response.headers()));
+    let status = body.trailers().and_then(status).or_else(|| status(response.headers()));
     let status = status.context("the answer has no gRPC status")?;
     ensure!(status == 0, "gRPC status {status}");
     unframe(&body.to_bytes()).map(Bytes::copy_from_slice).context("the answer is not one plain gRPC message")

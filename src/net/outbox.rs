@@ -23,10 +23,10 @@ use rustix::{
 use tokio::{io::Interest, net::TcpStream, time::timeout};
 
 /// A larger write is not worth its copy.
-const MOST_WRITE_BYTES: usize = 4096;
-const MOST_BATCH_BYTES: usize = 128 * 1024;
+const MAX_WRITE_BYTES: usize = 4096;
+const MAX_BATCH_BYTES: usize = 128 * 1024;
 /// How long a dropped connection stays open for a peer that has not made room for its last bytes.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(5);
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(5);
 
 thread_local! {
     /// `None` on a thread where `send_in_batches` does not run.
@@ -105,12 +105,12 @@ impl Addressee {
     /// Takes all of the bytes and returns their count, or takes none.
     pub fn post(self: &Arc<Self>, bufs: &[IoSlice<'_>]) -> Option<usize> {
         let length = bufs.iter().map(|buf| buf.len()).sum();
-        if length > MOST_WRITE_BYTES || self.is_owed.load(Relaxed) {
+        if length > MAX_WRITE_BYTES || self.is_owed.load(Relaxed) {
             return None;
         }
         OUTBOX.with_borrow_mut(|outbox| {
             let outbox = outbox.as_mut()?;
-            if outbox.bytes.len() + length > MOST_BATCH_BYTES {
+            if outbox.bytes.len() + length > MAX_BATCH_BYTES {
                 outbox.send();
             }
             if outbox.writes.is_empty() {
@@ -172,7 +172,7 @@ impl Addressee {
     async fn settle_when_writable(self: Arc<Self>) {
         loop {
             let is_orphan = Arc::strong_count(&self) == 1;
-            if timeout(ORPHAN_PATIENCE, self.settled()).await.is_ok() || is_orphan {
+            if timeout(ORPHAN_TIMEOUT, self.settled()).await.is_ok() || is_orphan {
                 return self.has_settler.store(false, Relaxed);
             }
         }

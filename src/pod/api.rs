@@ -5,14 +5,13 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use http::{
-    Method, Request, StatusCode, Uri, Version,
+    Method, Request, Response, StatusCode, Uri, Version,
     header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT},
 };
 
-use crate::net::{
-    client::{self, Answer},
-    tls,
-};
+use hyper::body::Incoming;
+
+use crate::net::{client::Client, tls};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -41,7 +40,13 @@ pub struct Api {
 
 impl Api {
     /// `resource` is below the pod's namespace, and `right` is the RBAC rule that the call needs.
-    pub async fn call(&self, method: Method, resource: &str, body: Bytes, right: &str) -> Result<Answer, ApiError> {
+    pub async fn call(
+        &self,
+        method: Method,
+        resource: &str,
+        body: Bytes,
+        right: &str,
+    ) -> Result<Response<Incoming>, ApiError> {
         let server = self.server.as_ref();
         let server = server
             .ok_or_else(|| ApiError::Misconfigured("KUBERNETES_SERVICE_HOST is not set; this is not a pod".into()))?;
@@ -64,20 +69,19 @@ impl Api {
             .header(ACCEPT, "application/json")
             .header(CONTENT_TYPE, "application/json")
             .body(body)?;
-        let calling = async { client::send(client::connect(&url, Some(&tls)).await?, request).await };
-        let answer = match tokio::time::timeout(TIMEOUT, calling).await.context("no answer in time")? {
+        let client = Client::new(tls, Version::HTTP_11);
+        let response = match tokio::time::timeout(TIMEOUT, client.send(request)).await.context("no answer in time")? {
             Err(error) if is_certificate_error(&error) => return Err(bad_authority(error)),
             result => result?,
         };
-        match answer.response.status() {
-            status if status.is_success() => Ok(answer),
+        match response.status() {
+            status if status.is_success() => Ok(response),
             StatusCode::FORBIDDEN => Err(ApiError::Misconfigured(format!(
                 "the service account may not {right} in namespace {} (403); grant it as in deploy/rbac.yaml",
                 self.namespace
             ))),
             status => {
-                let seconds =
-                    answer.response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+                let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
                 Err(ApiError::Status { status, retry_after: seconds.map(Duration::from_secs) })
             }
         }
@@ -85,8 +89,11 @@ impl Api {
 }
 
 fn is_certificate_error(error: &anyhow::Error) -> bool {
-    let cause = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
-    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
+    // `io::Error` leaves the error that it wraps out of the chain.
+    let mut causes = error.chain().flat_map(|cause| {
+        std::iter::successors(Some(cause), |cause| Some(cause.downcast_ref::<std::io::Error>()?.get_ref()?))
+    });
+    causes.any(|cause| matches!(cause.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))))
 }
 
 /// Jittered, so that ten thousand pods that lost the API server together do not return together.

@@ -1,4 +1,4 @@
-//! Turns each version of the Pod into news, naming every exit once. No I/O.
+//! Turns each version of the Pod into changes, naming every exit once. No I/O.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -6,27 +6,27 @@ use std::{
 };
 
 use super::model::{ContainerStatus, Pod, Terminated, Waiting};
-use crate::health::{Exit, Obstacle};
+use crate::health::{Exit, StartError};
 
 const OWN_NAMES: [&str; 2] = ["queue-proxy", "anteroom"];
 /// An exit shows in `state`, then in `lastState`, and a stale cache may show an older one again.
 const REMEMBERED_EXITS: usize = 4;
 /// kubelet restarts at once the first time, then waits this long and doubles it, until a run lasts ten minutes.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
-const MOST_BACK_OFF: Duration = Duration::from_secs(300);
+const MAX_BACK_OFF: Duration = Duration::from_secs(300);
 const STABLE_RUN: Duration = Duration::from_secs(600);
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct News {
+pub struct PodChanges {
     /// Not named before, oldest first.
-    pub exits: Vec<Sighting>,
+    pub exits: Vec<ContainerExit>,
     pub app: AppState,
     pub restarts: u32,
     pub helper_down: Option<Exit>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct ContainerExit {
     pub exit: Exit,
     pub of_app: bool,
     /// The same for every watcher of this exit.
@@ -38,7 +38,7 @@ pub enum AppState {
     Unknown,
     Running,
     BackingOff(Duration),
-    CannotStart(Obstacle, String),
+    CannotStart(StartError, String),
 }
 
 pub struct Tracker {
@@ -54,9 +54,9 @@ impl Tracker {
         Self { app_port, app: None, native_sidecars: Vec::new(), named: HashMap::new() }
     }
 
-    pub fn observe(&mut self, pod: &Pod) -> News {
+    pub fn observe(&mut self, pod: &Pod) -> PodChanges {
         self.learn_roles(pod);
-        let mut news = News { exits: Vec::new(), app: AppState::Unknown, restarts: 0, helper_down: None };
+        let mut changes = PodChanges { exits: Vec::new(), app: AppState::Unknown, restarts: 0, helper_down: None };
         let sidecars =
             pod.status.init_container_statuses.iter().filter(|status| self.native_sidecars.contains(&status.name));
         let statuses = pod.status.container_statuses.iter().chain(sidecars);
@@ -69,16 +69,16 @@ impl Tracker {
                 if !named.contains(&id) {
                     named.push_front(id.clone());
                     named.truncate(REMEMBERED_EXITS);
-                    news.exits.push(Sighting { exit: exit(&status.name, end), of_app, id });
+                    changes.exits.push(ContainerExit { exit: exit(&status.name, end), of_app, id });
                 }
             }
             if of_app {
-                (news.app, news.restarts) = (app_state(status), status.restart_count);
-            } else if status.state.running.is_none() && news.helper_down.is_none() {
-                news.helper_down = ends.last().map(|end| exit(&status.name, end));
+                (changes.app, changes.restarts) = (app_state(status), status.restart_count);
+            } else if status.state.running.is_none() && changes.helper_down.is_none() {
+                changes.helper_down = ends.last().map(|end| exit(&status.name, end));
             }
         }
-        news
+        changes
     }
 
     /// The app is the container that declares its port, or else the first.
@@ -116,11 +116,11 @@ fn never_started(end: &Terminated) -> bool {
 }
 
 fn app_state(status: &ContainerStatus) -> AppState {
-    let cannot_start = |obstacle, reason: &str, message: &str| {
-        AppState::CannotStart(obstacle, format!("container {} cannot start: {reason}: {message}", status.name))
+    let cannot_start = |kind, reason: &str, message: &str| {
+        AppState::CannotStart(kind, format!("container {} cannot start: {reason}: {message}", status.name))
     };
     match (&status.state.terminated, &status.state.waiting) {
-        (Some(end), _) if never_started(end) => cannot_start(Obstacle::Permanent, &end.reason, &end.message),
+        (Some(end), _) if never_started(end) => cannot_start(StartError::Permanent, &end.reason, &end.message),
         // Nearly all of a back-off shows as `terminated`, so its length has to be worked out.
         (Some(end), _) => AppState::BackingOff(expected_back_off(status, end)),
         (None, Some(Waiting { reason, message })) => match reason.as_str() {
@@ -130,9 +130,9 @@ fn app_state(status: &ContainerStatus) -> AppState {
             }
             "" | "ContainerCreating" | "PodInitializing" => AppState::Unknown,
             "InvalidImageName" | "ErrImageNeverPull" | "RunContainerError" => {
-                cannot_start(Obstacle::Permanent, reason, message)
+                cannot_start(StartError::Permanent, reason, message)
             }
-            _ => cannot_start(Obstacle::Passing, reason, message),
+            _ => cannot_start(StartError::Passing, reason, message),
         },
         (None, None) if status.state.running.is_some() => AppState::Running,
         (None, None) => AppState::Unknown,
@@ -147,7 +147,7 @@ fn expected_back_off(status: &ContainerStatus, end: &Terminated) -> Duration {
     match status.restart_count.checked_sub(1) {
         Some(_) if was_stable(end) => Duration::ZERO,
         Some(_) if status.last_state.terminated.as_ref().is_some_and(was_stable) => FIRST_BACK_OFF,
-        Some(doublings) => MOST_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings))),
+        Some(doublings) => MAX_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings))),
         None => Duration::ZERO,
     }
 }

@@ -20,20 +20,21 @@ use super::{
     api::{self, Api, ApiError, BackOff},
     events::{Events, Failure},
     model::{Pod, PodList, WatchEvent},
-    tracker::{AppState, Sighting, Tracker},
+    tracker::{AppState, ContainerExit, Tracker},
 };
 use crate::{
-    health::{Event, Health, Obstacle, Reason},
+    health::{Event, Health, Reason, StartError},
+    monitor::HealthMonitor,
+    net::client::{self, Lines},
     probe::Prober,
-    telemetry::Reporter,
 };
 
 /// A start that takes longer than this is worth a look.
 const SLOW_START: Duration = Duration::from_millis(1500);
 /// How long after a recovery its cause is still waited for. There is none if no container exited.
-const CAUSE_PATIENCE: Duration = Duration::from_secs(10);
+const CAUSE_TIMEOUT: Duration = Duration::from_secs(10);
 /// etcd stores no object above 1.5 MiB.
-const MOST_OBJECT_BYTES: usize = 3 * 1024 * 1024;
+const MAX_OBJECT_BYTES: usize = 3 * 1024 * 1024;
 /// The server ends each watch within this range of seconds, which also uncovers a dead connection.
 const WATCH_SECONDS: std::ops::Range<u64> = 300..600;
 /// A watch that ends sooner counts as a failure, so that renewing it cannot become a tight loop.
@@ -66,25 +67,30 @@ struct Watcher<D> {
     hold_timeout: Duration,
     tracker: Tracker,
     events: Events,
-    reporter: Arc<Reporter>,
+    monitor: Arc<HealthMonitor>,
     prober: Arc<Prober>,
     is_draining: D,
     /// Whether the current trouble has an explanation, and every helper runs.
     explained: watch::Sender<bool>,
     cause_seen: bool,
-    last_obstacle: Option<Obstacle>,
+    last_start_error: Option<StartError>,
     back_off: BackOff,
     /// Kept across outages, so that a missing right is not asked for again with each one.
     not_before: Instant,
     last_complaint: Option<String>,
 }
 
-pub async fn watch(settings: Settings, reporter: Arc<Reporter>, prober: Arc<Prober>, is_draining: impl Fn() -> bool) {
+pub async fn watch(
+    settings: Settings,
+    monitor: Arc<HealthMonitor>,
+    prober: Arc<Prober>,
+    is_draining: impl Fn() -> bool,
+) {
     let Settings { mode, server, account, namespace, pod, app_port, hold_timeout } = settings;
     if mode == Mode::Off || (mode == Mode::Auto && server.is_none()) {
         return;
     }
-    let mut health = reporter.subscribe();
+    let mut health = monitor.subscribe();
     let api = Arc::new(Api { server, account, namespace });
     let mut watcher = Watcher {
         events: Events::start(Arc::clone(&api), pod.clone()),
@@ -92,12 +98,12 @@ pub async fn watch(settings: Settings, reporter: Arc<Reporter>, prober: Arc<Prob
         pod,
         hold_timeout,
         tracker: Tracker::new(app_port),
-        reporter,
+        monitor,
         prober,
         is_draining,
         explained: watch::Sender::new(false),
         cause_seen: false,
-        last_obstacle: None,
+        last_start_error: None,
         back_off: BackOff::default(),
         not_before: Instant::now(),
         last_complaint: None,
@@ -134,7 +140,7 @@ async fn recovered(health: &mut watch::Receiver<Health>, mut explained: watch::R
         until(health, is_well).await;
         tokio::select! {
             () = until(health, |health| !is_well(health)) => {}
-            _ = timeout(CAUSE_PATIENCE, async { explained.wait_for(|&explained| explained).await.is_ok() }) => return,
+            _ = timeout(CAUSE_TIMEOUT, async { explained.wait_for(|&explained| explained).await.is_ok() }) => return,
         }
     }
 }
@@ -167,9 +173,9 @@ impl<D: Fn() -> bool> Watcher<D> {
         let pods = format!("pods?fieldSelector=metadata.name%3D{}", self.pod);
         if version.is_none() {
             // Version 0 is served from the API server's cache, and never reaches etcd.
-            let mut answer =
+            let mut response =
                 self.api.call(Method::GET, &format!("{pods}&resourceVersion=0"), Bytes::new(), RIGHT).await?;
-            let body = timeout(api::TIMEOUT, answer.collect(MOST_OBJECT_BYTES)).await??.to_bytes();
+            let body = timeout(api::TIMEOUT, client::collect(response.body_mut(), MAX_OBJECT_BYTES)).await??.to_bytes();
             let list: PodList = serde_json::from_slice(&body).context("the Pod list is not readable")?;
             for pod in list.items.iter().flatten() {
                 self.observe(pod).await;
@@ -179,10 +185,11 @@ impl<D: Fn() -> bool> Watcher<D> {
         let (from, seconds) = (version.as_deref().unwrap_or("0"), fastrand::u64(WATCH_SECONDS));
         let query =
             format!("{pods}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
-        let mut answer = self.api.call(Method::GET, &query, Bytes::new(), RIGHT).await?;
-        let (deadline, mut buffer) = (Instant::now() + Duration::from_secs(seconds) + api::TIMEOUT, Vec::new());
+        let response = self.api.call(Method::GET, &query, Bytes::new(), RIGHT).await?;
+        let mut lines = Lines::new(response.into_body(), MAX_OBJECT_BYTES);
+        let deadline = Instant::now() + Duration::from_secs(seconds) + api::TIMEOUT;
         loop {
-            let line = tokio::time::timeout_at(deadline, answer.line(&mut buffer, MOST_OBJECT_BYTES)).await?;
+            let line = tokio::time::timeout_at(deadline, lines.next()).await?;
             // Resuming would only fetch an unreadable line again, so those start over with a list.
             let resume_from = version.take();
             let Some(line) = line? else {
@@ -205,53 +212,47 @@ impl<D: Fn() -> bool> Watcher<D> {
     }
 
     async fn observe(&mut self, pod: &Pod) {
-        let news = self.tracker.observe(pod);
+        let changes = self.tracker.observe(pod);
         if pod.metadata.deletion_timestamp.is_some() || (self.is_draining)() {
             return;
         }
         let publish = |id, reason, message, at| {
             self.events.publish(Failure { id, pod_uid: pod.metadata.uid.clone(), reason, message, at })
         };
-        self.reporter.report(Event::RestartCount(news.restarts));
-        for Sighting { exit, of_app, id } in news.exits {
+        self.monitor.report(Event::RestartCount(changes.restarts));
+        for ContainerExit { exit, of_app, id } in changes.exits {
             publish(id, exit.reason(), exit.verdict().message.public().to_owned(), exit.finished_at);
             // kubelet cuts its times to whole seconds.
-            let is_old = self
-                .reporter
-                .health()
-                .last_pass()
-                .is_some_and(|pass| exit.finished_at + Duration::from_secs(1) <= pass);
+            let is_old =
+                self.monitor.health().last_pass().is_some_and(|pass| exit.finished_at + Duration::from_secs(1) <= pass);
             let is_over = !of_app || is_old || self.is_serving().await;
-            self.cause_seen |= !is_old || self.reporter.health().is_ready();
-            self.reporter.report(if is_over { Event::ExitedEarlier(exit) } else { Event::Exited(exit) });
+            self.cause_seen |= !is_old || self.monitor.health().is_ready();
+            self.monitor.report(if is_over { Event::ExitedEarlier(exit) } else { Event::Exited(exit) });
         }
         // Until kubelet shows the new container, the restart count is one short.
-        let is_running = news.app == AppState::Running;
-        match news.app {
-            AppState::Running => self.reporter.report(Event::ContainerRunning),
-            AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.reporter.report(Event::LongBackOff),
-            AppState::CannotStart(obstacle, why) if !self.reporter.health().is_ready() => {
-                let reason = if obstacle == Obstacle::Passing {
-                    Reason::RevisionCreationRetrying
-                } else {
-                    Reason::RevisionFailed
-                };
+        let is_running = changes.app == AppState::Running;
+        match changes.app {
+            AppState::Running => self.monitor.report(Event::ContainerRunning),
+            AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.monitor.report(Event::LongBackOff),
+            AppState::CannotStart(kind, why) if !self.monitor.health().is_ready() => {
+                let reason =
+                    if kind == StartError::Passing { Reason::RevisionCreationRetrying } else { Reason::RevisionFailed };
                 // kubelet alternates between two wordings of one problem, so the reason alone is what is published once.
-                if self.last_obstacle.replace(obstacle) != Some(obstacle) {
+                if self.last_start_error.replace(kind) != Some(kind) {
                     publish(reason.to_string(), reason, why.clone(), SystemTime::now());
                 }
-                self.reporter.report(Event::CannotStart(obstacle, why));
+                self.monitor.report(Event::CannotStart(kind, why));
             }
             _ => {}
         }
-        self.explained.send_replace(self.cause_seen && is_running && news.helper_down.is_none());
-        self.reporter.report(Event::HelperDown(news.helper_down));
+        self.explained.send_replace(self.cause_seen && is_running && changes.helper_down.is_none());
+        self.monitor.report(Event::HelperDown(changes.helper_down));
     }
 
     /// The report of an exit may come after its successor already serves, or before any probe has missed the app.
     async fn is_serving(&self) -> bool {
         // An app that is slow to answer is there; a dead one refuses at once.
-        let was_ready = self.reporter.health().is_ready();
+        let was_ready = self.monitor.health().is_ready();
         was_ready
             && tokio::select! {
                 ready = self.prober.check_once() => ready,

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use http::{Request, header::USER_AGENT};
+use http::{Request, Version, header::USER_AGENT};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::spec::Handler;
-use crate::net::{DialError, Dialer, grpc};
+use crate::net::{
+    DialError, Dialer,
+    client::{self, Client},
+    grpc,
+};
 
 /// Apps and meshes recognise a probe by this prefix.
 pub(super) const AGENT: &str = "kube-probe/anteroom";
@@ -25,7 +29,7 @@ pub enum Failure {
 
 impl Failure {
     pub(super) fn of(what: &str, error: &anyhow::Error) -> Self {
-        Self::NotYet(format!("{what} failed: {error}"))
+        Self::NotYet(format!("{what} failed: {}", client::cause(error)))
     }
 }
 
@@ -62,10 +66,10 @@ struct HealthCheckResponse {
 }
 
 async fn grpc_health(service: &str, dialer: &Dialer) -> Result<(), Failure> {
-    let stream = Box::new(dialer.connect().await?);
+    let client = Client::over(dialer.connect().await?, Version::HTTP_2);
     let url = format!("http://{}/grpc.health.v1.Health/Check", dialer.address());
     let request = HealthCheckRequest { service: service.into() }.encode_to_vec();
-    let response = grpc::call(stream, Request::builder().uri(url).header(USER_AGENT, AGENT), &request).await;
+    let response = grpc::call(&client, Request::builder().uri(url).header(USER_AGENT, AGENT), &request).await;
     let response = response.and_then(|message| Ok(HealthCheckResponse::decode(message)?));
     let status = match response.map_err(|error| Failure::of("the gRPC health check", &error))?.status {
         1 => return Ok(()),

@@ -13,12 +13,15 @@ use super::{
     attempt::{AGENT, Failure},
     spec::{HttpGet, Scheme},
 };
-use crate::net::{Dialer, Stream, client, tls};
+use crate::net::{
+    Dialer,
+    client::{self, Client},
+};
 
-const MOST_REQUESTS: usize = 10;
+const MAX_REQUESTS: usize = 10;
 /// The body is read only to spare the app a broken pipe, so neither limit fails the probe.
-const MOST_BODY_BYTES: usize = 10 * 1024;
-const BODY_PATIENCE: Duration = Duration::from_millis(50);
+const MAX_BODY_BYTES: usize = 10 * 1024;
+const BODY_TIMEOUT: Duration = Duration::from_millis(50);
 
 struct Target {
     scheme: Scheme,
@@ -29,7 +32,7 @@ struct Target {
 
 pub async fn get(probe: &HttpGet, dialer: &Dialer) -> Result<(), Failure> {
     let mut target = Target { scheme: probe.scheme, port: None, path: probe.path.clone() };
-    for _ in 0..MOST_REQUESTS {
+    for _ in 0..MAX_REQUESTS {
         let elsewhere = target.port.map(|port| dialer.with_port(port));
         let response =
             fetch(probe, &target, elsewhere.as_ref().unwrap_or(dialer)).await.map_err(|failure| match failure {
@@ -43,7 +46,7 @@ pub async fn get(probe: &HttpGet, dialer: &Dialer) -> Result<(), Failure> {
             (status, None) => return Err(Failure::NotYet(format!("the HTTP probe answered {status}"))),
         }
     }
-    Err(Failure::NotYet(format!("the HTTP probe stopped after {MOST_REQUESTS} redirects")))
+    Err(Failure::NotYet(format!("the HTTP probe stopped after {MAX_REQUESTS} redirects")))
 }
 
 async fn fetch(probe: &HttpGet, target: &Target, dialer: &Dialer) -> Result<Response<()>, Failure> {
@@ -62,16 +65,13 @@ async fn fetch_by(
     target: &Target,
     dialer: &Dialer,
 ) -> Result<Response<()>, Failure> {
-    let socket = dialer.connect().await?;
+    let client = Client::over(dialer.connect().await?, version);
     let exchange = async {
-        let address = dialer.address();
-        let stream: Stream = match target.scheme {
-            Scheme::Https => client::secure(socket, &address.ip().to_string(), tls::unverified()).await?,
-            Scheme::Http | Scheme::Detect => Box::new(socket),
-        };
         let mut headers = probe.headers.clone();
-        let authority =
-            headers.remove(HOST).map_or_else(|| address.to_string().into(), |host| host.as_bytes().to_vec());
+        // HTTP/2 names its host in the URL.
+        let host = if version == Version::HTTP_2 { headers.remove(HOST) } else { None };
+        let authority = host.map_or_else(|| dialer.address().to_string().into(), |host| host.as_bytes().to_vec());
+        let scheme = if target.scheme == Scheme::Https { "https" } else { "http" };
         headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(AGENT));
         // An empty `Accept` is how a probe asks for none.
         if headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*")).is_empty() {
@@ -80,12 +80,12 @@ async fn fetch_by(
         if version == Version::HTTP_11 {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        let url = Uri::builder().scheme("http").authority(authority).path_and_query(target.path.clone()).build()?;
+        let url = Uri::builder().scheme(scheme).authority(authority).path_and_query(target.path.clone()).build()?;
         let mut request = Request::get(url).version(version).body(Bytes::new())?;
         *request.headers_mut() = headers;
-        let mut answer = client::send(stream, request).await?;
-        let _ = tokio::time::timeout(BODY_PATIENCE, answer.collect(MOST_BODY_BYTES)).await;
-        Ok(answer.response.map(drop))
+        let mut response = client.send(request).await?;
+        let _ = tokio::time::timeout(BODY_TIMEOUT, client::collect(response.body_mut(), MAX_BODY_BYTES)).await;
+        Ok(response.map(drop))
     };
     exchange.await.map_err(|error| Failure::of("the HTTP probe", &error))
 }

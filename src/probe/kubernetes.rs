@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::spec::{Handler, HttpGet, Mode, Probe, Scheme, Timing, parse_path};
 
-const MOST_FILE_BYTES: u64 = 64 * 1024;
+const MAX_FILE_BYTES: u64 = 64 * 1024;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -147,8 +147,8 @@ impl Document {
 
 pub fn read_file(path: &Path) -> anyhow::Result<Probe> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_FILE_BYTES, "it is larger than {} KiB", MOST_FILE_BYTES / 1024);
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} KiB", MAX_FILE_BYTES / 1024);
     parse_file(&bytes)
 }
 

@@ -14,16 +14,14 @@ use super::{
     spec::{Handler, Mode, Probe, Timing},
 };
 use crate::{
-    health::{Epoch, Event, Standing},
+    health::{Availability, Epoch, Event},
+    monitor::HealthMonitor,
     net::{DialError, Dialer},
-    telemetry::{
-        Reporter,
-        metrics::{ProbeResult, metrics},
-    },
+    telemetry::metrics::{ProbeResult, metrics},
 };
 
 /// How long a health check stays open in aggressive mode.
-const CHECK_PATIENCE: Duration = Duration::from_secs(10);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -37,7 +35,7 @@ pub struct Prober {
     timing: Timing,
     settle: Duration,
     app: Arc<Dialer>,
-    reporter: Arc<Reporter>,
+    monitor: Arc<HealthMonitor>,
     requests_waiting: watch::Receiver<bool>,
     asked: Notify,
     /// Announces each finished attempt. Its receivers are the open health checks.
@@ -49,7 +47,7 @@ impl Prober {
     pub fn new(
         settings: &Settings,
         app: Arc<Dialer>,
-        reporter: Arc<Reporter>,
+        monitor: Arc<HealthMonitor>,
         requests_waiting: watch::Receiver<bool>,
     ) -> Self {
         let dialer = |probe: &Probe| match probe.port {
@@ -63,7 +61,7 @@ impl Prober {
             timing,
             settle: settings.settle,
             app,
-            reporter,
+            monitor,
             requests_waiting,
             asked: Notify::new(),
             attempts: watch::Sender::new(()),
@@ -78,8 +76,8 @@ impl Prober {
         }
         let mut attempts = self.attempts.subscribe();
         self.asked.notify_waiters();
-        let passed = async { while attempts.changed().await.is_ok() && !self.reporter.health().is_ready() {} };
-        timeout(CHECK_PATIENCE, passed).await.is_ok()
+        let passed = async { while attempts.changed().await.is_ok() && !self.monitor.health().is_ready() {} };
+        timeout(CHECK_TIMEOUT, passed).await.is_ok()
     }
 
     /// Whether the app is ready after the attempt that is under way, or else after a new one.
@@ -89,7 +87,7 @@ impl Prober {
         }
         let mut attempts = self.attempts.subscribe();
         self.asked.notify_waiters();
-        attempts.changed().await.is_ok() && self.reporter.health().is_ready()
+        attempts.changed().await.is_ok() && self.monitor.health().is_ready()
     }
 
     /// Probes until dropped. A supervisor runs it anew for each process.
@@ -97,49 +95,51 @@ impl Prober {
         if !self.timing.initial_delay.is_zero() {
             sleep(self.timing.initial_delay).await;
         }
-        let mut health = self.reporter.subscribe();
+        let mut health = self.monitor.subscribe();
         let mut requests_waiting = self.requests_waiting.clone();
-        let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().oversight(), Instant::now());
+        let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().owner(), Instant::now());
         loop {
-            let (epoch, standing) = self.position();
+            let (epoch, availability) = self.position();
             let result = tokio::select! {
-                result = self.attempt_all(&schedule, standing) => result,
+                result = self.attempt_all(&schedule, availability) => result,
                 _ = health.wait_for(|health| health.epoch() != epoch) => {
                     schedule.interrupt();
                     continue;
                 }
             };
-            self.record(&mut schedule, result, epoch, standing);
+            self.record(&mut schedule, result, epoch, availability);
 
             // Created first, so that a check either sees this attempt end or wakes the next one.
             let asked = pin!(self.asked.notified());
             self.attempts.send_replace(());
-            let (epoch, standing) = self.position();
+            let (epoch, availability) = self.position();
             let checks_waiting = self.timing.mode == Mode::Aggressive && self.attempts.receiver_count() > 0;
             let wanted = *requests_waiting.borrow_and_update() || checks_waiting;
             let demand = if wanted { Demand::Waiting } else { Demand::None };
-            let pause = schedule.pause(standing, demand, Instant::now());
+            let pause = schedule.pause(availability, demand, Instant::now());
             tokio::select! {
                 () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
                 () = asked => {}
-                Ok(()) = requests_waiting.changed(), if !wanted && standing == Standing::Failing => {}
+                Ok(()) = requests_waiting.changed(), if !wanted && availability == Availability::Failing => {}
                 _ = health.wait_for(|health| health.epoch() != epoch) => schedule.interrupt(),
             }
         }
     }
 
     /// In one borrow: a second one could wait behind a writer that waits for the first.
-    fn position(&self) -> (Epoch, Standing) {
-        let health = self.reporter.health();
-        (health.epoch(), health.standing())
+    fn position(&self) -> (Epoch, Availability) {
+        let health = self.monitor.health();
+        (health.epoch(), health.availability())
     }
 
-    async fn attempt_all(&self, schedule: &Schedule, standing: Standing) -> Result<(), Observed> {
+    async fn attempt_all(&self, schedule: &Schedule, availability: Availability) -> Result<(), Observed> {
         let run = async |handler: &Handler, dialer: &Arc<Dialer>, mode: Mode| {
             match attempt(handler, dialer, schedule.timeout(mode)).await {
-                Err(Failure::TimedOut(_)) if *handler == Handler::Accept && standing == Standing::Ready => Ok(()),
+                Err(Failure::TimedOut(_)) if *handler == Handler::Accept && availability == Availability::Ready => {
+                    Ok(())
+                }
                 // A dying process closes the connection too, but it cannot take a second one.
-                Ok(()) if *handler == Handler::Accept && standing != Standing::Ready => {
+                Ok(()) if *handler == Handler::Accept && availability != Availability::Ready => {
                     attempt(handler, dialer, schedule.timeout(mode)).await
                 }
                 result => result,
@@ -149,8 +149,8 @@ impl Prober {
         // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
         let elsewhere = self.probes.iter().any(|(_, dialer)| !Arc::ptr_eq(dialer, &self.app));
         if elsewhere
-            && standing == Standing::Absent
-            && (self.probes.len() > 1 || self.reporter.health().has_been_ready())
+            && availability == Availability::Absent
+            && (self.probes.len() > 1 || self.monitor.health().has_been_ready())
         {
             run(&Handler::Tcp, &self.app, self.timing.mode).await?;
         }
@@ -158,13 +158,13 @@ impl Prober {
         join_all(attempts).await.into_iter().collect()
     }
 
-    fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, standing: Standing) {
+    fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, availability: Availability) {
         metrics().probe(if result.is_ok() { ProbeResult::Success } else { ProbeResult::Failure });
         let (observation, event) = match result {
             Ok(()) => (Observation::Passed, Event::ProbePassed(epoch)),
             Err(Observed { failure, on_app_port }) => match failure {
                 // Our own lack of sockets is no reason to doubt an app that was fine.
-                Failure::Dial(DialError::Exhausted) if standing == Standing::Ready => return,
+                Failure::Dial(DialError::Exhausted) if availability == Availability::Ready => return,
                 Failure::Dial(DialError::Closed(_)) if on_app_port => {
                     (Observation::Closed, Event::PortClosed(epoch, failure.to_string()))
                 }
@@ -172,11 +172,11 @@ impl Prober {
                 _ => (Observation::NotYet, Event::ProbeFailed(epoch, failure.to_string())),
             },
         };
-        if schedule.record(observation, standing, Instant::now()) {
-            self.reporter.report(event);
-        } else if observation == Observation::Passed && standing == Standing::Absent {
+        if schedule.record(observation, availability, Instant::now()) {
+            self.monitor.report(event);
+        } else if observation == Observation::Passed && availability == Availability::Absent {
             let detail = "the probe passes, and has to keep passing a little longer";
-            self.reporter.report(Event::ProbeFailed(epoch, detail.into()));
+            self.monitor.report(Event::ProbeFailed(epoch, detail.into()));
         }
     }
 }

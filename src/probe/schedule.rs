@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::spec::{Mode, Timing};
-use crate::health::{Oversight, Standing};
+use crate::health::{AppOwner, Availability};
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -22,7 +22,7 @@ const AGGRESSIVE_PERIOD: Duration = Duration::from_secs(1);
 const AGGRESSIVE_FAILURE_THRESHOLD: u32 = 3;
 /// Doubles with each timeout in a row, so that no health endpoint is too slow for ever.
 const AGGRESSIVE_TIMEOUT: Duration = Duration::from_secs(5);
-const MOST_DOUBLINGS: u32 = 3;
+const MAX_DOUBLINGS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Observation {
@@ -58,11 +58,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(timing: Timing, settle: Duration, oversight: Oversight, now: Instant) -> Self {
+    pub fn new(timing: Timing, settle: Duration, owner: AppOwner, now: Instant) -> Self {
         let (passes, quickly) = (timing.success_threshold, OPEN_PORT_PAUSE.0);
-        let (period, pass_spacing, success_threshold, failure_threshold) = match (timing.mode, oversight) {
-            (Mode::Aggressive, Oversight::Sidecar) => (None, quickly, passes, 1),
-            (Mode::Standard { .. }, Oversight::Sidecar) => (None, quickly, 1, 1),
+        let (period, pass_spacing, success_threshold, failure_threshold) = match (timing.mode, owner) {
+            (Mode::Aggressive, AppOwner::Sidecar) => (None, quickly, passes, 1),
+            (Mode::Standard { .. }, AppOwner::Sidecar) => (None, quickly, 1, 1),
             (Mode::Aggressive, _) => (Some(AGGRESSIVE_PERIOD), quickly, passes, AGGRESSIVE_FAILURE_THRESHOLD),
             (Mode::Standard { period, failure_threshold, .. }, _) => (Some(period), period, passes, failure_threshold),
         };
@@ -81,7 +81,7 @@ impl Schedule {
     }
 
     /// Returns whether the observation is now the verdict, rather than a step towards a threshold.
-    pub fn record(&mut self, observation: Observation, standing: Standing, now: Instant) -> bool {
+    pub fn record(&mut self, observation: Observation, availability: Availability, now: Instant) -> bool {
         let kind = |observation| if observation == Observation::TimedOut { Observation::NotYet } else { observation };
         if self.last.replace(observation).map(kind) != Some(kind(observation)) {
             self.run_began = now;
@@ -89,12 +89,12 @@ impl Schedule {
         self.timeouts = if observation == Observation::TimedOut { self.timeouts.saturating_add(1) } else { 0 };
         if observation != Observation::Passed {
             (self.passes, self.failures) = (0, self.failures.saturating_add(1));
-            return standing != Standing::Ready
+            return availability != Availability::Ready
                 || observation == Observation::Closed
                 || self.failures >= self.failure_threshold;
         }
         (self.passes, self.failures) = (self.passes.saturating_add(1), 0);
-        let ready = standing == Standing::Ready
+        let ready = availability == Availability::Ready
             || (self.passes >= self.success_threshold && now - self.run_began >= self.settle);
         if ready {
             self.settle = Duration::ZERO;
@@ -108,14 +108,14 @@ impl Schedule {
     }
 
     /// `None` waits until somebody asks.
-    pub fn pause(&self, standing: Standing, demand: Demand, now: Instant) -> Option<Duration> {
+    pub fn pause(&self, availability: Availability, demand: Demand, now: Instant) -> Option<Duration> {
         let run = now - self.run_began;
-        Some(match (standing, self.last) {
-            (Standing::Ready, _) => return self.period,
+        Some(match (availability, self.last) {
+            (Availability::Ready, _) => return self.period,
             (_, None) => Duration::ZERO,
             (_, Some(Observation::Passed)) if self.passes < self.success_threshold => self.pass_spacing,
             (_, Some(Observation::Passed)) => self.settle.saturating_sub(run).min(OPEN_PORT_PAUSE.1),
-            (Standing::Failing, _) if demand == Demand::None => return self.period,
+            (Availability::Failing, _) if demand == Demand::None => return self.period,
             (_, Some(Observation::Closed)) => {
                 (run.saturating_sub(FULL_SPEED_FOR) / OUTAGE_PER_PAUSE).clamp(CLOSED_PORT_PAUSE.0, CLOSED_PORT_PAUSE.1)
             }
@@ -126,7 +126,7 @@ impl Schedule {
     pub fn timeout(&self, mode: Mode) -> Duration {
         match mode {
             Mode::Standard { timeout, .. } => timeout,
-            Mode::Aggressive => AGGRESSIVE_TIMEOUT * 2u32.pow(self.timeouts.min(MOST_DOUBLINGS)),
+            Mode::Aggressive => AGGRESSIVE_TIMEOUT * 2u32.pow(self.timeouts.min(MAX_DOUBLINGS)),
         }
     }
 }

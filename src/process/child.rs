@@ -22,23 +22,18 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{
-    Output, Terminal,
-    linux::{self, Process},
-    output::Capture,
-    reaper::Reaper,
-    terminal::Pty,
-};
+use super::{Output, Terminal, output::Capture, reaper::Reaper, terminal::Pty};
 use crate::{
-    health::{Exit, Obstacle},
+    health::{Exit, StartError},
     net::Descriptors,
+    platform::{self, Process},
     telemetry::Sink,
 };
 
 /// Marks the descendants of one start, even those that leave its session.
 const MARK: &str = "ANTEROOM_PROCESS";
 /// After SIGKILL, only a process stuck in the kernel takes longer.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Launcher {
     program: OsString,
@@ -66,7 +61,7 @@ pub struct Tree {
 }
 
 /// Whether an error of `Launcher::spawn` may go away by itself.
-pub fn obstacle(error: &io::Error) -> Obstacle {
+pub fn classify_start_error(error: &io::Error) -> StartError {
     const PASSING: &[Errno] = &[
         Errno::TXTBSY,
         Errno::AGAIN,
@@ -78,9 +73,9 @@ pub fn obstacle(error: &io::Error) -> Obstacle {
         Errno::ADDRINUSE,
     ];
     if Errno::from_io_error(error).is_some_and(|errno| PASSING.contains(&errno)) {
-        Obstacle::Passing
+        StartError::Passing
     } else {
-        Obstacle::Permanent
+        StartError::Permanent
     }
 }
 
@@ -104,8 +99,8 @@ impl Launcher {
         output.forget();
         let (pty, captures) = self.connect_streams(&mut command, output)?;
         let terminal = [stdin(), stdout()].into_iter().find(|stream| pty.is_some() && stream.is_terminal());
-        linux::detach(&mut command, terminal, Descriptors::get().inherited_limit());
-        let oom_kills_before = linux::oom_kills();
+        platform::detach(&mut command, terminal, Descriptors::get().inherited_limit());
+        let oom_kills_before = platform::oom_kills();
         let (leader, status) = self.reaper.spawn(&mut command)?;
         let tree = Tree { leader, mark, reaper: self.reaper };
         Ok(Child { tree, status, captures, output: Arc::clone(output), pty, oom_kills_before })
@@ -149,12 +144,12 @@ impl Launcher {
 
     /// Every process that the app has, in any revision.
     pub fn processes(&self) -> Vec<Process> {
-        linux::descendants(|_| true)
+        platform::descendants(|_| true)
     }
 
     /// The last thing anteroom does. It blocks, since it also runs when there is no time for anything else.
     pub fn kill_everything(&self) {
-        let deadline = std::time::Instant::now() + KILL_PATIENCE;
+        let deadline = std::time::Instant::now() + KILL_TIMEOUT;
         loop {
             self.reaper.reap();
             let left = self.processes();
@@ -172,7 +167,7 @@ impl Launcher {
 impl Tree {
     pub fn processes(&self) -> Vec<Process> {
         let others: Vec<Pid> = self.reaper.children().into_iter().filter(|&child| child != self.leader).collect();
-        linux::descendants(|process| match process.session {
+        platform::descendants(|process| match process.session {
             session if session == self.leader.as_raw_pid() => true,
             session if others.iter().any(|other| other.as_raw_pid() == session) => false,
             // An orphan in a session of its own. If it has wiped its environment too, it is ours only for lack of others.
@@ -202,7 +197,7 @@ impl Child {
         let code = killed_by.map(Exit::code_for_signal).or(status.and_then(WaitStatus::exit_status)).unwrap_or(1);
         let signal = killed_by.or(Exit::signal_in_code(code));
         let oom_killed = signal == Some(Signal::KILL.as_raw())
-            && self.oom_kills_before.zip(linux::oom_kills()).is_some_and(|(before, after)| after > before);
+            && self.oom_kills_before.zip(platform::oom_kills()).is_some_and(|(before, after)| after > before);
         Exit { code, signal, oom_killed, finished_at: SystemTime::now(), container: None, output: self.output.text() }
     }
 
@@ -220,7 +215,7 @@ impl Child {
             self.tree.signal(&processes, Signal::TERM);
             self.tree.signal(&processes, Signal::CONT);
         }
-        while !processes.is_empty() && began.elapsed() < grace.saturating_add(KILL_PATIENCE) {
+        while !processes.is_empty() && began.elapsed() < grace.saturating_add(KILL_TIMEOUT) {
             sleep((began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(25))).await;
             // A process that changes parents between two reads of `/proc` is in neither, so an empty result is checked.
             processes =

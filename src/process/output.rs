@@ -12,7 +12,7 @@ use crate::telemetry::{Sink, metrics::Dropped};
 
 const PIECE: usize = 16 * 1024;
 /// A pipe holds at most 1 MiB. More than that after an exit comes from a descendant that lives on.
-const MOST_PIECES_AT_EXIT: usize = 1024 * 1024 / PIECE;
+const MAX_PIECES_AT_EXIT: usize = 1024 * 1024 / PIECE;
 const FOLLOWER_BACKLOG: usize = 256;
 
 /// The output of one replica, across its restarts.
@@ -74,7 +74,7 @@ impl Capture {
 
     /// Takes all that has been written so far, without waiting for more.
     pub fn catch_up(&self) {
-        let _ = (0..MOST_PIECES_AT_EXIT).find(|_| !matches!(self.source.pass_on(), Ok(1..)));
+        let _ = (0..MAX_PIECES_AT_EXIT).find(|_| !matches!(self.source.pass_on(), Ok(1..)));
     }
 }
 

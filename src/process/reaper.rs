@@ -16,7 +16,7 @@ pub struct Reaper {
 
 impl Reaper {
     pub fn start() -> io::Result<&'static Self> {
-        super::linux::adopt_orphans()?;
+        crate::platform::adopt_orphans()?;
         let mut exits = signal(SignalKind::child())?;
         let reaper = crate::forever(Self::default());
         tokio::spawn(async move {

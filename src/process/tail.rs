@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-const MOST_LINES: usize = 80;
-const MOST_BYTES: usize = 16 * 1024;
+const MAX_LINES: usize = 80;
+const MAX_BYTES: usize = 16 * 1024;
 /// More than is shown, since colour codes are removed afterwards.
-const KEPT_BYTES: usize = 4 * MOST_BYTES;
+const KEPT_BYTES: usize = 4 * MAX_BYTES;
 
 #[derive(Default)]
 pub struct Tail(VecDeque<u8>);
@@ -24,8 +24,8 @@ impl Tail {
         // Clearing a screen leaves a screenful of empty lines.
         lines.dedup_by(|line, previous| line.is_empty() && previous.is_empty());
         lines.pop_if(|line| line.is_empty());
-        let text = lines[lines.len().saturating_sub(MOST_LINES)..].join("\n");
-        text[text.ceil_char_boundary(text.len().saturating_sub(MOST_BYTES))..].trim_start_matches('\n').to_owned()
+        let text = lines[lines.len().saturating_sub(MAX_LINES)..].join("\n");
+        text[text.ceil_char_boundary(text.len().saturating_sub(MAX_BYTES))..].trim_start_matches('\n').to_owned()
     }
 }
 
@@ -50,7 +50,7 @@ mod tests {
     fn it_keeps_the_last_80_lines_or_16_kib() {
         let lines: Vec<String> = (0..100_000).map(|number| number.to_string()).collect();
         assert_eq!(text(lines.join("\n").as_bytes()), lines[99_920..].join("\n"));
-        assert_eq!(text("€".repeat(100_000).as_bytes()), "€".repeat(MOST_BYTES / 3));
+        assert_eq!(text("€".repeat(100_000).as_bytes()), "€".repeat(MAX_BYTES / 3));
     }
 
     #[test]

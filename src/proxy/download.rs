@@ -9,7 +9,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
-use super::timeouts::Clocks;
+use super::deadline::Clocks;
 use crate::upstream::{Lease, Slot};
 
 pub struct Download {

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{Call, Stage, Step};
+use super::{ProxyRequest, Stage, Step};
 use crate::upstream::{Class, Intake, Router};
 
 /// kubelet also runs the preStop hook when it restarts only the app. No signal this soon means just that.
@@ -125,7 +125,7 @@ impl Drain {
 
 /// Each request that gets this far restarts the quiet period.
 impl Stage for Drain {
-    fn enter(&'static self, call: Call) -> Step {
+    fn enter(&'static self, call: ProxyRequest) -> Step {
         if self.touched.load(Relaxed) {
             self.state.send_if_modified(|state| {
                 state.request(call.exchange.started());

@@ -8,26 +8,26 @@ use hyper::body::Incoming;
 use tokio::time::Instant;
 
 use super::{
-    Failure, Reply,
+    ProxyError, ProxyResponse,
+    body::Content,
     lane::{Lane, Peer},
     names::Names,
-    reply::Content,
 };
 use crate::{
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Progress, Router, Upload},
+    upstream::{Progress, RequestBody, Router},
 };
 
 /// It is handed from stage to stage, so its large parts are boxed.
-pub struct Call {
-    pub request: Box<Request<Upload>>,
+pub struct ProxyRequest {
+    pub request: Box<Request<RequestBody>>,
     pub exchange: Box<Exchange>,
     pub(super) names: Names,
 }
 
-impl Call {
+impl ProxyRequest {
     pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>) -> Self {
-        let request = Box::new(request.map(Upload::new));
+        let request = Box::new(request.map(RequestBody::new));
         let (started, upload) = (Instant::now(), request.body().progress().cloned());
         lane.begin(upload.clone(), started);
         let record = Record {
@@ -66,7 +66,7 @@ impl Call {
     }
 
     /// Answers without the app.
-    pub fn answer(self, response: Response<Bytes>) -> Reply {
+    pub fn answer(self, response: Response<Bytes>) -> ProxyResponse {
         self.exchange.answer(response)
     }
 }
@@ -136,21 +136,21 @@ impl Exchange {
         self.observers.push(Box::new(observer));
     }
 
-    pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> Reply {
+    pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> ProxyResponse {
         self.record.outcome = Outcome::Proxied;
         self.reply(response.map(Content::Whole))
     }
 
     /// Answers with pieces that come from a channel.
-    pub fn stream(self: Box<Self>, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> Reply {
+    pub fn stream(self: Box<Self>, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> ProxyResponse {
         self.reply(response.map(Content::Pieces))
     }
 
-    pub fn refuse(self: Box<Self>, failure: Failure) -> Reply {
+    pub fn refuse(self: Box<Self>, failure: ProxyError) -> ProxyResponse {
         self.fail(&failure, failure.response())
     }
 
-    pub(super) fn fail(mut self: Box<Self>, failure: &Failure, response: Response<Bytes>) -> Reply {
+    pub(super) fn fail(mut self: Box<Self>, failure: &ProxyError, response: Response<Bytes>) -> ProxyResponse {
         self.counted = true;
         self.record.outcome = failure.outcome();
         self.reply(response.map(Content::Whole))

@@ -8,7 +8,7 @@ use http::{
 use hyper::body::Body;
 
 use super::{
-    Failure,
+    ProxyError,
     forwarded::{self, X_FORWARDED_FOR},
     names::Names,
 };
@@ -67,7 +67,7 @@ fn is_plainly_framed(headers: &HeaderMap) -> bool {
 }
 
 /// Refuses what two servers could read in two ways.
-fn validate<B>(request: &Request<B>, names: Names) -> Result<(), Failure> {
+fn validate<B>(request: &Request<B>, names: Names) -> Result<(), ProxyError> {
     let headers = request.headers();
     let mut hosts = headers.get_all(HOST).iter();
     let (status, fault) = match (hosts.next(), hosts.next()) {
@@ -84,7 +84,7 @@ fn validate<B>(request: &Request<B>, names: Names) -> Result<(), Failure> {
         _ if request.uri().path_and_query().is_none() => (StatusCode::BAD_REQUEST, "the request target has no path"),
         _ => return Ok(()),
     };
-    Err(Failure::BadRequest(status, fault))
+    Err(ProxyError::BadRequest(status, fault))
 }
 
 fn is_valid_host(host: &HeaderValue) -> bool {
@@ -104,7 +104,7 @@ pub fn prepare_request<B: Body>(
     request: &mut Request<B>,
     names: Names,
     client: &HeaderValue,
-) -> Result<Option<HeaderValue>, Failure> {
+) -> Result<Option<HeaderValue>, ProxyError> {
     validate(request, names)?;
     let (version, has_body) = (request.version(), !request.body().is_end_stream());
     let is_sized = request.body().size_hint().exact().is_some();
@@ -182,11 +182,11 @@ fn prepare_target_for_http2<B>(request: &mut Request<B>) {
     }
 }
 
-pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), Failure> {
+pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), ProxyError> {
     let names = Names::of(headers);
     if names.may_hold(&TRANSFER_ENCODING) && headers.contains_key(TRANSFER_ENCODING) {
         if !is_plainly_framed(headers) {
-            return Err(Failure::BadResponse("unsupported transfer encoding"));
+            return Err(ProxyError::BadResponse("unsupported transfer encoding"));
         }
         // The body was read by its chunks, so a length beside them is wrong (RFC 9112, section 6.3).
         headers.remove(CONTENT_LENGTH);
@@ -196,12 +196,12 @@ pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), Failure> {
 }
 
 /// For a 101, which has to choose one of the protocols that the client offered.
-pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderValue>) -> Result<(), Failure> {
+pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderValue>) -> Result<(), ProxyError> {
     let is_offered = |chosen: &HeaderValue| {
         offered.into_iter().flat_map(split).any(|protocol| protocol.eq_ignore_ascii_case(chosen.as_bytes()))
     };
     let chosen = headers.get(UPGRADE).filter(|chosen| is_offered(chosen)).cloned();
-    let chosen = chosen.ok_or(Failure::BadResponse("it switches to a protocol that the client did not ask for"))?;
+    let chosen = chosen.ok_or(ProxyError::BadResponse("it switches to a protocol that the client did not ask for"))?;
     strip_hop_by_hop(headers, Names::of(headers));
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, chosen);

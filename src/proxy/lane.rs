@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::timeouts::{Alarm, Clocks, Timeout, Timeouts};
+use super::deadline::{Alarm, Clocks, Timeout, Timeouts};
 use crate::{net::Socket, upstream::Progress};
 
 /// The client's connection.

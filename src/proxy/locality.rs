@@ -4,12 +4,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use http::{HeaderMap, header::HOST};
 
-use super::Call;
+use super::ProxyRequest;
 use crate::net::is_loopback_name;
 
 /// This can rule a caller out, but never in: a proxy in front may rewrite `Host` and add no header, and then every
 /// visitor passes. Nothing on the serving port may be granted by it. Ask before any header has been rewritten.
-pub fn looks_local(call: &Call) -> bool {
+pub fn looks_local(call: &ProxyRequest) -> bool {
     let (peer, request) = (call.exchange.peer(), &call.request);
     let hosts = request.headers().get_all(HOST).iter().map(|host| host.to_str().unwrap_or_default());
     let mut names = hosts.chain(request.uri().authority().map(|authority| authority.as_str())).peekable();

@@ -1,4 +1,4 @@
-//! The seam between the server and what it serves: tower services over [`Call`]s.
+//! The seam between the server and what it serves: tower services over [`ProxyRequest`]s.
 //!
 //! Stages live as long as the process and are held by reference, so a whole stack is copied for free.
 
@@ -13,16 +13,16 @@ use futures_util::future::BoxFuture;
 use http::Response;
 use tower::{Layer, Service};
 
-use super::{Call, Reply, not_found};
+use super::{ProxyRequest, ProxyResponse, not_found};
 
-pub type Answering = BoxFuture<'static, Result<Reply, Infallible>>;
+pub type ResponseFuture = BoxFuture<'static, Result<ProxyResponse, Infallible>>;
 
-pub type Handler = Arc<dyn Fn(Call) -> Answering + Send + Sync>;
+pub type Handler = Arc<dyn Fn(ProxyRequest) -> ResponseFuture + Send + Sync>;
 
 /// Our services are always ready: waiting is the proxy's own job, where it is ordered, bounded and counted.
 pub fn handler<S>(service: S) -> Handler
 where
-    S: Service<Call, Future = Answering> + Clone + Send + Sync + 'static,
+    S: Service<ProxyRequest, Future = ResponseFuture> + Clone + Send + Sync + 'static,
 {
     Arc::new(move |call| service.clone().call(call))
 }
@@ -37,16 +37,16 @@ pub fn one_route(path: &'static str, respond: impl Fn() -> Response<Bytes> + Sen
 
 /// Looks at a request before the proxy does. To see how it ends, a stage adds an observer to its exchange.
 pub trait Stage: Sync + 'static {
-    fn enter(&'static self, call: Call) -> Step;
+    fn enter(&'static self, call: ProxyRequest) -> Step;
 }
 
 pub enum Step {
-    Next(Call),
-    Answer(Answering),
+    Next(ProxyRequest),
+    Answer(ResponseFuture),
 }
 
 impl Step {
-    pub fn answer(reply: Reply) -> Self {
+    pub fn answer(reply: ProxyResponse) -> Self {
         Self::Answer(Box::pin(std::future::ready(Ok(reply))))
     }
 }
@@ -79,18 +79,18 @@ impl<T, S: Clone> Clone for Staged<T, S> {
     }
 }
 
-impl<T: Stage, S: Service<Call, Future = Answering, Response = Reply, Error = Infallible>> Service<Call>
-    for Staged<T, S>
+impl<T: Stage, S: Service<ProxyRequest, Future = ResponseFuture, Response = ProxyResponse, Error = Infallible>>
+    Service<ProxyRequest> for Staged<T, S>
 {
-    type Response = Reply;
+    type Response = ProxyResponse;
     type Error = Infallible;
-    type Future = Answering;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, call: Call) -> Answering {
+    fn call(&mut self, call: ProxyRequest) -> ResponseFuture {
         let Some(stage) = self.stage else { return self.inner.call(call) };
         match stage.enter(call) {
             Step::Next(call) => self.inner.call(call),

@@ -14,7 +14,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::{io::ReadBuf, time::Instant};
 
-use super::{Exchange, lane::Watch, timeouts::Alarm};
+use super::{Exchange, deadline::Alarm, lane::Watch};
 use crate::{
     net::{Descriptors, Io, Socket},
     telemetry::metrics::Outcome,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// After one side has closed, how long the other may stay silent before its slot is taken back.
-const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
+const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(5);
 const PIECE: usize = 32 * 1024;
 
 pub struct Tunnel {
@@ -58,7 +58,7 @@ impl Tunnel {
             let over = match results {
                 [Poll::Ready(Err(_)), _] | [_, Poll::Ready(Err(_))] | [Poll::Ready(_), Poll::Ready(_)] => true,
                 [Poll::Pending, Poll::Pending] => false,
-                _ => half_closed.poll_until(cx, last_moved + HALF_CLOSED_PATIENCE).is_ready(),
+                _ => half_closed.poll_until(cx, last_moved + HALF_CLOSED_TIMEOUT).is_ready(),
             };
             if over || matches!(exchange.lane.watch(cx, alarm), Watch::Abort) { Poll::Ready(()) } else { Poll::Pending }
         })

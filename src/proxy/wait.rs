@@ -9,10 +9,10 @@ use std::{
 use http::{Request, Version};
 use hyper::body::Body;
 
-use super::{Failure, lane::Peer};
-use crate::upstream::{Router, STREAM_WINDOW, Slot, Upload, Waiter};
+use super::{ProxyError, lane::Peer};
+use crate::upstream::{RequestBody, Router, STREAM_WINDOW, Slot, Waiter};
 
-const MOST_WAITING_BYTES: usize = 128 * 1024 * 1024;
+const MAX_WAITING_BYTES: usize = 128 * 1024 * 1024;
 /// Of an HTTP/2 body. Reading it shows whether the body is small, and merges small frames that h2 would count.
 const READ_AHEAD: usize = 16 * 1024;
 /// Of an HTTP/1 body: hyper's first read. The rest stays in the kernel.
@@ -28,10 +28,10 @@ struct Charge<'a> {
 }
 
 impl Charge<'_> {
-    fn add(&mut self, bytes: usize) -> Result<(), Failure> {
+    fn add(&mut self, bytes: usize) -> Result<(), ProxyError> {
         self.bytes += bytes;
         let total = self.room.0.fetch_add(bytes, Relaxed) + bytes;
-        if total > MOST_WAITING_BYTES { Err(Failure::Overloaded("bytes held for waiting requests")) } else { Ok(()) }
+        if total > MAX_WAITING_BYTES { Err(ProxyError::Overloaded("bytes held for waiting requests")) } else { Ok(()) }
     }
 }
 
@@ -45,11 +45,11 @@ impl Drop for Charge<'_> {
 pub async fn wait(
     waiter: Waiter,
     room: &WaitingRoom,
-    request: &mut Request<Upload>,
+    request: &mut Request<RequestBody>,
     peer: &Peer,
     router: &Router,
     patience: Option<Duration>,
-) -> Result<Slot, Failure> {
+) -> Result<Slot, ProxyError> {
     let mut charge = Charge { room, bytes: 0 };
     let head: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
     charge.add(head + request.uri().path_and_query().map_or(0, |target| target.as_str().len()))?;
@@ -61,19 +61,24 @@ pub async fn wait(
         // A client that has left must not get the slot that came at the same moment.
         biased;
         Err(failure) = mind_the_client(request, peer, &mut charge) => Err(failure),
-        result = waiter => result.map_err(Failure::Refused),
-        Some(()) = impatient => Err(Failure::Slow),
+        result = waiter => result.map_err(ProxyError::Refused),
+        Some(()) = impatient => Err(ProxyError::Slow),
     }
 }
 
 /// hyper drops the request of a client that leaves, except behind an unread HTTP/1 body.
-async fn mind_the_client(request: &mut Request<Upload>, peer: &Peer, charge: &mut Charge<'_>) -> Result<(), Failure> {
-    let unread =
-        |request: &Request<Upload>, most: u64| request.body().size_hint().upper().map_or(most, |size| size.min(most));
+async fn mind_the_client(
+    request: &mut Request<RequestBody>,
+    peer: &Peer,
+    charge: &mut Charge<'_>,
+) -> Result<(), ProxyError> {
+    let unread = |request: &Request<RequestBody>, most: u64| {
+        request.body().size_hint().upper().map_or(most, |size| size.min(most))
+    };
     if request.version() != Version::HTTP_2 {
         charge.add(unread(request, HTTP1_BUFFERED) as usize)?;
         peer.socket.hung_up().await;
-        return Err(Failure::ClientLeft);
+        return Err(ProxyError::ClientLeft);
     }
     let mut read = 0;
     while let Some(bytes) = request.body_mut().read_ahead().await {

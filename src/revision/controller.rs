@@ -12,15 +12,16 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    Board, Restart, RevisionView, Settings, Snapshot, Strategy,
-    board::{Quorum, route},
+    Restart, RevisionView, Settings, Snapshot, StatusStore, Strategy,
     rollout::{Fate, Id, NoRollback, Role, Rollout, Vitals},
     running::Running,
+    status::{Quorum, route},
     supervisor::Shared,
 };
 use crate::{
+    discovery::reloader,
     health::{Health, Reason, Status, Verdict},
-    process::{Launcher, Output, reloader},
+    process::{Launcher, Output},
     upstream::{Route, Router},
 };
 
@@ -83,7 +84,7 @@ struct Revision {
 
 pub struct Controller {
     shared: &'static Shared,
-    board: &'static Board,
+    store: &'static StatusStore,
     rollout: Rollout,
     revisions: BTreeMap<Id, Revision>,
     lives: JoinSet<Id>,
@@ -102,7 +103,7 @@ impl Controller {
         url: String,
         launcher: &'static Launcher,
         router: &'static Router,
-        board: &'static Board,
+        store: &'static StatusStore,
     ) -> (Self, Control) {
         let rollout = Rollout::new(settings.keep_warm);
         let (quit, draining) = (CancellationToken::new(), CancellationToken::new());
@@ -111,7 +112,7 @@ impl Controller {
         let (control, commands) = mpsc::channel(16);
         let (revisions, lives) = (BTreeMap::new(), JoinSet::new());
         let mut controller =
-            Self { shared, board, rollout, revisions, lives, commands, routed: None, told_of_restarts: false };
+            Self { shared, store, rollout, revisions, lives, commands, routed: None, told_of_restarts: false };
         controller.deploy();
         (controller, Control(control))
     }
@@ -229,7 +230,7 @@ impl Controller {
             let troubled = current.health.iter().position(|health| !health.is_ready()).unwrap_or(0);
             let output = current.running.as_ref().and_then(|running| running.outputs.get(troubled).cloned());
             let revisions = self.revisions.values().map(|revision| revision.view.clone()).collect();
-            self.board.publish(Snapshot { revisions, current: current.view.clone(), output, serving });
+            self.store.publish(Snapshot { revisions, current: current.view.clone(), output, serving });
         }
         for (decide, verdict) in verdicts {
             let _ = decide.send(verdict);

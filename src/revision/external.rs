@@ -4,23 +4,23 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::board::{Board, Quorum, Snapshot, route};
+use super::status::{Quorum, Snapshot, StatusStore, route};
 use crate::upstream::{Replica, Router};
 
-/// `changed` is the one that the replica's reporter notifies.
+/// `changed` is the one that the replica's monitor notifies.
 pub async fn follow_external(
     replica: Arc<Replica>,
     changed: Arc<Notify>,
     router: &'static Router,
-    board: &'static Board,
+    store: &'static StatusStore,
 ) {
-    let mut view = board.snapshot().current.clone();
+    let mut view = store.snapshot().current.clone();
     loop {
-        let health = [replica.reporter.health().clone()];
+        let health = [replica.monitor.health().clone()];
         view.is_routed = health[0].has_been_ready();
         view.refresh(&health, Quorum::Any);
         let serving = health[0].is_ready().then(|| Arc::clone(&replica));
-        board.publish(Snapshot { revisions: vec![view.clone()], current: view.clone(), output: None, serving });
+        store.publish(Snapshot { revisions: vec![view.clone()], current: view.clone(), output: None, serving });
         router.publish(route([(&replica, &health[0])].into_iter(), Quorum::Any));
         changed.notified().await;
     }

@@ -7,11 +7,9 @@ use tracing::info;
 
 use super::supervisor::Supervisor;
 use crate::{
-    health::{Event, Standing},
-    process::{
-        Tree,
-        ports::{Finding, Search, Survey},
-    },
+    discovery::ports::{Finding, Search, Survey},
+    health::{Availability, Event},
+    process::Tree,
 };
 
 /// Reading `/proc` costs about a millisecond, so it is done far less often than connecting.
@@ -22,13 +20,13 @@ const SECOND_THOUGHTS: Duration = Duration::from_secs(30);
 /// `expected` is the port in the process's `$PORT`.
 pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infallible {
     let replica = &supervisor.replica;
-    let (mut search, mut health) = (Search::new(expected), replica.reporter.subscribe());
+    let (mut search, mut health) = (Search::new(expected), replica.monitor.subscribe());
     let (mut since, mut told) = (Instant::now(), Finding::Nothing);
     loop {
         sleep((since.elapsed() / 50).clamp(PAUSE.0, PAUSE.1)).await;
         let is_settled = replica.dialer.address().port() == expected || since.elapsed() > SECOND_THOUGHTS;
-        if is_settled && health.borrow().standing() != Standing::Absent {
-            let _ = health.wait_for(|health| health.standing() == Standing::Absent).await;
+        if is_settled && health.borrow().availability() != Availability::Absent {
+            let _ = health.wait_for(|health| health.availability() == Availability::Absent).await;
             since = Instant::now();
             continue;
         }
@@ -65,14 +63,14 @@ fn act(supervisor: &Supervisor, expected: u16, finding: &Finding) {
             }
             let has_own_port = ports != [expected];
             if supervisor.has_own_port.swap(has_own_port, Relaxed) != has_own_port && has_own_port {
-                info!("{}the app ignores $PORT and listens on {}", replica.reporter.prefix(), replica.dialer.address());
-                replica.reporter.republish();
+                info!("{}the app ignores $PORT and listens on {}", replica.monitor.prefix(), replica.dialer.address());
+                replica.monitor.republish();
             }
             None
         }
     };
     if let Some(hint) = &hint {
-        tracing::warn!("{}{hint}", replica.reporter.prefix());
+        tracing::warn!("{}{hint}", replica.monitor.prefix());
     }
-    replica.reporter.report(Event::Hint(hint));
+    replica.monitor.report(Event::Hint(hint));
 }

@@ -1,18 +1,18 @@
 //! Revisions: which start of the app gets the traffic. Whatever runs here publishes the route table and the status.
 
-mod board;
 mod controller;
 mod external;
 mod locate;
 mod rollout;
 mod running;
+mod status;
 mod supervisor;
 mod watch;
 
-pub use board::{Board, RevisionView, Snapshot};
 pub use controller::{Control, Controller, Deployment, Ending};
 pub use external::follow_external;
 pub use rollout::Strategy;
+pub use status::{RevisionView, Snapshot, StatusStore};
 pub use supervisor::Restart;
 pub use watch::Watch;
 

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 /// Ended revisions that `/status` still lists.
 const HISTORY: usize = 10;
 /// A storm of deploys waits for old revisions to stop rather than pile them up.
-const MOST_ALIVE: usize = 32;
+const MAX_ALIVE: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Strategy {
@@ -218,7 +218,7 @@ impl Rollout {
         if let Some(pending) = self.find(|role| role == Role::Pending) {
             let alive = self.roles().filter(|(_, role)| !matches!(role, Role::Pending | Role::Gone(_))).count();
             // Until a revision has served, it is not known whether two could share the machine's ports.
-            if alive < if self.routed().is_some() { MOST_ALIVE } else { 1 } {
+            if alive < if self.routed().is_some() { MAX_ALIVE } else { 1 } {
                 self.set(pending, Role::Candidate);
             }
         }

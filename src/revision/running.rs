@@ -21,14 +21,15 @@ use super::{
     supervisor::{Shared, Supervisor},
 };
 use crate::{
-    health::{Health, Oversight},
+    health::{AppOwner, Health},
+    monitor::HealthMonitor,
+    net::Dialer,
     process::Output,
-    telemetry::Reporter,
     upstream::{Class, HeaderCase, Replica},
 };
 
 /// How long a retired revision may go on with ordinary requests. Streams and tunnels get `--stop-timeout`.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(300);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Running {
     pub replicas: Vec<Arc<Replica>>,
@@ -51,9 +52,9 @@ impl Running {
                 (_, 1) => format!("revision {id}: "),
                 _ => format!("revision {id}, replica {number}: "),
             };
-            let reporter = Reporter::new(Oversight::Supervised, prefix, Arc::clone(&shared.changed));
-            let reporter = reporter.with_url((number == 1).then(|| shared.url.clone()));
-            Replica::new(Vec::new(), reporter, HeaderCase::AsReceived)
+            let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
+            let monitor = monitor.with_url((number == 1).then(|| shared.url.clone()));
+            Replica::new(Dialer::new(Vec::new()), monitor, HeaderCase::AsReceived)
         };
         let replicas: Vec<_> = (1..=scale).map(replica).collect();
         let outputs: Vec<_> = replicas.iter().map(|_| Output::new(followers.clone())).collect();
@@ -93,7 +94,7 @@ impl Running {
     }
 
     pub fn health(&self) -> Vec<Health> {
-        self.replicas.iter().map(|replica| replica.reporter.health().clone()).collect()
+        self.replicas.iter().map(|replica| replica.monitor.health().clone()).collect()
     }
 }
 
@@ -104,7 +105,7 @@ async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], fate: Fate)
         let _ = timeout(stop_timeout, router.vacated(replicas, Class::Streaming)).await;
     } else {
         // In this order, since a slow request may turn into a stream only now.
-        let _ = timeout(REQUEST_PATIENCE, router.vacated(replicas, Class::Ordinary)).await;
+        let _ = timeout(REQUEST_TIMEOUT, router.vacated(replicas, Class::Ordinary)).await;
         let _ = timeout(stop_timeout, router.vacated(replicas, Class::Endless)).await;
     }
 }

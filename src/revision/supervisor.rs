@@ -17,21 +17,22 @@ use tracing::info;
 
 use super::{Settings, locate::locate};
 use crate::{
-    health::{Event, Exit, Obstacle},
+    discovery::ports,
+    health::{Event, Exit, StartError},
     net::loopbacks,
     probe::Prober,
-    process::{self, Child, Launcher, Output, ports},
+    process::{self, Child, Launcher, Output},
     upstream::{Replica, Router},
 };
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
 /// Short, since a developer who has repaired the app waits for it.
-const MOST_BACK_OFF: Duration = Duration::from_secs(5);
+const MAX_BACK_OFF: Duration = Duration::from_secs(5);
 /// A process that got ready and ran this long starts the back-off afresh.
 const STABLE_RUN: Duration = Duration::from_secs(10);
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
 /// For what an exited process leaves behind. Requests are waiting for the restart meanwhile.
-const MOST_ORPHAN_GRACE: Duration = Duration::from_secs(2);
+const MAX_ORPHAN_GRACE: Duration = Duration::from_secs(2);
 const FIRST_PROGRESS_LINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -74,9 +75,9 @@ impl Supervisor {
         loop {
             let began = Instant::now();
             if let Some(exit) = self.attempt(&mut reservation).await {
-                replica.reporter.report(exit);
+                replica.monitor.report(exit);
             }
-            let was_ready = replica.reporter.health().has_been_ready();
+            let was_ready = replica.monitor.health().has_been_ready();
             if was_ready && began.elapsed() >= STABLE_RUN {
                 quick_exits = 0;
             }
@@ -90,7 +91,7 @@ impl Supervisor {
                 () = stop.cancelled() => return,
                 () = shared.draining.cancelled() => return,
                 () = shared.quit.cancelled() => return,
-                () = sleep(pause) => info!("{}restarting the app", replica.reporter.prefix()),
+                () = sleep(pause) => info!("{}restarting the app", replica.monitor.prefix()),
             }
         }
     }
@@ -104,14 +105,14 @@ impl Supervisor {
             () = stop.cancelled() => return None,
             started = self.start(reservation) => match started {
                 Ok(started) => started,
-                Err(why) => return Some(Event::CannotStart(Obstacle::Permanent, why)),
+                Err(why) => return Some(Event::CannotStart(StartError::Permanent, why)),
             },
             never = &mut overdue => match never {},
         };
         replica.dialer.retarget(loopbacks(port));
-        replica.reporter.report(Event::Spawned);
-        let (reporter, holding) = (Arc::clone(&replica.reporter), shared.router.holding());
-        let prober = Prober::new(&shared.settings.probing, Arc::clone(&replica.dialer), reporter, holding);
+        replica.monitor.report(Event::Spawned);
+        let (monitor, holding) = (Arc::clone(&replica.monitor), shared.router.holding());
+        let prober = Prober::new(&shared.settings.probing, Arc::clone(&replica.dialer), monitor, holding);
         let tree = child.tree();
         let exit: Option<Exit> = tokio::select! {
             // An exit is looked at before a probe result that came at the same moment.
@@ -128,8 +129,8 @@ impl Supervisor {
         match exit {
             Some(exit) if child.was_quit(&exit) => shared.quit.cancel(),
             Some(exit) => {
-                grace = grace.min(MOST_ORPHAN_GRACE);
-                replica.reporter.report(Event::Exited(exit));
+                grace = grace.min(MAX_ORPHAN_GRACE);
+                replica.monitor.report(Event::Exited(exit));
             }
             None => {}
         }
@@ -151,10 +152,10 @@ impl Supervisor {
                 _ => error.to_string(),
             };
             let why = format!("cannot start {}: {why}", shared.launcher.program());
-            if process::obstacle(&error) == Obstacle::Permanent {
+            if process::classify_start_error(&error) == StartError::Permanent {
                 return Err(why);
             }
-            replica.reporter.report(Event::CannotStart(Obstacle::Passing, why));
+            replica.monitor.report(Event::CannotStart(StartError::Passing, why));
             sleep(SPAWN_RETRY).await;
         }
     }
@@ -162,16 +163,16 @@ impl Supervisor {
     async fn mind_the_deadline(&self) -> Infallible {
         let deadline = self.shared.settings.progress_deadline;
         sleep(deadline).await;
-        self.replica.reporter.report(Event::DeadlinePassed(deadline));
+        self.replica.monitor.report(Event::DeadlinePassed(deadline));
         std::future::pending().await
     }
 
     async fn tell_progress(&self) -> Infallible {
-        let (reporter, began) = (&self.replica.reporter, Instant::now());
+        let (monitor, began) = (&self.replica.monitor, Instant::now());
         sleep(FIRST_PROGRESS_LINE).await;
-        while !reporter.health().has_been_ready() {
-            let detail = reporter.health().detail();
-            info!("{}still waiting for the app after {}s: {detail}", reporter.prefix(), began.elapsed().as_secs());
+        while !monitor.health().has_been_ready() {
+            let detail = monitor.health().detail();
+            info!("{}still waiting for the app after {}s: {detail}", monitor.prefix(), began.elapsed().as_secs());
             sleep(began.elapsed()).await;
         }
         std::future::pending().await
@@ -188,6 +189,6 @@ fn reserve(reservation: &mut Option<ports::Reservation>) -> io::Result<u16> {
 
 fn back_off(quick_exits: u32) -> Duration {
     quick_exits.checked_sub(1).map_or(Duration::ZERO, |doublings| {
-        MOST_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings)))
+        MAX_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings)))
     })
 }

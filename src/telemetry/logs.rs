@@ -3,15 +3,16 @@
 use std::{
     fmt::{self, Write},
     io::IsTerminal,
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
+use parking_lot::Mutex;
 use serde::{Serializer, ser::SerializeMap};
 use serde_json::Value;
-use tracing::{Event, Level, Subscriber, field::Field, level_filters::LevelFilter};
+use tracing::{Event, Level, Subscriber, callsite::Identifier, field::Field, level_filters::LevelFilter};
 use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
-use super::{Sink, metrics::Dropped};
+use super::{Sink, metrics::Dropped, rate_limit::RateLimit};
 
 pub struct Settings {
     pub level: LevelFilter,
@@ -69,7 +70,11 @@ impl Default for Layout {
 pub fn start(settings: Settings) {
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), settings.level);
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let subscriber = tracing_subscriber::registry().with(filter).with(Log { settings, colour });
+    let subscriber = tracing_subscriber::registry().with(filter).with(Log {
+        settings,
+        colour,
+        warnings: Mutex::new(RateLimit::new()),
+    });
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
@@ -85,6 +90,7 @@ pub fn fatal(message: &str) {
 struct Log {
     settings: Settings,
     colour: bool,
+    warnings: Mutex<RateLimit<Identifier>>,
 }
 
 #[derive(Default)]
@@ -95,11 +101,19 @@ struct Fields {
 
 impl<S: Subscriber> Layer<S> for Log {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let admitted = match *event.metadata().level() {
+            Level::WARN => self.warnings.lock().admit(event.metadata().callsite(), Instant::now()),
+            _ => Some(0),
+        };
+        let Some(skipped) = admitted else { return };
         let mut fields = Fields::default();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
             "message" => fields.message = format!("{value:?}"),
             name => fields.others.push((name, format!("{value:?}"))),
         });
+        if skipped > 0 {
+            fields.message += &format!(" ({skipped} similar warnings were left out)");
+        }
         let mut line = match &self.settings.format {
             Format::Text => text(*event.metadata().level(), &fields.message, self.colour).into_bytes(),
             Format::Json(layout) => layout.render(event.metadata(), &fields).unwrap_or_default(),

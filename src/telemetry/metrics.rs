@@ -144,11 +144,11 @@ impl Metrics {
         self.dropped[kind as usize].inc_by(count as u64);
     }
 
-    pub(super) fn restarted(&self, times: u32) {
+    pub fn restarted(&self, times: u32) {
         self.restarts.inc_by(times.into());
     }
 
-    pub(super) fn exited(&self, exit: &Exit) {
+    pub fn exited(&self, exit: &Exit) {
         let cause = match exit {
             Exit { oom_killed: true, .. } => ExitCause::OomKilled,
             Exit { signal: Some(_), .. } => ExitCause::Signal,

@@ -3,8 +3,7 @@
 pub mod logs;
 pub mod metrics;
 pub mod otlp;
-mod reporter;
+mod rate_limit;
 mod sink;
 
-pub use reporter::Reporter;
 pub use sink::Sink;

@@ -3,13 +3,13 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
-use http::{HeaderMap, Method, Request, Uri, Version, header::CONTENT_TYPE, uri::Scheme};
+use http::{HeaderMap, Method, Request, Uri, Version, header::CONTENT_TYPE};
 use opentelemetry_proto::tonic::{
     common::v1::{AnyValue, KeyValue, any_value::Value},
     resource::v1::Resource,
 };
 
-use crate::net::{client, grpc, tls};
+use crate::net::{client::Client, grpc, tls};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,12 +30,14 @@ pub struct Collector {
 
 pub struct Exporter {
     collector: Collector,
+    /// Made again after a failure, which reads a renewed file of authorities.
+    client: Option<Client>,
     failing: bool,
 }
 
 impl Exporter {
     pub fn new(collector: Collector) -> Self {
-        Self { collector, failing: false }
+        Self { collector, client: None, failing: false }
     }
 
     /// Returns whether the collector took it. An outage is logged once.
@@ -49,19 +51,22 @@ impl Exporter {
         !self.failing
     }
 
-    async fn send(&self, message: Vec<u8>) -> anyhow::Result<()> {
+    async fn send(&mut self, message: Vec<u8>) -> anyhow::Result<()> {
         let Collector { transport, url, headers, authorities } = &self.collector;
         let version = if *transport == Transport::Grpc { Version::HTTP_2 } else { Version::HTTP_11 };
-        let is_tls = url.scheme() == Some(&Scheme::HTTPS);
-        let tls = is_tls.then(|| tls::trusting(authorities.as_deref(), version)).transpose()?;
-        let stream = client::connect(url, tls.as_ref()).await?;
+        let client = match self.client.take() {
+            Some(client) => client,
+            None => Client::new(tls::trusting(authorities.as_deref(), version)?, version),
+        };
         let head = headers.iter().fold(Request::builder().uri(url), |head, (name, value)| head.header(name, value));
         if *transport == Transport::Grpc {
-            return grpc::call(stream, head, &message).await.map(drop);
+            grpc::call(&client, head, &message).await?;
+        } else {
+            let head = head.method(Method::POST).header(CONTENT_TYPE, "application/x-protobuf");
+            let status = client.send(head.body(message.into())?).await?.status();
+            ensure!(status.is_success(), "status {status}");
         }
-        let request = head.method(Method::POST).header(CONTENT_TYPE, "application/x-protobuf").body(message.into())?;
-        let status = client::send(stream, request).await?.response.status();
-        ensure!(status.is_success(), "status {status}");
+        self.client = Some(client);
         Ok(())
     }
 }

@@ -19,8 +19,6 @@ const PACED_CAPACITY: usize = 64 * 1024;
 const STALL: Duration = Duration::from_secs(1);
 /// Small enough that a slow terminal still shows progress within `STALL`.
 const PIECE: usize = 16 * 1024;
-/// The writer's thread ends after this. While a process has a second thread, each call on a socket costs more.
-const WRITER_LINGERS: Duration = Duration::from_millis(100);
 /// After a short write the next lines are left to gather, or each would cost a switch to the writer's thread.
 const GATHERING: Duration = Duration::from_millis(1);
 
@@ -101,11 +99,7 @@ impl Sink {
                 let mut state = self.state.lock();
                 state.writing_since = None;
                 self.changed.notify_all();
-                self.changed.wait_while_for(&mut state, |state| state.pending.is_empty(), WRITER_LINGERS);
-                if state.pending.is_empty() {
-                    state.has_writer = false;
-                    return;
-                }
+                self.changed.wait_while(&mut state, |state| state.pending.is_empty());
                 state.writing_since = Some(Instant::now());
                 std::mem::take(&mut state.pending)
             };

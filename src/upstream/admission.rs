@@ -145,7 +145,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         self.waiters.remove(&ticket)
     }
 
-    /// The oldest waiter, if its wait is over. Call it until it has none after every other change.
+    /// The oldest waiter, if its wait is over. ProxyRequest it until it has none after every other change.
     pub fn next(&mut self, now: impl FnOnce() -> Instant) -> Option<(Ticket, W, Result<R, Refusal>)> {
         let ticket = *self.waiters.first_key_value()?.0;
         let result = match self.outage {

@@ -19,12 +19,12 @@ use hyper_util::rt::TokioIo;
 use tokio::task::coop;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{HeaderCase, MOST_HEAD_BYTES, MOST_HEADERS, Upload};
+use super::{HeaderCase, RequestBody};
 use crate::net::{Descriptor, Socket};
 
 /// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
 pub(super) struct Link {
-    sender: http1::SendRequest<Upload>,
+    sender: http1::SendRequest<RequestBody>,
     driver: Driver,
     pub socket: Socket,
     /// Our port and the app's.
@@ -49,15 +49,8 @@ impl Link {
         case: HeaderCase,
         descriptor: Descriptor,
     ) -> hyper::Result<Self> {
-        let (sender, connection) = http1::Builder::new()
-            // RFC 9112, section 5: a proxy tidies these two in a response rather than refuse it.
-            .allow_spaces_after_header_name_in_responses(true)
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .title_case_headers(true)
+        let (sender, connection) = crate::net::protocol::traffic_client()
             .preserve_header_case(case == HeaderCase::AsReceived)
-            .max_headers(MOST_HEADERS)
-            .max_header_size(MOST_HEAD_BYTES)
-            .max_buf_size(MOST_HEAD_BYTES)
             .handshake(TokioIo::new(socket.clone()))
             .await?;
         let connection = connection.with_upgrades().map(|_| drop(descriptor));
@@ -92,8 +85,8 @@ impl Link {
     /// Resolves with the response's head.
     pub fn send(
         &mut self,
-        request: Request<Upload>,
-    ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<Upload>>>> {
+        request: Request<RequestBody>,
+    ) -> impl Future<Output = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>> {
         let mut is_written = false;
         let response = self.sender.try_send_request(request);
         async move {

@@ -22,15 +22,15 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_STREAMS, Replica, STREAM_WINDOW, Upload, link::Link};
+use super::{CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_STREAMS, Replica, RequestBody, STREAM_WINDOW, link::Link};
 use crate::{
     net::{Descriptors, DialError, Socket},
-    process::memory,
+    platform::memory,
 };
 
 /// Below the shortest keep-alive of common servers (gunicorn's 2 s), so that a POST never races the app's close.
 const IDLE_LIFE: Duration = Duration::from_secs(1);
-const MOST_IDLE: usize = 8192;
+const MAX_IDLE: usize = 8192;
 /// How long an upload may go on after its response has ended.
 const LATE_UPLOAD: Duration = Duration::from_secs(60);
 
@@ -60,7 +60,7 @@ struct Open {
 
 /// Each lease holds a reference, so their count is the number of streams.
 struct Multiplexed {
-    sender: http2::SendRequest<Upload>,
+    sender: http2::SendRequest<RequestBody>,
     /// The app's own limit, as last seen.
     most_streams: Arc<AtomicUsize>,
 }
@@ -78,7 +78,7 @@ pub struct Lease {
 
 pub enum SendError {
     /// No byte of the request was written.
-    Unsent(Box<Request<Upload>>),
+    Unsent(Box<Request<RequestBody>>),
     Broken(hyper::Error),
 }
 
@@ -99,7 +99,7 @@ impl Replica {
             let shared = &mut self.pool.open.lock().shared;
             shared.retain(|(connection, _)| !connection.sender.is_closed());
             let has_room = |connection: &Arc<Multiplexed>| {
-                Arc::strong_count(connection) <= connection.most_streams.load(Relaxed).min(MOST_STREAMS as usize)
+                Arc::strong_count(connection) <= connection.most_streams.load(Relaxed).min(MAX_STREAMS as usize)
             };
             let (connection, used) = shared.iter_mut().find(|(connection, _)| has_room(connection))?;
             *used = now;
@@ -135,7 +135,7 @@ impl Replica {
             let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
-                .max_header_list_size(MOST_HEAD_BYTES as u32)
+                .max_header_list_size(MAX_HEAD_BYTES as u32)
                 .handshake(TokioIo::new(socket))
                 .await
                 .map_err(closed)?;
@@ -171,7 +171,7 @@ impl Replica {
 
     fn park(self: &Arc<Self>, connection: Link, now: Instant) {
         self.keep(|open| {
-            if open.idle.len() < MOST_IDLE {
+            if open.idle.len() < MAX_IDLE {
                 open.idle.push((connection, now));
             }
         });
@@ -234,7 +234,10 @@ impl Lease {
     }
 
     /// Resolves with the response's head.
-    pub fn send(&mut self, request: Request<Upload>) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
+    pub fn send(
+        &mut self,
+        request: Request<RequestBody>,
+    ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let sent = match &mut self.connection {
             Connection::Exclusive(link) => Either::Left(link.send(request)),
             Connection::Multiplexed(connection) => Either::Right(connection.sender.clone().try_send_request(request)),

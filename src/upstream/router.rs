@@ -199,7 +199,7 @@ impl Slot {
             self.router.enqueue(state, self.ticket)
         });
         // The replica may have come back meanwhile, and only its health knows.
-        self.replica.reporter.republish();
+        self.replica.monitor.republish();
         waiter
     }
 }

@@ -26,8 +26,8 @@ fn take(health: &mut Health, step: Step, epoch: Epoch) {
         Fail => Event::ProbeFailed(epoch, "503".into()),
         Close => Event::PortClosed(epoch, "refused".into()),
         Exit => Event::Exited(super::Exit::sample(1, "boom")),
-        Busy => Event::CannotStart(Obstacle::Passing, "busy".into()),
-        Missing => Event::CannotStart(Obstacle::Permanent, "missing".into()),
+        Busy => Event::CannotStart(StartError::Passing, "busy".into()),
+        Missing => Event::CannotStart(StartError::Permanent, "missing".into()),
         Deadline => Event::DeadlinePassed(Duration::from_secs(1)),
         BackOff => Event::LongBackOff,
         Running => Event::ContainerRunning,
@@ -36,8 +36,8 @@ fn take(health: &mut Health, step: Step, epoch: Epoch) {
 }
 
 /// ContainerHealthy, Ready, the reason, and what requests do.
-fn row(oversight: Oversight, steps: &[Step]) -> String {
-    let mut health = Health::new(oversight);
+fn row(owner: AppOwner, steps: &[Step]) -> String {
+    let mut health = Health::new(owner);
     for &step in steps {
         let epoch = health.epoch();
         take(&mut health, step, epoch);
@@ -53,8 +53,8 @@ fn row(oversight: Oversight, steps: &[Step]) -> String {
 
 #[test]
 fn the_health_table_holds_row_by_row() {
-    use Oversight::*;
-    let table: &[(Oversight, &[Step], &str)] = &[
+    use AppOwner::*;
+    let table: &[(AppOwner, &[Step], &str)] = &[
         (Supervised, &[Spawn, Close], "Unknown Unknown Deploying wait"),
         (Supervised, &[Spawn, Pass], "True True - go"),
         (Supervised, &[Spawn, Pass, Fail], "True False ProbeFailed wait"),
@@ -76,14 +76,14 @@ fn the_health_table_holds_row_by_row() {
         (Sidecar, &[Pass, Exit, BackOff, Running], "False False ExitCode1 wait"),
         (Sidecar, &[Pass, Exit, Pass, BackOff], "True True - go"),
     ];
-    for (oversight, steps, expected) in table {
-        assert_eq!(row(*oversight, steps), *expected, "{oversight:?} {steps:?}");
+    for (owner, steps, expected) in table {
+        assert_eq!(row(*owner, steps), *expected, "{owner:?} {steps:?}");
     }
 }
 
 #[test]
 fn a_helper_is_named_and_never_stops_traffic() {
-    let mut health = Health::new(Oversight::Sidecar);
+    let mut health = Health::new(AppOwner::Sidecar);
     take(&mut health, Pass, Epoch::default());
     let exit = super::Exit { container: Some("logs".into()), ..super::Exit::sample(2, "disk full") };
     health.apply(Event::HelperDown(Some(exit)), UNIX_EPOCH);
@@ -100,13 +100,13 @@ proptest! {
     /// The model: a failure stands until a probe passes that began after it.
     #[test]
     fn false_stays_until_a_later_probe_passes(
-        oversight in prop::sample::select(&[Oversight::Supervised, Oversight::External, Oversight::Sidecar][..]),
+        owner in prop::sample::select(&[AppOwner::Supervised, AppOwner::External, AppOwner::Sidecar][..]),
         steps in prop::collection::vec(
             (prop::sample::select(&[Spawn, Pass, Pass, Fail, Close, Exit, Busy, Missing, BackOff, Running][..]), any::<bool>()),
             0..40,
         ),
     ) {
-        let mut health = Health::new(oversight);
+        let mut health = Health::new(owner);
         let (mut failed, mut before_failure) = (false, None);
         for (step, is_late) in steps {
             let late = before_failure.filter(|_| is_late);

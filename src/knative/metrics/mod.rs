@@ -15,15 +15,15 @@ use super::{
     semantics::{self, Hop, OTHER},
 };
 use crate::{
-    proxy::{Call, Observer, Record, Stage, Step},
+    proxy::{Observer, ProxyRequest, Record, Stage, Step},
     upstream::Router,
 };
 
 /// Clients choose hosts and tags. Past this many combinations, both are recorded as `_OTHER`.
-const MOST_GROUPS: usize = 64;
-const MOST_LABEL_BYTES: usize = 260;
+const MAX_GROUPS: usize = 64;
+const MAX_LABEL_BYTES: usize = 260;
 /// Past this many in one group, a status is rounded down to its hundred.
-const MOST_STATUSES: usize = 16;
+const MAX_STATUSES: usize = 16;
 
 const SECONDS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1., 2.5, 5., 7.5, 10.];
 const BYTES: &[f64] = &[0., 5., 10., 25., 50., 75., 100., 250., 500., 750., 1000., 2500., 5000., 7500., 10000.];
@@ -101,7 +101,7 @@ impl RequestMetrics {
         })
     }
 
-    fn group(&self, call: &Call) -> usize {
+    fn group(&self, call: &ProxyRequest) -> usize {
         let request = &call.request;
         let (method, version, is_tls) =
             (semantics::method(request.method()), request.version(), call.exchange.peer().is_tls);
@@ -115,7 +115,7 @@ impl RequestMetrics {
         if let Some(index) = find(&groups, own) {
             return index;
         }
-        let fits = groups.len() < MOST_GROUPS && own.0.len().max(own.1.len()) <= MOST_LABEL_BYTES;
+        let fits = groups.len() < MAX_GROUPS && own.0.len().max(own.1.len()) <= MAX_LABEL_BYTES;
         let (host, tag) = if fits { own } else { (OTHER.as_bytes(), OTHER.as_bytes()) };
         find(&groups, (host, tag)).unwrap_or_else(|| {
             groups.push(Group { method, version, is_tls, host: host.into(), tag: tag.into(), cells: Vec::new() });
@@ -125,7 +125,7 @@ impl RequestMetrics {
 }
 
 impl Stage for RequestMetrics {
-    fn enter(&'static self, mut call: Call) -> Step {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
         let group = self.group(&call);
         call.exchange.observe(Measured { metrics: self, group });
         Step::Next(call)
@@ -154,7 +154,7 @@ impl Observer for Measured {
 impl Group {
     fn cell(&mut self, status: u16, hop: Hop) -> &mut Cell {
         let find = |status| self.cells.iter().position(|cell| (cell.status, cell.hop) == (status, hop));
-        let rounded = if self.cells.len() < MOST_STATUSES { status } else { status / 100 * 100 };
+        let rounded = if self.cells.len() < MAX_STATUSES { status } else { status / 100 * 100 };
         let index = find(status).or_else(|| find(rounded)).unwrap_or_else(|| {
             let none = Histogram::default();
             self.cells.push(Cell {

@@ -24,7 +24,7 @@ use super::{
     semantics::{self, Hop, split_host},
 };
 use crate::{
-    proxy::{Call, Observer, Record, Stage, Step, forwarded::X_FORWARDED_FOR, headers::items},
+    proxy::{Observer, ProxyRequest, Record, Stage, Step, forwarded::X_FORWARDED_FOR, headers::items},
     telemetry::{
         metrics::{Dropped, metrics},
         otlp::{integer, text, unix_nanos},
@@ -36,7 +36,7 @@ const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 /// Requests whose spans wait for the exporter.
 const QUEUE: usize = 1024;
 /// With the queue's length, this bounds its memory.
-const MOST_ATTRIBUTE_BYTES: usize = 1024;
+const MAX_ATTRIBUTE_BYTES: usize = 1024;
 
 pub struct Tracer {
     sampler: Sampler,
@@ -61,7 +61,7 @@ impl Tracer {
 }
 
 impl Stage for Tracer {
-    fn enter(&'static self, mut call: Call) -> Step {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
         let parent = TraceParent::parse(header(call.request.headers(), &TRACEPARENT));
         let outgoing = self.sampler.child_of(parent);
         if parent.is_none() {
@@ -90,11 +90,11 @@ struct Traced {
 }
 
 fn bounded(bytes: &[u8]) -> String {
-    super::text(&bytes[..bytes.len().min(MOST_ATTRIBUTE_BYTES)])
+    super::text(&bytes[..bytes.len().min(MAX_ATTRIBUTE_BYTES)])
 }
 
 impl Traced {
-    fn new(tracer: &'static Tracer, call: &Call, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
+    fn new(tracer: &'static Tracer, call: &ProxyRequest, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
         let (request, peer, headers) = (&call.request, call.exchange.peer(), call.request.headers());
         let (host, method) = (bounded(host(request)), semantics::method(request.method()));
         let (address, port) = split_host(&host);

@@ -36,9 +36,9 @@ fn each_exit_is_named_once_and_the_back_off_is_foreseen() {
         (app(ended(3, 139, "Error", 0), second.clone(), 2), "ExitCode139", backing_off(20)),
         (app(ended(4, 1, "Error", 11), second, 90), "ExitCode1", backing_off(0)),
     ] {
-        let news = tracker.observe(&pod);
-        let named: String = news.exits.iter().map(|sighting| sighting.exit.reason().to_string()).collect();
-        assert_eq!((named.as_str(), news.app), (reasons, state));
+        let changes = tracker.observe(&pod);
+        let named: String = changes.exits.iter().map(|seen| seen.exit.reason().to_string()).collect();
+        assert_eq!((named.as_str(), changes.app), (reasons, state));
     }
 }
 
@@ -46,25 +46,25 @@ fn each_exit_is_named_once_and_the_back_off_is_foreseen() {
 fn a_helper_is_told_from_the_app_and_the_sidecar_is_left_out() {
     let down = ended(1, 2, "Error", 0);
     let statuses = json!([{"name": "logs", "state": down}, {"name": "queue-proxy", "lastState": down}, {"name": "app", "state": {"running": {}}}]);
-    let news = Tracker::new(8080).observe(&pod(statuses));
-    assert_eq!(news.exits.iter().map(|sighting| sighting.of_app).collect::<Vec<_>>(), [false]);
-    assert_eq!((news.helper_down.unwrap().container.unwrap().as_str(), news.app), ("logs", AppState::Running));
+    let changes = Tracker::new(8080).observe(&pod(statuses));
+    assert_eq!(changes.exits.iter().map(|seen| seen.of_app).collect::<Vec<_>>(), [false]);
+    assert_eq!((changes.helper_down.unwrap().container.unwrap().as_str(), changes.app), ("logs", AppState::Running));
 }
 
 #[test]
 fn a_container_that_never_started_has_not_exited() {
-    let news = Tracker::new(8080).observe(&app(ended(1, 128, "StartError", 0), json!({}), 0));
-    assert!(news.exits.is_empty() && matches!(news.app, AppState::CannotStart(Obstacle::Permanent, _)));
+    let changes = Tracker::new(8080).observe(&app(ended(1, 128, "StartError", 0), json!({}), 0));
+    assert!(changes.exits.is_empty() && matches!(changes.app, AppState::CannotStart(StartError::Permanent, _)));
 }
 
 #[test]
 fn an_image_that_may_yet_come_is_not_a_failure() {
-    let obstacle =
+    let kind =
         |reason: &str| match Tracker::new(8080).observe(&app(json!({"waiting": {"reason": reason}}), json!({}), 0)).app
         {
-            AppState::CannotStart(obstacle, _) => Some(obstacle),
+            AppState::CannotStart(kind, _) => Some(kind),
             _ => None,
         };
     let reasons = ["ContainerCreating", "ImagePullBackOff", "InvalidImageName"];
-    assert_eq!(reasons.map(obstacle), [None, Some(Obstacle::Passing), Some(Obstacle::Permanent)]);
+    assert_eq!(reasons.map(kind), [None, Some(StartError::Passing), Some(StartError::Permanent)]);
 }

@@ -9,7 +9,7 @@ use http::{
     header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
 
-use super::{Call, Failure, Stage, Step, looks_local};
+use super::{ProxyError, ProxyRequest, Stage, Step, looks_local};
 use crate::{
     health::{Reason, Verdict},
     probe::accepts,
@@ -17,8 +17,8 @@ use crate::{
 };
 
 /// How long a developer's browser spins before it is shown what the app is printing.
-const PATIENCE: Duration = Duration::from_secs(3);
-const POLL_PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 /// The page asks for its own URL with this header, since no path is ours and the URL may work only once.
 const POLL: HeaderName = HeaderName::from_static("anteroom-poll");
 
@@ -65,7 +65,7 @@ pub(super) struct Visitor {
 }
 
 impl Pages {
-    pub(super) fn visitor(&'static self, call: &Call) -> Visitor {
+    pub(super) fn visitor(&'static self, call: &ProxyRequest) -> Visitor {
         let headers = call.request.headers();
         // Browsers send `Sec-Fetch-*` to secure and local origins only.
         let navigates = headers.get("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
@@ -78,19 +78,19 @@ impl Pages {
         // Only somebody who will see the output gains from an early page; everyone else is better served by waiting.
         // A wrong guess shows a visitor the page without the output.
         let is_developer = || matches!(self.output, OutputSource::Response) || looks_local(call);
-        Visitor { pages: self, patience: (client == Client::Browser && is_developer()).then_some(PATIENCE), client }
+        Visitor { pages: self, patience: (client == Client::Browser && is_developer()).then_some(TIMEOUT), client }
     }
 }
 
 /// Answers the page's own polls: 204 once the app takes connections, and until then the page as it is now.
 impl Stage for Pages {
-    fn enter(&'static self, call: Call) -> Step {
+    fn enter(&'static self, call: ProxyRequest) -> Step {
         if call.header(&POLL).is_none() {
             return Step::Next(call);
         }
         Step::Answer(Box::pin(async move {
             if let Some(replica) = self.source.diagnose().serving
-                && let Ok(Ok(())) = tokio::time::timeout(POLL_PATIENCE, accepts(&replica.dialer)).await
+                && let Ok(Ok(())) = tokio::time::timeout(POLL_TIMEOUT, accepts(&replica.dialer)).await
             {
                 let mut recovered = Response::new(Bytes::new());
                 *recovered.status_mut() = StatusCode::NO_CONTENT;
@@ -98,7 +98,7 @@ impl Stage for Pages {
                 return Ok(call.answer(recovered));
             }
             let visitor = Visitor { client: Client::Browser, ..self.visitor(&call) };
-            Ok(call.answer(visitor.explain(&Failure::Slow)))
+            Ok(call.answer(visitor.explain(&ProxyError::Slow)))
         }))
     }
 }
@@ -109,12 +109,12 @@ impl Visitor {
         self.patience
     }
 
-    pub fn explain(self, failure: &Failure) -> Response<Bytes> {
-        let awaits_recovery =
-            matches!(failure, Failure::Slow | Failure::Refused(_)) && *failure != Failure::Refused(Refusal::QueueFull);
-        let is_about_the_app = awaits_recovery || matches!(failure, Failure::AppClosed | Failure::BadResponse(_));
+    pub fn explain(self, error: &ProxyError) -> Response<Bytes> {
+        let awaits_recovery = matches!(error, ProxyError::Slow | ProxyError::Refused(_))
+            && *error != ProxyError::Refused(Refusal::QueueFull);
+        let is_about_the_app = awaits_recovery || matches!(error, ProxyError::AppClosed | ProxyError::BadResponse(_));
         let diagnosis = (is_about_the_app || self.client != Client::Program).then(|| self.pages.source.diagnose());
-        let Some(Diagnosis { ready, output, .. }) = diagnosis else { return failure.response() };
+        let Some(Diagnosis { ready, output, .. }) = diagnosis else { return error.response() };
         let detail = ready.message.summary();
         let (output, output_url) = match &self.pages.output {
             OutputSource::Response => (output.as_str(), None),
@@ -122,12 +122,12 @@ impl Visitor {
             OutputSource::Nowhere => ("", None),
         };
         if self.client == Client::Program {
-            let parts = [failure.text().as_str(), detail, output].map(str::to_owned);
+            let parts = [error.text().as_str(), detail, output].map(str::to_owned);
             let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-            return failure.response_saying(parts.join("\n\n") + "\n");
+            return error.response_saying(parts.join("\n\n") + "\n");
         }
 
-        let (tone, title) = match (failure, ready.reason) {
+        let (tone, title) = match (error, ready.reason) {
             (_, Some(Reason::ExitCode(_) | Reason::OomKilled)) => ("failed", "The app has crashed"),
             (_, Some(Reason::RevisionFailed | Reason::ProgressDeadlineExceeded)) => ("failed", "The app did not start"),
             _ if awaits_recovery => ("waiting", "Waiting for the app"),
@@ -135,14 +135,14 @@ impl Visitor {
         };
         let reason = match ready.reason {
             Some(reason) => reason.to_string(),
-            None if *failure == Failure::Slow => "Not accepting".into(),
-            None => failure.response().status().to_string(),
+            None if *error == ProxyError::Slow => "Not accepting".into(),
+            None => error.response().status().to_string(),
         };
-        let detail = if detail.is_empty() { failure.text() } else { detail.to_owned() };
+        let detail = if detail.is_empty() { error.text() } else { detail.to_owned() };
         let reload = match self.client {
             Client::Browser if awaits_recovery => "on-recovery",
             // A reloader drops the request that it has when it restarts.
-            Client::Browser if *failure == Failure::AppClosed => "once",
+            Client::Browser if *error == ProxyError::AppClosed => "once",
             // Reloading at once would repeat the request that just failed, over and over.
             Client::Browser => "after-outage",
             _ => "never",
@@ -159,7 +159,7 @@ impl Visitor {
             output = encode_text(output),
             output_url = encode_double_quoted_attribute(&output_url.map(Uri::to_string).unwrap_or_default()),
         );
-        let mut response = failure.response_saying(page);
+        let mut response = error.response_saying(page);
         let admin = output_url.and_then(Uri::authority).map(|admin| format!(" http://{admin}")).unwrap_or_default();
         let policy = format!(
             "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'{admin}; \

@@ -29,12 +29,12 @@ use super::{
 use crate::{
     net::Stream,
     proxy::{
-        Call, Exchange, Failure,
+        Exchange, ProxyError, ProxyRequest,
+        deadline::Alarm,
         lane::{Lane, Peer, Watch},
-        timeouts::Alarm,
         tunnel::Tunnel,
     },
-    upstream::{HeaderCase, MOST_HEAD_BYTES, MOST_HEADERS},
+    upstream::{HeaderCase, MAX_HEAD_BYTES, MAX_HEADERS},
 };
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -127,7 +127,7 @@ impl Connection {
         let service = service_fn(|request: Request<Incoming>| {
             seen.request.store(true, Relaxed);
             let version = request.version();
-            let answering = (server.handler)(Call::begin(request, lane));
+            let answering = (server.handler)(ProxyRequest::begin(request, lane));
             answering.map_ok({
                 let (seen, lane, server) = (&seen, &*lane, *server);
                 move |reply| seen.adapt(reply, version, lane.peer.is_surplus || server.phases.get() > Phase::Serving)
@@ -137,9 +137,9 @@ impl Connection {
             .header_read_timeout(None)
             .title_case_headers(true)
             .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
-            .max_headers(MOST_HEADERS)
-            .max_header_size(MOST_HEAD_BYTES)
-            .max_buf_size(MOST_HEAD_BYTES)
+            .max_headers(MAX_HEADERS)
+            .max_header_size(MAX_HEAD_BYTES)
+            .max_buf_size(MAX_HEAD_BYTES)
             .serve_connection(TokioIo::new(Tap { wire, lane, seen: &seen }), service);
 
         let end = poll_fn(|cx| {
@@ -195,7 +195,7 @@ impl Connection {
                 let _ = timeout(self.server.settings.head_timeout, self.lane.peer.socket.settled()).await;
             }
             (End::Unreadable(status, fault), _) => {
-                let (head, body) = Failure::BadRequest(status, fault).response().into_parts();
+                let (head, body) = ProxyError::BadRequest(status, fault).response().into_parts();
                 let lines = head
                     .headers
                     .iter()

@@ -19,11 +19,11 @@ use tokio::time::Instant;
 use super::{Server, phase::Phase, wire::Wire};
 use crate::{
     proxy::{
-        Call,
+        ProxyRequest,
+        deadline::Alarm,
         lane::{Lane, Peer, Watch},
-        timeouts::Alarm,
     },
-    upstream::{CONNECTION_WINDOW, MOST_HEAD_BYTES, MOST_STREAMS, STREAM_WINDOW},
+    upstream::{CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW},
 };
 
 /// A graceful close waits for the client's acknowledgement, which a dead client never sends.
@@ -35,17 +35,17 @@ pub async fn serve(server: &'static Server, peer: Arc<Peer>, wire: Wire) {
     let service = service_fn(|request| {
         has_served.store(true, Relaxed);
         let lane = Lane::new(Arc::clone(&peer), server.settings.timeouts);
-        let call = Call::begin(request, &lane);
+        let call = ProxyRequest::begin(request, &lane);
         *streams.next.lock() = Some(lane);
         (server.handler)(call)
     });
     let mut hyper = Builder::new(streams.clone())
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(MOST_HEAD_BYTES as u32)
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
         // A client may honestly cancel all that it has open.
-        .max_pending_accept_reset_streams(4 * MOST_STREAMS as usize)
+        .max_pending_accept_reset_streams(4 * MAX_STREAMS as usize)
         .serve_connection(TokioIo::new(wire), service);
 
     let (mut watch, mut alarm) = (server.phases.watch(), Alarm::default());

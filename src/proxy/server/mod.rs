@@ -32,7 +32,7 @@ use crate::{
 /// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
 pub const DEFAULT_HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// Connections over the limit get one answer each, which keeps probes working. The oldest makes way for the newest.
-const MOST_SURPLUS: usize = 8;
+const MAX_SURPLUS: usize = 8;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
@@ -112,7 +112,7 @@ impl Server {
             if is_surplus {
                 surplus.retain(|task| !task.is_finished());
                 surplus.push_back(task.abort_handle());
-                if surplus.len() > MOST_SURPLUS {
+                if surplus.len() > MAX_SURPLUS {
                     surplus.pop_front().inspect(AbortHandle::abort);
                 }
                 // Lets this one be answered, and the evicted one be closed, before the next is taken.
@@ -122,7 +122,7 @@ impl Server {
     }
 
     async fn connection(&'static self, peer: Arc<Peer>, tls: Option<TlsAcceptor>, _descriptor: Option<Descriptor>) {
-        crate::process::memory::note_activity();
+        crate::platform::memory::note_activity();
         let socket = peer.socket.clone();
         let stream: Stream = match tls {
             None => Box::new(socket),
@@ -134,7 +134,7 @@ impl Server {
         if let Some(wire) = http1::serve(self, &peer, stream).await {
             Box::pin(http2::serve(self, peer, wire)).await;
         }
-        crate::process::memory::note_activity();
+        crate::platform::memory::note_activity();
     }
 
     async fn handshake(&'static self, tls: TlsAcceptor, socket: Socket) -> Option<Stream> {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{target, wire::Wire};
-use crate::proxy::{Exchange, Reply, lane::Lane, tunnel::Tunnel};
+use crate::proxy::{Exchange, ProxyResponse, lane::Lane, tunnel::Tunnel};
 
 const NOT_FLUSHED: u64 = u64::MAX;
 
@@ -35,7 +35,7 @@ impl Seen {
         Self { flushed_at: AtomicU64::new(NOT_FLUSHED), ..Self::default() }
     }
 
-    pub fn adapt(&self, mut reply: Reply, version: Version, is_last: bool) -> Reply {
+    pub fn adapt(&self, mut reply: ProxyResponse, version: Version, is_last: bool) -> ProxyResponse {
         self.ends_by_closing.store(version == Version::HTTP_10 && reply.body().size_hint().exact().is_none(), Relaxed);
         if let Some(tunnel) = reply.body_mut().take_tunnel() {
             *self.tunnel.lock() = Some(tunnel);

@@ -20,7 +20,7 @@ const CODE: &[&str] = &[
 const PAUSE: Duration = Duration::from_secs(5);
 const SCRATCH_FOLDERS: &[&str] = &["cache", "log", "logs", "temp", "tmp", "uploads"];
 const CONVICTION: u32 = 32;
-const MOST_SUSPECTS: usize = 4096;
+const MAX_SUSPECTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
@@ -54,7 +54,7 @@ pub fn is_scratch(relative: &Path) -> bool {
 impl Authorship {
     /// The changes that look like a person's.
     pub fn edits(&mut self, changes: impl Iterator<Item = (Moment, Change)>, now: Instant) -> Vec<PathBuf> {
-        if self.suspects.len() > MOST_SUSPECTS {
+        if self.suspects.len() > MAX_SUSPECTS {
             self.suspects.retain(|_, suspect| suspect.suspicion >= CONVICTION && now - suspect.last_change < PAUSE);
         }
         let is_edit = |&(moment, ref change): &(Moment, Change)| {

@@ -10,8 +10,8 @@ use std::{
 
 use ignore::WalkBuilder;
 
-const MOST_ENTRIES: usize = 200_000;
-const MOST_DIGESTED: u64 = 256 * 1024;
+const MAX_ENTRIES: usize = 200_000;
+const MAX_DIGESTED: u64 = 256 * 1024;
 
 /// Ignored without any `.gitignore`: what tools and apps write, and people do not edit.
 const NOISE_NAMES: &[&str] = &[
@@ -85,8 +85,8 @@ impl Files {
             for entry in walk.flatten() {
                 scan.add(entry.into_path());
                 anyhow::ensure!(
-                    scan.files.len() + scan.folders.len() <= MOST_ENTRIES,
-                    "--watch {}: more than {MOST_ENTRIES} files; watch a smaller folder, or list some in .gitignore",
+                    scan.files.len() + scan.folders.len() <= MAX_ENTRIES,
+                    "--watch {}: more than {MAX_ENTRIES} files; watch a smaller folder, or list some in .gitignore",
                     root.display()
                 );
             }
@@ -120,7 +120,7 @@ impl Files {
             let content = self
                 .files
                 .get(path)
-                .filter(|stamp| stamp.size <= MOST_DIGESTED)
+                .filter(|stamp| stamp.size <= MAX_DIGESTED)
                 .and_then(|_| std::fs::read(path).ok())?;
             Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(content))
         };

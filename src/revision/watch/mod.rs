@@ -22,15 +22,16 @@ use self::{
     authorship::{Authorship, Moment, is_scratch},
     files::{Change, Files},
 };
-use super::{Board, Control};
+use super::{Control, StatusStore};
 use crate::{
+    discovery::reloader,
     health::{Condition, Status},
-    process::{Launcher, reloader},
+    process::Launcher,
 };
 
 /// Editors and checkouts touch many files in a burst.
 const QUIET: Duration = Duration::from_millis(100);
-const MOST_DELAY: Duration = Duration::from_secs(1);
+const MAX_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Watch {
     roots: Arc<[PathBuf]>,
@@ -73,11 +74,11 @@ impl Watch {
         })
     }
 
-    pub async fn run(mut self, control: Control, board: &'static Board, launcher: &'static Launcher) {
+    pub async fn run(mut self, control: Control, store: &'static StatusStore, launcher: &'static Launcher) {
         let (mut authorship, mut warned) = (Authorship::default(), false);
         loop {
             self.touched.notified().await;
-            let give_up = Instant::now() + MOST_DELAY;
+            let give_up = Instant::now() + MAX_DELAY;
             while Instant::now() < give_up && timeout(QUIET, self.touched.notified()).await.is_ok() {}
 
             let roots = Arc::clone(&self.roots);
@@ -116,7 +117,7 @@ impl Watch {
             // A file that the developer named is theirs, whatever it looks like.
             let (named, found): (Vec<_>, Vec<_>) = changes.partition(|change| self.roots.contains(&change.path));
             let mut edits =
-                authorship.edits(found.into_iter().map(|change| (moment(board, &change), change)), Instant::now());
+                authorship.edits(found.into_iter().map(|change| (moment(store, &change), change)), Instant::now());
             edits.extend(named.into_iter().map(|change| change.path));
             if let Some(first) = edits.first() {
                 let others = if edits.len() > 1 { format!(" and {} more", edits.len() - 1) } else { String::new() };
@@ -135,8 +136,8 @@ impl Watch {
     }
 }
 
-fn moment(board: &Board, change: &Change) -> Moment {
+fn moment(store: &StatusStore, change: &Change) -> Moment {
     let is_starting = |ready: &Condition| ready.verdict.status == Status::Unknown || change.at <= ready.last_transition;
-    let starting = board.snapshot().revisions.last().is_some_and(|newest| is_starting(&newest.conditions.ready));
+    let starting = store.snapshot().revisions.last().is_some_and(|newest| is_starting(&newest.conditions.ready));
     if starting { Moment::AppStarting } else { Moment::Other }
 }

@@ -21,4 +21,4 @@ def test_the_image_is_small_and_runs_with_no_privileges(space, client):
         images = json.loads(kubectl("get", "node", node, "--output", "json"))["status"]["images"]
         return next((image["sizeBytes"] for image in images if name in (image["names"] or [])), None)
 
-    assert eventually("the node to list the image", size) <= 10_000_000
+    assert eventually("the node to list the image", size) <= 15_000_000

@@ -20,12 +20,12 @@ pub use http::Version;
 pub use raw::Raw;
 
 /// Far longer than anything takes, so that it fails only what would never happen.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const VERSIONS: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
 
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    tokio::time::timeout(TIMEOUT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {

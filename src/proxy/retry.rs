@@ -6,10 +6,10 @@ use http::{HeaderValue, Request, Response, StatusCode, Version, header::HOST};
 use hyper::body::{Body, Incoming};
 use tokio::time::Instant;
 
-use super::Failure;
+use super::ProxyError;
 use crate::{
     net::DialError,
-    upstream::{Lease, Replica, SendError, Upload},
+    upstream::{Lease, Replica, RequestBody, SendError},
 };
 
 pub struct Delivered {
@@ -22,10 +22,10 @@ pub struct Delivered {
 /// `patience` is a browser's: how long the app may leave its connection unaccepted.
 pub async fn deliver(
     replica: &Arc<Replica>,
-    request: &mut Request<Upload>,
+    request: &mut Request<RequestBody>,
     now: Instant,
     patience: Option<Duration>,
-) -> Result<Option<Delivered>, Failure> {
+) -> Result<Option<Delivered>, ProxyError> {
     let (version, upload) = (request.version(), request.body().progress().cloned());
     if version != Version::HTTP_2 && !request.headers().contains_key(HOST) {
         let address = HeaderValue::try_from(replica.dialer.address().to_string()).ok();
@@ -42,10 +42,10 @@ pub async fn deliver(
         let mut lease = match leased {
             Ok(lease) => lease,
             // The first sending may be what killed the app, so it does not wait for the next process.
-            Err(DialError::Closed(_)) if resent => return Err(logged(Failure::AppClosed, &"it no longer listens")),
+            Err(DialError::Closed(_)) if resent => return Err(logged(ProxyError::AppClosed, &"it no longer listens")),
             Err(DialError::Closed(_)) => return Ok(None),
-            Err(error @ DialError::TimedOut(_)) => return Err(logged(Failure::ConnectTimeout, &error)),
-            Err(DialError::Exhausted) => return Err(Failure::Overloaded("sockets")),
+            Err(error @ DialError::TimedOut(_)) => return Err(logged(ProxyError::ConnectTimeout, &error)),
+            Err(DialError::Exhausted) => return Err(ProxyError::Overloaded("sockets")),
         };
         let may_repeat = lease.is_reused() && is_safe_to_repeat(request);
         if lease.is_reused() && !may_repeat && !lease.confirm() {
@@ -69,7 +69,7 @@ pub async fn deliver(
                 }
                 return Ok(Some(Delivered { response, lease }));
             }
-            Err(SendError::Unsent(_)) if resent => return Err(logged(Failure::AppClosed, &"twice")),
+            Err(SendError::Unsent(_)) if resent => return Err(logged(ProxyError::AppClosed, &"twice")),
             Err(SendError::Unsent(unsent)) => {
                 *request = *unsent;
                 if !lease.is_reused() {
@@ -77,21 +77,21 @@ pub async fn deliver(
                 }
             }
             Err(SendError::Broken(error)) if error.is_parse() => {
-                return Err(logged(Failure::BadResponse("it is not valid HTTP"), &error));
+                return Err(logged(ProxyError::BadResponse("it is not valid HTTP"), &error));
             }
             Err(SendError::Broken(_)) if upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
-                return Err(Failure::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
+                return Err(ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
             }
             Err(SendError::Broken(error)) if may_repeat && !is_the_apps_answer(&error) => resent = true,
             Err(SendError::Broken(error)) => {
                 replica.suspect();
-                return Err(logged(Failure::AppClosed, &error));
+                return Err(logged(ProxyError::AppClosed, &error));
             }
         }
     }
 }
 
-fn logged(failure: Failure, cause: &dyn std::fmt::Display) -> Failure {
+fn logged(failure: ProxyError, cause: &dyn std::fmt::Display) -> ProxyError {
     tracing::warn!("502: {} ({cause})", failure.text());
     failure
 }
@@ -102,12 +102,12 @@ fn is_the_apps_answer(error: &hyper::Error) -> bool {
     cause.is_some_and(|cause| cause.is_reset() && cause.reason() != Some(h2::Reason::REFUSED_STREAM))
 }
 
-fn is_safe_to_repeat(request: &Request<Upload>) -> bool {
+fn is_safe_to_repeat(request: &Request<RequestBody>) -> bool {
     request.method().is_idempotent() && request.body().is_end_stream()
 }
 
-fn copy_head(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::default());
+fn copy_head(request: &Request<RequestBody>) -> Request<RequestBody> {
+    let mut copy = Request::new(RequestBody::default());
     *copy.method_mut() = request.method().clone();
     *copy.uri_mut() = request.uri().clone();
     *copy.version_mut() = request.version();
@@ -122,15 +122,15 @@ async fn unless_ignored<T>(
     sending: impl Future<Output = T>,
     ports: Option<(u16, u16)>,
     patience: Duration,
-) -> Result<T, Failure> {
+) -> Result<T, ProxyError> {
     let ignored = async {
         tokio::time::sleep(patience).await;
         let (ours, apps) = ports?;
-        let accepted = tokio::task::spawn_blocking(move || crate::process::linux::is_accepted(apps, ours)).await;
+        let accepted = tokio::task::spawn_blocking(move || crate::platform::is_accepted(apps, ours)).await;
         matches!(accepted, Ok(Some(false))).then_some(())
     };
     tokio::select! {
         result = sending => Ok(result),
-        Some(()) = ignored => Err(Failure::Slow),
+        Some(()) = ignored => Err(ProxyError::Slow),
     }
 }

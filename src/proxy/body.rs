@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use super::{Exchange, download::Download, tunnel::Tunnel};
 use crate::telemetry::metrics::Outcome;
 
-pub type Reply = Response<ReplyBody>;
+pub type ProxyResponse = Response<ResponseBody>;
 
 pub fn plain_text(status: StatusCode, text: impl Into<Bytes>) -> Response<Bytes> {
     let mut response = document("text/plain; charset=utf-8", text);
@@ -36,7 +36,7 @@ pub fn document(content_type: &'static str, body: impl Into<Bytes>) -> Response<
     response
 }
 
-pub struct ReplyBody {
+pub struct ResponseBody {
     content: Content,
     /// `None` once a tunnel has taken it.
     exchange: Option<Box<Exchange>>,
@@ -56,14 +56,14 @@ pub(super) enum Content {
 pub struct Cut;
 
 impl Exchange {
-    pub(super) fn reply(mut self: Box<Self>, response: Response<Content>) -> Reply {
+    pub(super) fn reply(mut self: Box<Self>, response: Response<Content>) -> ProxyResponse {
         self.record.status = Some(response.status());
         self.lane.respond();
-        response.map(|content| ReplyBody { content, exchange: Some(self) })
+        response.map(|content| ResponseBody { content, exchange: Some(self) })
     }
 }
 
-impl ReplyBody {
+impl ResponseBody {
     /// Leaves an empty body, as the 101 has.
     pub(super) fn take_tunnel(&mut self) -> Option<(Box<Tunnel>, Box<Exchange>)> {
         if !matches!(self.content, Content::Tunnel(_)) {
@@ -76,7 +76,7 @@ impl ReplyBody {
     }
 }
 
-impl Body for ReplyBody {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Cut;
 
@@ -126,7 +126,7 @@ impl Body for ReplyBody {
     }
 }
 
-impl Drop for ReplyBody {
+impl Drop for ResponseBody {
     fn drop(&mut self) {
         // hyper drops a body that has ended without polling it again, so this is where the end is known.
         if let (Content::App(download), Some(exchange)) = (&mut self.content, &mut self.exchange) {

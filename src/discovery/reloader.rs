@@ -1,6 +1,6 @@
 //! Recognising a dev server that reloads itself, by its command line.
 
-use super::linux::Process;
+use crate::platform::Process;
 
 /// A program, and an argument that makes it reload. The empty one stands for "always".
 const RELOADERS: &[(&str, &[&str])] = &[

@@ -17,23 +17,23 @@ use tokio::{
 };
 
 use super::{
-    Answering, Call, Exchange, Failure, Names, Pages, Reply,
+    Exchange, Names, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture,
+    body::Content,
+    deadline::Clocks,
     download::Download,
     headers,
     lane::Lane,
     page::Visitor,
-    reply::Content,
-    send::{Delivered, deliver},
-    timeouts::Clocks,
+    retry::{Delivered, deliver},
     tunnel::Tunnel,
     wait::{WaitingRoom, wait},
 };
-use crate::upstream::{Arrival, Class, Router, Slot, Upload};
+use crate::upstream::{Arrival, Class, RequestBody, Router, Slot};
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
-const MOST_RETURNS: u32 = 32;
+const MAX_RETURNS: u32 = 32;
 /// How long the app has to answer `Expect: 100-continue` before the body is fetched anyway.
-const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnDisconnect {
@@ -55,16 +55,16 @@ pub struct Proxy {
     room: WaitingRoom,
 }
 
-impl tower::Service<Call> for &'static Proxy {
-    type Response = Reply;
+impl tower::Service<ProxyRequest> for &'static Proxy {
+    type Response = ProxyResponse;
     type Error = Infallible;
-    type Future = Answering;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, call: Call) -> Answering {
+    fn call(&mut self, call: ProxyRequest) -> ResponseFuture {
         Box::pin(self.serve(call))
     }
 }
@@ -75,17 +75,17 @@ impl Proxy {
     }
 
     // An `async fn` would keep two copies of its argument, and the size of this future is paid for in each request.
-    fn serve(&'static self, mut call: Call) -> impl Future<Output = Result<Reply, Infallible>> {
+    fn serve(&'static self, mut call: ProxyRequest) -> impl Future<Output = Result<ProxyResponse, Infallible>> {
         call.exchange.counted = true;
         let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
-        let Call { mut request, mut exchange, names } = call;
+        let ProxyRequest { mut request, mut exchange, names } = call;
         async move {
             let lane = Arc::clone(&exchange.lane);
             let result = {
                 let mut forwarding = pin!(self.forward(&mut request, names, &mut exchange, visitor));
                 // The lane's driver polls us again when a timeout fires.
                 poll_fn(|cx| match lane.expired() {
-                    Some(timeout) => Poll::Ready(Err(Failure::Timeout(timeout))),
+                    Some(timeout) => Poll::Ready(Err(ProxyError::Timeout(timeout))),
                     None => forwarding.as_mut().poll(cx),
                 })
                 .await
@@ -100,23 +100,23 @@ impl Proxy {
 
     async fn forward(
         &'static self,
-        request: &mut Request<Upload>,
+        request: &mut Request<RequestBody>,
         names: Names,
         exchange: &mut Exchange,
         visitor: Option<Visitor>,
-    ) -> Result<Response<Content>, Failure> {
+    ) -> Result<Response<Content>, ProxyError> {
         if exchange.peer().is_surplus {
-            return Err(Failure::Overloaded("connections"));
+            return Err(ProxyError::Overloaded("connections"));
         }
         let offered = headers::prepare_request(request, names, &exchange.peer().ip_text)?;
         watch_for_informational(request, &exchange.lane);
         let patience = visitor.and_then(Visitor::patience);
 
         let mut arrival = self.router.arrive(exchange.record.started);
-        for _ in 0..MOST_RETURNS {
+        for _ in 0..MAX_RETURNS {
             let (slot, now) = match arrival {
                 Arrival::Admitted(slot) => (slot, exchange.record.started),
-                Arrival::Refused(refusal) => return Err(Failure::Refused(refusal)),
+                Arrival::Refused(refusal) => return Err(ProxyError::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
                     (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
                     let waiting = wait(waiter, &self.room, request, &exchange.lane.peer, self.router, patience);
@@ -150,7 +150,7 @@ impl Proxy {
                 None => arrival = Arrival::Waiting(slot.wait_again()),
             }
         }
-        Err(Failure::AppClosed)
+        Err(ProxyError::AppClosed)
     }
 }
 
@@ -167,12 +167,12 @@ enum Detached {
 /// Delivers from a task of its own, which outlives a client that leaves, but not the request's timeouts.
 async fn deliver_detached(
     slot: Slot,
-    request: &mut Request<Upload>,
+    request: &mut Request<RequestBody>,
     now: Instant,
     offered: Option<HeaderValue>,
     mut clocks: Clocks,
     lane: &Arc<Lane>,
-) -> Result<Detached, Failure> {
+) -> Result<Detached, ProxyError> {
     let (mut moved, lane, number) = (std::mem::take(request), Arc::downgrade(lane), lane.finished());
     let task = tokio::spawn(async move {
         let expiry = async {
@@ -192,7 +192,7 @@ async fn deliver_detached(
         };
         let delivery = tokio::select! {
             delivery = deliver(slot.replica(), &mut moved, now, None) => delivery,
-            timeout = expiry => Err(Failure::Timeout(timeout)),
+            timeout = expiry => Err(ProxyError::Timeout(timeout)),
         };
         let detached = match delivery? {
             Some(delivered) => Detached::Answered(respond(delivered, slot, offered.as_ref(), Some(clocks))?),
@@ -201,7 +201,7 @@ async fn deliver_detached(
         Ok((detached, moved))
     });
     let detached;
-    (detached, *request) = task.await.unwrap_or(Err(Failure::AppClosed))?;
+    (detached, *request) = task.await.unwrap_or(Err(ProxyError::AppClosed))?;
     Ok(detached)
 }
 
@@ -210,7 +210,7 @@ fn respond(
     mut slot: Slot,
     offered: Option<&HeaderValue>,
     finish: Option<Clocks>,
-) -> Result<Response<Content>, Failure> {
+) -> Result<Response<Content>, ProxyError> {
     let Delivered { mut response, lease } = delivered;
     if response.version() != Version::HTTP_2 {
         *response.version_mut() = Version::HTTP_11;
@@ -234,7 +234,7 @@ fn respond(
 }
 
 /// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
-fn watch_for_informational(request: &mut Request<Upload>, lane: &Arc<Lane>) {
+fn watch_for_informational(request: &mut Request<RequestBody>, lane: &Arc<Lane>) {
     let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
     if request.version() == Version::HTTP_2 || !(expects || lane.minds_activity()) {
         return;
@@ -244,7 +244,7 @@ fn watch_for_informational(request: &mut Request<Upload>, lane: &Arc<Lane>) {
         let continued = Arc::clone(&continued);
         // hyper sends the client its 100 when the body is first polled.
         request.body_mut().hold_until(async move {
-            let _ = tokio::time::timeout(CONTINUE_PATIENCE, continued.notified()).await;
+            let _ = tokio::time::timeout(CONTINUE_TIMEOUT, continued.notified()).await;
         });
     }
     let lane = Arc::downgrade(lane);

@@ -90,12 +90,12 @@ impl Snapshot {
     }
 }
 
-pub struct Board {
+pub struct StatusStore {
     snapshot: Mutex<Arc<Snapshot>>,
     draining_since: Mutex<Option<SystemTime>>,
 }
 
-impl Board {
+impl StatusStore {
     pub fn new(first: String) -> &'static Self {
         let current = RevisionView::new(first);
         let snapshot = Snapshot { revisions: vec![current.clone()], current, output: None, serving: None };
@@ -123,7 +123,7 @@ impl Board {
     }
 }
 
-impl Diagnose for Board {
+impl Diagnose for StatusStore {
     fn diagnose(&self) -> Diagnosis {
         let snapshot = self.snapshot();
         Diagnosis {

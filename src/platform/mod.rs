@@ -1,21 +1,16 @@
 //! Everything that only Linux has: `/proc`, cgroups, `prctl`, and glibc's allocator.
 
-mod allocator;
 mod cgroup;
-mod memory;
+pub mod memory;
 mod processes;
 mod sockets;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
-pub use allocator::keep_freed_blocks;
 pub use cgroup::oom_kills;
-pub use memory::{keep_buffers_on_the_heap, release_free_memory, release_start_up_code};
 pub use processes::{Process, descendants, ignores_signal};
 use rustix::process::{self, Resource, Rlimit, Signal};
 pub use sockets::{Listener, is_accepted, listeners};
-#[cfg(any(test, feature = "internals"))]
-pub use {processes::parse_stat, sockets::parse_socket};
 
 /// Orphaned descendants become our children instead of init's, so that none can slip away.
 pub fn adopt_orphans() -> io::Result<()> {

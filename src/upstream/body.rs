@@ -16,7 +16,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 /// Most requests have no body, and cost no allocation here.
 #[derive(Default)]
-pub struct Upload(Option<Box<Streaming>>);
+pub struct RequestBody(Option<Box<Streaming>>);
 
 struct Streaming {
     /// Nothing is read before this resolves.
@@ -51,7 +51,7 @@ impl Progress {
     }
 }
 
-impl Upload {
+impl RequestBody {
     pub fn new(body: Incoming) -> Self {
         Self((!body.is_end_stream()).then(|| {
             Box::new(Streaming {
@@ -92,7 +92,7 @@ impl Upload {
 }
 
 /// A small body that was never sent on has usually arrived whole. Taking it shows that its connection is at rest.
-impl Drop for Upload {
+impl Drop for RequestBody {
     fn drop(&mut self) {
         if self.0.as_ref().is_none_or(|body| body.gate.is_some() || body.progress.is_broken()) {
             return;
@@ -108,7 +108,7 @@ impl Drop for Upload {
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = hyper::Error;
 

@@ -1,4 +1,7 @@
-//! Where probes, the supervisor and the Pod watch report on one replica. Each change is logged and counted once, here.
+//! The owner of one replica's health.
+//!
+//! Probes, the supervisor, the Pod watch and failed dials only report events here. Each change is applied, logged and
+//! counted once, and then whoever writes the route table is woken.
 
 use std::{
     sync::Arc,
@@ -9,10 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::metrics::metrics;
-use crate::health::{Event, Health, Oversight, Reason, Standing};
+use crate::{
+    health::{AppOwner, Availability, Event, Health, Reason},
+    telemetry::metrics::metrics,
+};
 
-pub struct Reporter {
+pub struct HealthMonitor {
     /// Starts each log line; empty while there is only one replica to speak of.
     prefix: String,
     /// Told with the first readiness, since the app's own banner names a URL that goes around anteroom.
@@ -23,9 +28,9 @@ pub struct Reporter {
     changed: Arc<Notify>,
 }
 
-impl Reporter {
-    pub fn new(oversight: Oversight, prefix: String, changed: Arc<Notify>) -> Self {
-        let health = watch::Sender::new(Health::new(oversight));
+impl HealthMonitor {
+    pub fn new(owner: AppOwner, prefix: String, changed: Arc<Notify>) -> Self {
+        let health = watch::Sender::new(Health::new(owner));
         Self { prefix, url: Mutex::default(), health, unready_since: Mutex::new(Instant::now()), changed }
     }
 
@@ -84,7 +89,7 @@ impl Reporter {
             }
             Some(Reason::ExitCode(_) | Reason::OomKilled | Reason::Deploying) => {}
             // A dev server does this on every save.
-            Some(Reason::ProbeFailed) if health.standing() == Standing::Absent => {
+            Some(Reason::ProbeFailed) if health.availability() == Availability::Absent => {
                 info!("{prefix}the app has closed its port; requests wait");
             }
             Some(reason) => warn!(%reason, "{prefix}{reason}: {}", health.ready().message.public()),

@@ -13,8 +13,10 @@ use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 use tokio::time::Instant;
 
-use super::linux::{self, Listener, Process};
-use crate::net::loopbacks;
+use crate::{
+    net::loopbacks,
+    platform::{self, Listener, Process},
+};
 
 /// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the app binds it.
 const HANDED_OUT: Range<u16> = 20_000..32_768;
@@ -78,7 +80,7 @@ pub struct Survey {
 
 impl Survey {
     pub fn take(processes: &[Process]) -> Self {
-        let listeners = linux::listeners(processes);
+        let listeners = platform::listeners(processes);
         let options =
             |process: &Process| [process.arguments(), process.variable("NODE_OPTIONS").into_iter().collect()].concat();
         let words = processes.iter().filter(|_| !listeners.is_empty()).flat_map(options).collect::<Vec<_>>().join(" ");

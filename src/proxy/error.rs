@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response, StatusCode};
 
-use super::{plain_text, timeouts::Timeout};
+use super::{deadline::Timeout, plain_text};
 use crate::{health::Reason, telemetry::metrics::Outcome, upstream::Refusal};
 
 pub const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
+pub enum ProxyError {
     Refused(Refusal),
     /// A limit of anteroom's own, by name.
     Overloaded(&'static str),
@@ -25,7 +25,7 @@ pub enum Failure {
     ClientLeft,
 }
 
-impl Failure {
+impl ProxyError {
     /// The status, RFC 9209's error type, and the metric's label.
     fn classify(&self) -> (StatusCode, &'static str, Outcome) {
         use StatusCode as S;

@@ -1,0 +1,59 @@
+//! The kernel's tables of TCP sockets.
+
+use std::{collections::HashSet, net::SocketAddr};
+
+use procfs::net::{self, TcpNetEntry, TcpState};
+
+use super::Process;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub address: SocketAddr,
+    pub inode: u64,
+}
+
+/// A kernel without IPv6 has no second table.
+fn sockets(state: TcpState) -> impl Iterator<Item = TcpNetEntry> {
+    [net::tcp, net::tcp6].into_iter().flat_map(|table| table().unwrap_or_default()).filter(move |it| it.state == state)
+}
+
+/// The listeners that these very processes hold.
+pub fn listeners(processes: &[Process]) -> Vec<Listener> {
+    let inodes: HashSet<u64> = processes.iter().flat_map(Process::socket_inodes).collect();
+    if inodes.is_empty() {
+        return Vec::new();
+    }
+    let listener = |TcpNetEntry { local_address, inode, .. }| Listener {
+        address: SocketAddr::new(local_address.ip().to_canonical(), local_address.port()),
+        inode,
+    };
+    sockets(TcpState::Listen).filter(|socket| inodes.contains(&socket.inode)).map(listener).collect()
+}
+
+/// Whether the server has accepted our connection. One that is still in its backlog has no inode yet.
+pub fn is_accepted(server_port: u16, our_port: u16) -> Option<bool> {
+    let is_ours = |it: &TcpNetEntry| (it.local_address.port(), it.remote_address.port()) == (server_port, our_port);
+    sockets(TcpState::Established).find(is_ours).map(|socket| socket.inode != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_real_listener_and_its_backlog_are_read_back() {
+        let us = Process { pid: rustix::process::getpid(), group: 0, session: 0 };
+        for address in ["127.0.0.1:0", "[::1]:0"] {
+            let listener = TcpListener::bind(address).unwrap();
+            let address = listener.local_addr().unwrap();
+            assert!(listeners(&[us]).iter().any(|found| found.address == address));
+            let client = TcpStream::connect(address).unwrap();
+            let ports = (address.port(), client.local_addr().unwrap().port());
+            assert_eq!(is_accepted(ports.0, ports.1), Some(false));
+            let _accepted = listener.accept().unwrap();
+            assert_eq!(is_accepted(ports.0, ports.1), Some(true));
+        }
+    }
+}
