@@ -14,9 +14,9 @@ use crate::{
     net::{AppAddress, ListenAddress, grpc, is_loopback_name},
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
-    proxy::{Names, forwarded, headers, server::target},
+    proxy::{forwarded, headers, server::framing},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Class, HoldClock, Limits, RequestBody, Route, admission::Admission},
+    upstream::{Class, HoldClock, Limits, RequestBody, Route, admission::Admission, head_guard::HeadGuard},
 };
 
 /// Gives the bytes to every parser of ours. None may panic.
@@ -26,7 +26,11 @@ pub fn parse_everything(bytes: &[u8]) {
     let _ = black_box((text.parse::<Handler>(), kubernetes::parse_file(bytes), flags::duration(&text)));
     let _ = black_box(serde_json::from_slice(bytes).map(kubernetes::from_controller));
     black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
-    black_box((target::escape(bytes),));
+    let _ = black_box(HeadGuard::default().inspect(bytes));
+    let mut buffer = bytes.into();
+    if let Ok(Some(mut remaining)) = framing::parse_head(&mut buffer) {
+        assert!(remaining.advance(&buffer) <= buffer.len());
+    }
     if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
         Tracker::new(8080).observe(&pod).exits.iter().for_each(|seen| drop(seen.exit.verdict()));
     }
@@ -71,12 +75,8 @@ pub fn hot_pieces() -> Vec<Piece> {
         windows.depart(Origin::Direct, now);
     };
     let count = || {
-        metrics().request(
-            Outcome::Proxied,
-            Some(http::StatusCode::OK),
-            Duration::ZERO,
-            black_box(Duration::from_millis(3)),
-        )
+        metrics().outcome(Outcome::Proxied);
+        metrics().request(Some(http::StatusCode::OK), Duration::ZERO, black_box(Duration::from_millis(3)));
     };
     vec![
         ("headers/direct", rewrite(&direct)),
@@ -96,8 +96,7 @@ fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
     Box::new(move || {
         let mut request = Request::new(RequestBody::default());
         *request.headers_mut() = lines.clone();
-        let names = Names::of(request.headers());
-        let _ = black_box((headers::prepare_request(&mut request, names, &client), request));
+        let _ = black_box((headers::prepare_request(&mut request, &client), request));
     })
 }
 

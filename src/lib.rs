@@ -24,8 +24,9 @@ mod process;
 mod monitor;
 mod platform;
 
-mod net;
 mod telemetry;
+
+mod net;
 
 mod health;
 

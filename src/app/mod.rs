@@ -28,21 +28,19 @@ use crate::{
         server::{self, Server},
     },
     revision::{StatusStore, follow_external},
-    upstream::{HeaderCase, Replica, Router},
+    upstream::{self, Replica, Router},
 };
 
-/// How many turns tasks get before a busy runtime looks for I/O again. tokio's 61 would cut the batches of writes short.
-const TURNS_BETWEEN_POLLS: u32 = 256;
-
-fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+fn block_on(
+    threads: NonZeroUsize,
+    memory_budget: usize,
+    main: impl Future<Output = anyhow::Result<ExitCode>>,
+) -> anyhow::Result<ExitCode> {
+    net::budget::BUDGET.set_limit(memory_budget);
     let mut builder =
         if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    builder.worker_threads(threads.get()).max_blocking_threads(8).event_interval(TURNS_BETWEEN_POLLS);
+    builder.worker_threads(threads.get()).max_blocking_threads(8);
     let runtime = builder.enable_all().build().context("cannot start")?;
-    // Both keep their state in the thread, so they are for tasks that never move to another.
-    if threads == NonZeroUsize::MIN {
-        runtime.spawn(net::send_in_batches());
-    }
     runtime.spawn(platform::memory::release_after_activity());
     let result = runtime.block_on(main);
     // Dropping it would drop every task, and some of them start others as they go.
@@ -72,12 +70,12 @@ fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls
 fn watch_external(
     dialer: net::Dialer,
     owner: AppOwner,
-    case: HeaderCase,
+    upstream: upstream::Settings,
     probing: &probe::Settings,
     (router, store): (&'static Router, &'static StatusStore),
 ) -> (Arc<Prober>, Arc<HealthMonitor>) {
     let changed = Arc::new(Notify::new());
-    let replica = Replica::new(dialer, HealthMonitor::new(owner, String::new(), Arc::clone(&changed)), case);
+    let replica = Replica::new(dialer, HealthMonitor::new(owner, String::new(), Arc::clone(&changed)), upstream);
     let monitor = Arc::clone(&replica.monitor);
     let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&monitor), router.holding()));
     let probing = Arc::clone(&prober);

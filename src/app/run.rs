@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tower::ServiceBuilder;
-use tracing::info;
+use tracing::{debug, info};
 
 use super::{bind, block_on, side_server, signals::StopSignals, watch_external};
 use crate::{
@@ -33,7 +33,7 @@ use crate::{
     upstream::{Class, Router},
 };
 
-/// Once the app is gone, how long the last answers get to reach their clients.
+/// Once the app is gone, how long the rest of its streams gets to pass through.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 /// With no app to stop, this ends streams and tunnels that would go on for ever.
 const EXTERNAL_STREAMS: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ const TERMINATION_LOG_BYTES: usize = 4096;
 pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
     let Run { listen, admin, traffic, app, show_output, logs, threads } = settings;
     logs::start(logs);
-    block_on(threads, serve(listen, admin, traffic, app, show_output))
+    block_on(threads, traffic.memory_budget, serve(listen, admin, traffic, app, show_output))
 }
 
 /// The request's stages, outermost first.
@@ -55,7 +55,7 @@ fn stack(
     output: OutputSource,
 ) -> proxy::Handler {
     let pages = forever(Pages { source: store, output });
-    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: Some(pages) });
+    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: Some(pages) });
     let stages = ServiceBuilder::new()
         .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
         .layer(StageLayer::new(pages))
@@ -92,7 +92,7 @@ async fn serve(
                 !dialer.candidates().iter().any(is_us),
                 "--upstream is the address that anteroom itself listens on"
             );
-            watch_external(dialer, AppOwner::External, traffic.server.header_case, &probing, (router, store));
+            watch_external(dialer, AppOwner::External, traffic.upstream, &probing, (router, store));
             (None, None)
         }
         App::Command { program, arguments, revisions, watch, termination_log } => {
@@ -148,16 +148,21 @@ async fn serve(
             }
         }
         server.close();
-        match &mut supervised {
+        let streams_ended = match &mut supervised {
             Some(supervised) => {
                 supervised.controller.stop().await;
-                let _ = timeout(LAST_ANSWERS, server.closed()).await;
+                timeout(LAST_ANSWERS, router.drained(Class::Endless)).await
             }
-            None => {
-                let _ = timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await;
-                let _ =
-                    timeout(if router.running() > 0 { Duration::ZERO } else { LAST_ANSWERS }, server.closed()).await;
-            }
+            None => timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await,
+        };
+        if streams_ended.is_err() {
+            debug!("cutting {} response(s) that have not ended", router.running());
+        }
+        server.abort_requests();
+        // Slow clients may still be reading finished responses. The server bounds that wait itself.
+        tokio::select! {
+            () = server.closed() => {}
+            () = sleep(patience.unwrap_or_default()), if patience.is_some() => {}
         }
         admin_server.close();
         let _ = timeout(Duration::from_secs(1), admin_server.closed()).await;

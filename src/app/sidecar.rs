@@ -31,7 +31,7 @@ use crate::{
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 pub fn sidecar(settings: Sidecar) -> anyhow::Result<ExitCode> {
-    block_on(settings.threads, serve(settings))
+    block_on(settings.threads, settings.traffic.memory_budget, serve(settings))
 }
 
 async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
@@ -50,7 +50,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     let (prober, monitor) = watch_external(
         Dialer::new(loopbacks(app_port)),
         AppOwner::Sidecar,
-        traffic.server.header_case,
+        traffic.upstream,
         &probing,
         (router, store),
     );
@@ -78,7 +78,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         .layer(StageLayer::new(stats))
         // Last, since telemetry has the host as it came.
         .layer(StageLayer::new(&Headers::Sidecar));
-    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.on_disconnect, pages: None });
+    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: None });
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     if let Some(certificate) = settings.tls {
         let acceptor = tls::acceptor(certificate, tls_policy("QUEUE_PROXY_TLS", &variables)?, &tls::ClientAuth::None)?;

@@ -16,6 +16,7 @@ use crate::{
     probe::Handler,
     proxy::OnDisconnect,
     revision::{Restart, Strategy},
+    upstream::Protocol,
 };
 
 #[derive(Args)]
@@ -155,6 +156,12 @@ pub struct Tuning {
     /// What becomes of a request whose client leaves [default: cancel]
     #[arg(long, value_enum, ignore_case = true)]
     pub on_disconnect: Option<OnDisconnect>,
+    /// The protocol towards the app [default: auto]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub upstream_protocol: Option<Protocol>,
+    /// Memory for all requests' buffers, such as 64Mi [default: half of the memory limit, or 1Gi]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory_budget: Option<usize>,
     /// How long no request must arrive before a shutdown goes ahead [run: 0; sidecar: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub drain_quiet_period: Option<Duration>,
@@ -216,6 +223,13 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         Ok(_) => Err("it is longer than a year"),
         Err(_) => Err("expected a number with a unit, such as 250ms, 30s or 5m"),
     }
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let size =
+        text.trim().parse::<bytesize::ByteSize>().map_err(|_| "expected a number with a unit, such as 64Mi or 1Gi")?;
+    let size = usize::try_from(size.as_u64()).unwrap_or(usize::MAX);
+    if size < 1_000_000 { Err("it must be at least 1Mi; is the unit missing?") } else { Ok(size) }
 }
 
 pub fn variable_for(flag: &str) -> String {

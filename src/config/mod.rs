@@ -9,14 +9,16 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::Context;
 pub use run::{App, Run, ShowOutput};
+use rustix::process::{Resource, getrlimit};
 pub use sidecar::Sidecar;
 
 use self::flags::{LogFormat, Probing, Tuning};
 use crate::{
+    platform,
     probe::{Probe, kubernetes},
-    proxy::{OnDisconnect, Timeouts, server},
+    proxy::{Timeouts, server},
     telemetry::logs,
-    upstream::{HeaderCase, HoldClock, Limits},
+    upstream::{self, HeaderCase, HoldClock, Limits},
 };
 
 pub const ADMIN_PORT: u16 = 8022;
@@ -25,7 +27,8 @@ pub const ADMIN_PORT: u16 = 8022;
 pub struct Traffic {
     pub limits: Limits,
     pub server: server::Settings,
-    pub on_disconnect: OnDisconnect,
+    pub upstream: upstream::Settings,
+    pub memory_budget: usize,
     pub drain_quiet_period: Duration,
 }
 
@@ -61,8 +64,17 @@ impl Tuning {
                 hold_timeout: self.hold_timeout.unwrap_or(defaults.hold_timeout),
                 hold_clock: defaults.hold_clock,
             },
-            server: server::Settings { timeouts, head_timeout, header_case: defaults.header_case },
-            on_disconnect: self.on_disconnect.unwrap_or_default(),
+            server: server::Settings {
+                timeouts,
+                head_timeout,
+                header_case: defaults.header_case,
+                on_disconnect: self.on_disconnect.unwrap_or_default(),
+            },
+            upstream: upstream::Settings {
+                protocol: self.upstream_protocol.unwrap_or_default(),
+                header_case: defaults.header_case,
+            },
+            memory_budget: self.memory_budget.unwrap_or_else(default_memory_budget),
             drain_quiet_period: self.drain_quiet_period.unwrap_or(defaults.drain_quiet_period),
         }
     }
@@ -87,6 +99,14 @@ impl Tuning {
             Some(flags::Threads::Count(count)) => available().min(count),
         }
     }
+}
+
+/// The other half of a limit is for the code, idle connections, the kernel's socket buffers and the allocator's slack.
+fn default_memory_budget() -> usize {
+    const WITHOUT_LIMIT: usize = 1 << 30;
+    let process_limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
+    let limit = process_limits.into_iter().chain([platform::memory_limit()]).flatten().min();
+    limit.map_or(WITHOUT_LIMIT, |limit| usize::try_from(limit / 2).unwrap_or(usize::MAX))
 }
 
 impl Probing {

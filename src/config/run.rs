@@ -12,7 +12,7 @@ use crate::{
     proxy::Timeouts,
     revision::{self, Strategy},
     telemetry::{Sink, logs},
-    upstream::{HeaderCase, HoldClock},
+    upstream::{self, HeaderCase, HoldClock},
 };
 
 const SERVING_PORT: u16 = 8012;
@@ -59,10 +59,10 @@ impl Run {
             drain_quiet_period: Duration::ZERO,
             header_case: HeaderCase::AsReceived,
         };
+        let traffic = tuning.traffic(&defaults);
         Ok(Self {
             listen: flags.listen.unwrap_or_default().or_loopback(SERVING_PORT),
             admin: flags.admin.unwrap_or_default().or_loopback(ADMIN_PORT),
-            traffic: tuning.traffic(&defaults),
             logs: tuning.logs(logs::Settings {
                 level: LevelFilter::INFO,
                 format: logs::Format::Text,
@@ -70,13 +70,14 @@ impl Run {
             }),
             threads: tuning.threads(),
             show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
-            app: App::new(flags)?,
+            app: App::new(flags, traffic.upstream)?,
+            traffic,
         })
     }
 }
 
 impl App {
-    fn new(flags: RunFlags) -> anyhow::Result<Self> {
+    fn new(flags: RunFlags, sending: upstream::Settings) -> anyhow::Result<Self> {
         let RunFlags { command, upstream, port, probing, tuning, supervision, .. } = flags;
         let port = port.map(u16::from);
         let mut probe = probing.probe()?.unwrap_or(Handler::Accept.into());
@@ -113,6 +114,7 @@ impl App {
                     "--strategy overlap cannot go with --port: two revisions cannot share one port"
                 );
                 let revisions = revision::Settings {
+                    upstream: sending,
                     probing,
                     port,
                     restart: supervision.restart,

@@ -20,8 +20,8 @@ pub enum Headers {
 
 impl Stage for Headers {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        call.remove_header(&REVISION);
-        call.remove_header(&NAMESPACE);
+        call.request.headers_mut().remove(&REVISION);
+        call.request.headers_mut().remove(&NAMESPACE);
         if *self == Self::Standalone {
             return Step::Next(call);
         }

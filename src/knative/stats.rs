@@ -134,10 +134,6 @@ impl Stage for Stats {
 }
 
 impl Observer for InFlight {
-    fn wants_details(&self) -> bool {
-        false
-    }
-
     fn finished(self: Box<Self>, record: &Record) {
         self.0.0.lock().depart(self.1, record.ended);
     }

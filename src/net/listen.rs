@@ -18,8 +18,9 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    // Accepted sockets inherit it, which saves a system call on each.
+    // Accepted sockets inherit both, which saves system calls on each.
     socket.set_tcp_nodelay(true)?;
+    super::keep_alive(&socket)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())

@@ -7,6 +7,12 @@ use hyper_util::client::legacy;
 pub const MAX_HEAD_BYTES: usize = 256 * 1024;
 /// On HTTP/1.
 pub const MAX_HEADERS: usize = 512;
+/// The longest that `http::Uri` can hold.
+pub const MAX_TARGET_BYTES: usize = u16::MAX as usize - 1;
+
+pub fn header_bytes(headers: &http::HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum()
+}
 
 // RFC 9112, section 5: a proxy tidies spaces after a name and folded lines in a response, rather than refuse it. A line
 // that is no header at all, such as a script's notice, is dropped. hyper has two clients with a builder each, and a probe

@@ -1,97 +1,134 @@
-//! A TCP connection that can be watched and cut while hyper reads and writes it.
+//! A TCP connection that can be watched while hyper reads and writes it.
 
 use std::{
     io::{self, ErrorKind::WouldBlock, IoSlice},
-    mem::MaybeUninit,
     net::Shutdown,
+    os::fd::{AsFd, BorrowedFd},
     pin::Pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use socket2::SockRef;
+use bytes::BufMut;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
 
-use super::outbox::Addressee;
+use super::{KEEP_ALIVE, budget::BUDGET};
 
+/// After this many bytes without a pause, the reader gives other tasks a turn. h2 keeps a record of some hundred bytes
+/// for each frame until the stream's task has taken it, so a megabyte of tiny frames must not be read in one go.
+const MAX_READ_IN_A_ROW: usize = 128 * 1024;
+
+pub fn keep_alive(socket: &impl AsFd) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))
+}
+
+/// Clones share the connection, which closes with the last of them.
 #[derive(Clone)]
 pub struct Socket {
-    shared: Arc<Addressee>,
+    shared: Arc<Shared>,
+    read_in_a_row: usize,
+}
+
+struct Shared {
+    stream: TcpStream,
+    bytes_read: AtomicU64,
+    bytes_written: AtomicU64,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { shared: Arc::new(Addressee::new(stream)) }
+        let shared = Shared { stream, bytes_read: AtomicU64::new(0), bytes_written: AtomicU64::new(0) };
+        Self { shared: Arc::new(shared), read_in_a_row: 0 }
     }
 
-    fn stream(&self) -> &TcpStream {
+    pub fn stream(&self) -> &TcpStream {
         &self.shared.stream
     }
 
-    /// Resolves once the peer has closed its side, even behind bytes that nobody has read.
+    pub fn bytes_read(&self) -> u64 {
+        self.shared.bytes_read.load(Relaxed)
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.shared.bytes_written.load(Relaxed)
+    }
+
+    /// Resolves once the peer has closed its side or the connection has failed, even behind bytes that nobody has read.
     pub async fn hung_up(&self) {
         // The socket is not registered for priority data, so this interest is met by a hang-up alone.
-        let _ = self.stream().ready(Interest::PRIORITY).await;
+        self.until(Interest::PRIORITY).await;
+    }
+
+    /// Resolves once the peer has reset the connection, or has stopped answering keep-alive probes.
+    pub async fn failed(&self) {
+        self.until(Interest::ERROR).await;
+    }
+
+    async fn until(&self, interest: Interest) {
+        if let Err(error) = self.stream().ready(interest).await {
+            tracing::debug!("cannot watch a connection, so it counts as closed: {error}");
+        }
     }
 
     /// Whether the peer has neither sent anything nor closed. It asks the kernel, since a busy runtime hears of it late.
     pub fn is_quiet(&self) -> bool {
-        SockRef::from(self.stream()).peek(&mut [MaybeUninit::uninit()]).is_err_and(|error| error.kind() == WouldBlock)
+        !self.has_event(PollFlags::IN)
     }
 
-    /// Keeps the next write out of the outbox.
-    pub fn write_next_at_once(&self) {
-        self.shared.may_post.store(false, Relaxed);
+    /// Whether the peer has not closed, by the kernel's word.
+    pub fn is_open(&self) -> bool {
+        !self.has_event(PollFlags::RDHUP)
     }
 
-    /// Whether its writer is waiting to write.
-    pub fn is_blocked(&self) -> bool {
-        self.shared.is_blocked.load(Relaxed)
-    }
-
-    /// Resolves when no write is left in the outbox or waiting for room.
-    pub async fn settled(&self) {
-        self.shared.settled().await;
+    fn has_event(&self, events: PollFlags) -> bool {
+        poll(&mut [PollFd::new(self, events)], Some(&Timespec::default())) != Ok(0)
     }
 
     /// Makes the coming close a reset, which no peer can take for the end of a message.
-    pub fn reset_on_close(&self) {
-        let _ = SockRef::from(self.stream()).set_linger(Some(Duration::ZERO));
+    pub fn reset_on_close(&self) -> io::Result<()> {
+        SockRef::from(self).set_linger(Some(Duration::ZERO))
     }
+}
 
-    fn poll_send<T>(&self, cx: &mut Context<'_>, send: impl Fn() -> io::Result<T>) -> Poll<io::Result<T>> {
-        loop {
-            ready!(self.stream().poll_write_ready(cx))?;
-            match self.stream().try_io(Interest::WRITABLE, &send) {
-                Err(error) if error.kind() == WouldBlock => {}
-                result => return Poll::Ready(result),
-            }
-        }
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream().as_fd()
     }
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let read_before = std::mem::take(&mut self.read_in_a_row);
+        if read_before >= MAX_READ_IN_A_ROW {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         loop {
             ready!(self.stream().poll_read_ready(cx))?;
-            let mut read = 0;
+            // hyper grows its buffer for as long as reads fill it, so this also bounds that buffer.
+            let (mut room, mut read) = ((&mut *buf).limit(BUDGET.read_size()), 0);
             let result = self.stream().try_io(Interest::READABLE, || {
-                read = self.stream().try_read_buf(buf)?;
-                // A short read has emptied the socket. Telling tokio so saves the call that would find it empty.
-                if read > 0 && buf.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
+                read = self.stream().try_read_buf(&mut room)?;
+                // A short read has emptied the socket. Saying so saves the call that would find it empty.
+                if read > 0 && room.has_remaining_mut() { Err(WouldBlock.into()) } else { Ok(()) }
             });
             match result {
                 _ if read > 0 => {
-                    self.shared.may_post.store(true, Relaxed);
+                    self.read_in_a_row = read_before + read;
+                    self.shared.bytes_read.fetch_add(read as u64, Relaxed);
                     return Poll::Ready(Ok(()));
                 }
                 Err(error) if error.kind() == WouldBlock => {}
-                // The kernel reports a reset once. If a posted write was told, this end is not a clean one.
-                result => return Poll::Ready(result.and_then(|()| self.shared.failure())),
+                result => return Poll::Ready(result),
             }
         }
     }
@@ -107,46 +144,36 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let posted = self.shared.may_post.swap(false, Relaxed).then(|| self.shared.post(bufs)).flatten();
-        let written = match posted {
-            Some(length) => Poll::Ready(Ok(length)),
-            None => self.poll_send(cx, || {
-                self.shared.settle()?;
-                match (SockRef::from(self.stream()), bufs) {
-                    (socket, [only]) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
-                    (socket, _) => socket.send_vectored_with_flags(bufs, libc::MSG_NOSIGNAL),
-                }
-            }),
+        let send = || match (SockRef::from(&*self), bufs) {
+            (socket, [only]) => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+            (socket, _) => socket.send_vectored_with_flags(bufs, libc::MSG_NOSIGNAL),
         };
-        self.shared.is_blocked.store(written.is_pending(), Relaxed);
-        written
+        loop {
+            ready!(self.stream().poll_write_ready(cx))?;
+            match self.stream().try_io(Interest::WRITABLE, send) {
+                Ok(written) => {
+                    self.shared.bytes_written.fetch_add(written as u64, Relaxed);
+                    return Poll::Ready(Ok(written));
+                }
+                Err(error) if error.kind() == WouldBlock => {}
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    /// What was posted goes out without the writer's help, as what the kernel holds does.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        // A socket with nothing posted can be shut down even while it is not writable.
-        match self.shared.settle() {
-            Err(error) if error.kind() == WouldBlock => ready!(self.poll_send(cx, || self.shared.settle()))?,
-            result => result?,
-        }
-        Poll::Ready(SockRef::from(self.stream()).shutdown(Shutdown::Write))
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(match SockRef::from(&*self).shutdown(Shutdown::Write) {
+            // Both sides have closed already.
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
+            result => result,
+        })
     }
 }
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        // The process may exit as soon as its last connection is dropped.
-        let _ = self.shared.settle();
-    }
-}
-
-#[cfg(test)]
-mod tests;

@@ -1,30 +1,80 @@
-//! The kernel's evidence of an out-of-memory kill.
+//! What our cgroup says about memory: its limit, and the kernel's evidence of an out-of-memory kill.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use procfs::{ProcessCGroup, process::Process};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+/// Version 1 writes "no limit" as a number near 2^63.
+const UNLIMITED: u64 = 1 << 60;
 
 /// How many processes of our cgroup have been killed for memory.
 pub fn oom_kills() -> Option<u64> {
-    read_oom_kills(&fs::read_to_string("/proc/self/cgroup").ok()?, Path::new("/sys/fs/cgroup"))
+    read_oom_kills(&memberships(), Path::new(MOUNT))
 }
 
-fn read_oom_kills(memberships: &str, mount: &Path) -> Option<u64> {
-    memberships.lines().find_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let (hierarchy, file) = match controllers {
-            "" => (mount.to_owned(), "memory.events"),
-            _ if controllers.split(',').any(|name| name == "memory") => (mount.join("memory"), "memory.oom_control"),
-            _ => return None,
+/// The lowest limit of our cgroup and those above it.
+pub fn memory_limit() -> Option<u64> {
+    read_limit(&memberships(), Path::new(MOUNT))
+}
+
+fn memberships() -> Vec<ProcessCGroup> {
+    Process::myself().and_then(|process| process.cgroups()).map(|groups| groups.0).unwrap_or_default()
+}
+
+/// A file of the memory controller, by its names in versions 1 and 2, in our group and then in each one above it. A
+/// container without a cgroup namespace sees the host's path, but has its own group mounted as the root.
+fn read_all(memberships: &[ProcessCGroup], mount: &Path, [v1, v2]: [&str; 2]) -> Vec<String> {
+    let files = memberships.iter().flat_map(|group| -> Vec<PathBuf> {
+        let (hierarchy, file) = match &group.controllers[..] {
+            _ if group.hierarchy == 0 => (mount.to_owned(), v2),
+            controllers if controllers.iter().any(|name| name == "memory") => (mount.join("memory"), v1),
+            _ => return Vec::new(),
         };
-        // A container without a cgroup namespace sees the host's path, but has its own group mounted as the root.
-        let folders = [hierarchy.join(group.trim_start_matches('/')), hierarchy];
-        let counters = folders.iter().find_map(|folder| fs::read_to_string(folder.join(file)).ok())?;
-        counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-    })
+        Path::new(group.pathname.trim_start_matches('/')).ancestors().map(|it| hierarchy.join(it).join(file)).collect()
+    });
+    files.filter_map(|file| fs::read_to_string(file).ok()).collect()
+}
+
+fn read_oom_kills(memberships: &[ProcessCGroup], mount: &Path) -> Option<u64> {
+    let counters = read_all(memberships, mount, ["memory.oom_control", "memory.events"]);
+    counters.first()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+fn read_limit(memberships: &[ProcessCGroup], mount: &Path) -> Option<u64> {
+    let limits = read_all(memberships, mount, ["memory.limit_in_bytes", "memory.max"]);
+    limits.iter().filter_map(|limit| limit.trim().parse().ok()).filter(|&limit| limit < UNLIMITED).min()
 }
 
 #[cfg(test)]
 mod tests {
+    use procfs::{FromBufRead, ProcessCGroups};
+
     use super::*;
+
+    fn groups(text: &str) -> Vec<ProcessCGroup> {
+        ProcessCGroups::from_buf_read(text.as_bytes()).unwrap().0
+    }
+
+    #[test]
+    fn the_limit_is_the_lowest_on_the_way_up() {
+        for (memberships, files, expected) in [
+            ("0::/a/b\n", [("a/b/memory.max", "max"), ("a/memory.max", "1000")], Some(1000)),
+            ("0::/\n", [("memory.max", "max"), ("other/memory.max", "1000")], None),
+            ("4:memory:/pod/c\n0::/\n", [("memory/memory.limit_in_bytes", "1000"), ("memory/x", "")], Some(1000)),
+            ("4:memory:/\n", [("memory/memory.limit_in_bytes", "9223372036854771712"), ("memory/x", "")], None),
+        ] {
+            let mount = tempfile::tempdir().unwrap();
+            for (file, limit) in files.map(|(file, limit)| (mount.path().join(file), limit)) {
+                fs::create_dir_all(file.parent().unwrap()).unwrap();
+                fs::write(file, format!("{limit}\n")).unwrap();
+            }
+            assert_eq!(read_limit(&groups(memberships), mount.path()), expected, "{memberships}");
+        }
+    }
 
     #[test]
     fn the_count_is_found_in_both_versions_and_from_inside_a_container() {
@@ -37,11 +87,11 @@ mod tests {
             ("4:memory:/kubepods/pod1/c\n", "memory/memory.oom_control", v1),
         ] {
             let mount = tempfile::tempdir().unwrap();
-            assert_eq!(read_oom_kills(memberships, mount.path()), None);
+            assert_eq!(read_oom_kills(&groups(memberships), mount.path()), None);
             let file = mount.path().join(file);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, counters).unwrap();
-            assert_eq!(read_oom_kills(memberships, mount.path()), Some(3), "{memberships}");
+            assert_eq!(read_oom_kills(&groups(memberships), mount.path()), Some(3), "{memberships}");
         }
     }
 }

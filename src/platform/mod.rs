@@ -7,10 +7,10 @@ mod sockets;
 
 use std::{io, os::unix::process::CommandExt, process::Command};
 
-pub use cgroup::oom_kills;
+pub use cgroup::{memory_limit, oom_kills};
 pub use processes::{Process, descendants, ignores_signal};
 use rustix::process::{self, Resource, Rlimit, Signal};
-pub use sockets::{Listener, is_accepted, listeners};
+pub use sockets::{Listener, is_accepted, listeners, unacknowledged_bytes};
 
 /// Orphaned descendants become our children instead of init's, so that none can slip away.
 pub fn adopt_orphans() -> io::Result<()> {

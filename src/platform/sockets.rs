@@ -1,6 +1,10 @@
-//! The kernel's tables of TCP sockets.
+//! What the kernel knows of TCP sockets.
 
-use std::{collections::HashSet, net::SocketAddr};
+use std::{
+    collections::HashSet,
+    net::SocketAddr,
+    os::fd::{AsFd, AsRawFd},
+};
 
 use procfs::net::{self, TcpNetEntry, TcpState};
 
@@ -34,6 +38,15 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
 pub fn is_accepted(server_port: u16, our_port: u16) -> Option<bool> {
     let is_ours = |it: &TcpNetEntry| (it.local_address.port(), it.remote_address.port()) == (server_port, our_port);
     sockets(TcpState::Established).find(is_ours).map(|socket| socket.inode != 0)
+}
+
+/// What has been written to a TCP socket and not yet confirmed by the peer's kernel. A failed socket has nothing left.
+#[expect(unsafe_code, reason = "SIOCOUTQ has no safe wrapper")]
+pub fn unacknowledged_bytes(socket: &impl AsFd) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the descriptor is open for the length of the borrow, and this request writes one int to the pointer.
+    let result = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    if result == 0 { bytes.try_into().unwrap_or(0) } else { 0 }
 }
 
 #[cfg(test)]

@@ -1,40 +1,24 @@
-//! A response on its way to the client. The exchange rides in its body, and ends with it.
+//! A response body on its way to the client. The request's accounts, slot and connection ride in it, and end with it.
 
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
-use http::{
-    HeaderValue, Response, StatusCode,
-    header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
-};
-use hyper::body::{Body, Frame, SizeHint};
-use tokio::sync::mpsc;
+use http::{Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Frame, SizeHint};
+use tracing::{debug, warn};
 
-use super::{Exchange, download::Download, tunnel::Tunnel};
-use crate::telemetry::metrics::Outcome;
+use super::{Exchange, OnDisconnect, state::RequestState, tunnel::Tunnel};
+use crate::{
+    net::body::{Body, BodyError, Chunk},
+    telemetry::metrics::Outcome,
+    upstream::{Lease, Slot},
+};
 
 pub type ProxyResponse = Response<ResponseBody>;
-
-pub fn plain_text(status: StatusCode, text: impl Into<Bytes>) -> Response<Bytes> {
-    let mut response = document("text/plain; charset=utf-8", text);
-    *response.status_mut() = status;
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    response
-}
-
-pub fn not_found() -> Response<Bytes> {
-    plain_text(StatusCode::NOT_FOUND, "404 page not found\n")
-}
-
-/// A 200 with a body of this type.
-pub fn document(content_type: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
-    let mut response = Response::new(body.into());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-}
 
 pub struct ResponseBody {
     content: Content,
@@ -43,98 +27,152 @@ pub struct ResponseBody {
 }
 
 pub(super) enum Content {
-    Whole(Bytes),
-    Pieces(mpsc::Receiver<Bytes>),
-    App(Download),
-    /// The app's body broke off; the client is told on the next poll.
+    Own(Body),
+    App(AppBody),
+    /// The app's body broke off. The client is told once it has been sent what came before.
     Cut,
-    Tunnel(Box<Tunnel>),
+    Tunnel(Option<Box<Tunnel>>),
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("the app's response broke off")]
 pub struct Cut;
 
-impl Exchange {
-    pub(super) fn reply(mut self: Box<Self>, response: Response<Content>) -> ProxyResponse {
-        self.record.status = Some(response.status());
-        self.lane.respond();
-        response.map(|content| ResponseBody { content, exchange: Some(self) })
-    }
-}
-
 impl ResponseBody {
+    pub(super) fn new(content: Content, exchange: Box<Exchange>) -> Self {
+        Self { content, exchange: Some(exchange) }
+    }
+
     /// Leaves an empty body, as the 101 has.
     pub(super) fn take_tunnel(&mut self) -> Option<(Box<Tunnel>, Box<Exchange>)> {
-        if !matches!(self.content, Content::Tunnel(_)) {
-            return None;
-        }
-        match std::mem::replace(&mut self.content, Content::Whole(Bytes::new())) {
-            Content::Tunnel(tunnel) => Some((tunnel, self.exchange.take()?)),
-            _ => None,
+        let Content::Tunnel(tunnel) = &mut self.content else { return None };
+        tunnel.take().zip(self.exchange.take())
+    }
+
+    fn body(&self) -> Option<&Body> {
+        match &self.content {
+            Content::Own(body) => Some(body),
+            Content::App(AppBody(open)) => open.as_ref().map(|open| &open.body),
+            Content::Cut | Content::Tunnel(_) => None,
         }
     }
 }
 
-impl Body for ResponseBody {
-    type Data = Bytes;
+impl hyper::body::Body for ResponseBody {
+    type Data = Chunk;
     type Error = Cut;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Cut>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, Cut>>> {
         let Self { content, exchange: Some(exchange) } = &mut *self else { return Poll::Ready(None) };
-        let frame = match content {
-            Content::Whole(bytes) => (!bytes.is_empty()).then(|| Frame::data(std::mem::take(bytes))),
-            Content::Pieces(pieces) => ready!(pieces.poll_recv(cx)).map(Frame::data),
+        let next = match content {
+            Content::Own(body) => ready!(Pin::new(body).poll_frame(cx)),
+            Content::App(body) => ready!(body.poll_frame(cx)),
+            Content::Cut => return exchange.state.buffers.response.poll_written(cx).map(|()| Some(Err(Cut))),
             Content::Tunnel(_) => None,
-            Content::Cut => return Poll::Ready(Some(Err(Cut))),
-            Content::App(download) => match ready!(download.poll_frame(cx)).transpose() {
-                Ok(frame) => frame,
-                Err(error) => {
-                    if !exchange.upload.as_ref().is_some_and(|upload| upload.is_broken()) {
-                        exchange.record.outcome = Outcome::BadGateway;
-                        tracing::warn!("the app's response broke off: {error}");
-                    }
-                    *content = Content::Cut;
-                    // hyper drops what it has buffered when a body fails. This gives it a turn to flush.
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
-            },
         };
-        if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
-            exchange.record.response_bytes += data.len() as u64;
-            exchange.lane.activity();
+        match next.transpose() {
+            Ok(frame) => {
+                exchange.state.activity();
+                Poll::Ready(frame.map(Ok))
+            }
+            Err(error) => {
+                if !exchange.state.buffers.request.is_broken() {
+                    exchange.record.outcome = Outcome::BadGateway;
+                    warn!("the app's response broke off: {:#}", anyhow::Error::new(error));
+                }
+                *content = Content::Cut;
+                // A writer drops what it has queued when its body fails. This gives it a turn to send the head.
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
         }
-        Poll::Ready(frame.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.content {
-            Content::Whole(bytes) => bytes.is_empty(),
-            Content::App(download) => download.is_complete(),
-            Content::Pieces(_) | Content::Cut => false,
-            Content::Tunnel(_) => true,
-        }
+        self.body().map_or(matches!(self.content, Content::Tunnel(_)), Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.content {
-            Content::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Content::App(download) => download.size_hint(),
-            _ => SizeHint::default(),
-        }
+        self.body().map(Body::size_hint).unwrap_or_default()
     }
 }
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
         // hyper drops a body that has ended without polling it again, so this is where the end is known.
-        if let (Content::App(download), Some(exchange)) = (&mut self.content, &mut self.exchange) {
-            if download.is_complete() {
-                exchange.record.outcome = Outcome::Proxied;
-            } else if exchange.lane.expired().is_some() {
-                download.cancel();
-            }
+        if matches!(self.content, Content::App(_))
+            && self.is_end_stream()
+            && let Some(exchange) = &mut self.exchange
+        {
+            exchange.record.outcome = Outcome::Proxied;
         }
+    }
+}
+
+/// The app's body, which holds the slot and the connection until it ends.
+pub(super) struct AppBody(Option<Box<OpenResponse>>);
+
+pub(super) struct OpenResponse {
+    pub status: StatusCode,
+    pub body: Body,
+    pub lease: Lease,
+    pub slot: Slot,
+    pub state: Arc<RequestState>,
+    pub on_disconnect: OnDisconnect,
+}
+
+impl AppBody {
+    pub fn new(open: OpenResponse) -> Self {
+        Self(Some(Box::new(open)))
+    }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
+        let Some(open) = &mut self.0 else { return Poll::Ready(None) };
+        let next = ready!(Pin::new(&mut open.body).poll_frame(cx));
+        if let Some(open) = self.0.take_if(|_| matches!(next, Some(Err(_)))) {
+            open.close();
+        }
+        Poll::Ready(next)
+    }
+}
+
+impl Drop for AppBody {
+    fn drop(&mut self) {
+        match self.0.take() {
+            Some(open) if open.on_disconnect == OnDisconnect::Finish && !open.body.is_end_stream() => {
+                tokio::spawn(open.discard());
+            }
+            Some(open) => open.close(),
+            None => {}
+        }
+    }
+}
+
+impl OpenResponse {
+    fn close(self) {
+        let Self { status, body, lease, slot, .. } = self;
+        if body.is_end_stream() {
+            // The connection goes back first, so that whoever gets the slot finds it.
+            slot.replica().recycle(lease, status);
+        } else if body.flow().is_broken() {
+            slot.release_after_check();
+        }
+    }
+
+    /// Lets the app finish after its client has left, within the request's timeouts.
+    async fn discard(mut self: Box<Self>) {
+        let Self { body, state, .. } = &mut *self;
+        let reading = async {
+            while body.frame().await.transpose()?.is_some() {
+                state.activity();
+            }
+            Ok::<_, BodyError>(())
+        };
+        match state.within_deadlines(reading).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => debug!("a response that nobody waits for broke off: {error}"),
+            Err(timeout) => debug!("a response that nobody waits for ran into {timeout}"),
+        }
+        self.close();
     }
 }

@@ -35,14 +35,14 @@ impl fmt::Display for Timeout {
 
 /// One request's timeouts as they run.
 #[derive(Clone, Copy, Debug)]
-pub struct Clocks {
+pub struct Deadlines {
     total: Option<Instant>,
     response_start: Option<Instant>,
     idle: Option<Instant>,
     idle_timeout: Option<Duration>,
 }
 
-impl Clocks {
+impl Deadlines {
     pub fn start(timeouts: Timeouts, now: Instant) -> Self {
         let after = |timeout: Option<Duration>| now.checked_add(timeout?);
         Self {
@@ -53,7 +53,6 @@ impl Clocks {
         }
     }
 
-    /// A response head, a piece of its body, or tunnel bytes in either direction.
     pub fn activity(&mut self, now: impl FnOnce() -> Instant) {
         self.response_start = None;
         self.idle = self.idle_timeout.and_then(|timeout| now().checked_add(timeout));
@@ -104,12 +103,12 @@ mod tests {
     fn activity_disarms_response_start_and_moves_idle_but_not_total() {
         let now = Instant::now();
         let timeouts = Timeouts { total: Some(seconds(10)), response_start: Some(seconds(2)), idle: Some(seconds(3)) };
-        let mut clocks = Clocks::start(timeouts, now);
-        assert_eq!(clocks.next(), Some((now + seconds(2), Timeout::ResponseStart)));
-        clocks.activity(|| now + seconds(1));
-        assert_eq!(clocks.next(), Some((now + seconds(4), Timeout::Idle)));
-        clocks.activity(|| now + seconds(9));
-        assert_eq!(clocks.next(), Some((now + seconds(10), Timeout::Total)));
+        let mut deadlines = Deadlines::start(timeouts, now);
+        assert_eq!(deadlines.next(), Some((now + seconds(2), Timeout::ResponseStart)));
+        deadlines.activity(|| now + seconds(1));
+        assert_eq!(deadlines.next(), Some((now + seconds(4), Timeout::Idle)));
+        deadlines.activity(|| now + seconds(9));
+        assert_eq!(deadlines.next(), Some((now + seconds(10), Timeout::Total)));
     }
 
     #[tokio::test(start_paused = true)]

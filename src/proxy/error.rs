@@ -1,7 +1,7 @@
 //! Every way in which anteroom itself turns a request down, and what the client is told.
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Response, StatusCode, header::RETRY_AFTER};
 
 use super::{deadline::Timeout, plain_text};
 use crate::{health::Reason, telemetry::metrics::Outcome, upstream::Refusal};
@@ -21,11 +21,22 @@ pub enum ProxyError {
     BadResponse(&'static str),
     /// A browser has waited long enough to be told what is going on.
     Slow,
-    /// Its answer reaches only a client that closed just its sending side.
-    ClientLeft,
+    /// The app provably did not act on the request, but anteroom cannot send it again. The client can.
+    NotProcessed,
 }
 
+/// On a response that an HTTP/2 client gets as `REFUSED_STREAM` instead, which it knows to be safe to retry.
+#[derive(Clone, Copy)]
+pub(super) struct RefusedStream;
+
 impl ProxyError {
+    pub(super) const OUT_OF_CONNECTIONS: Self = Self::Overloaded("connections");
+    pub(super) const OUT_OF_MEMORY: Self = Self::Overloaded("memory for buffers");
+    pub(super) const HEAD_TOO_LARGE: Self =
+        Self::BadRequest(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large");
+    pub(super) const HEAD_TOO_SLOW: Self =
+        Self::BadRequest(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
+
     /// The status, RFC 9209's error type, and the metric's label.
     fn classify(&self) -> (StatusCode, &'static str, Outcome) {
         use StatusCode as S;
@@ -36,12 +47,16 @@ impl ProxyError {
             Self::Refused(_) | Self::Slow => (S::SERVICE_UNAVAILABLE, "destination_unavailable", Outcome::NotReady),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "connection_limit_reached", Outcome::Overloaded),
             Self::BadRequest(status, _) => (*status, "http_request_error", Outcome::BadRequest),
-            Self::ClientLeft => (S::BAD_REQUEST, "http_request_error", Outcome::ClientLeft),
+            Self::NotProcessed => (S::SERVICE_UNAVAILABLE, "connection_refused", Outcome::BadGateway),
             Self::Timeout(_) => (S::GATEWAY_TIMEOUT, "http_response_timeout", Outcome::Timeout),
             Self::ConnectTimeout => (S::BAD_GATEWAY, "connection_timeout", Outcome::BadGateway),
             Self::AppClosed => (S::BAD_GATEWAY, "connection_terminated", Outcome::BadGateway),
             Self::BadResponse(_) => (S::BAD_GATEWAY, "http_protocol_error", Outcome::BadGateway),
         }
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        self.classify().0
     }
 
     pub(super) fn outcome(&self) -> Outcome {
@@ -71,7 +86,7 @@ impl ProxyError {
             Self::ConnectTimeout => "the app did not take the connection".into(),
             Self::AppClosed => "the app closed the connection before it answered".into(),
             Self::BadResponse(fault) => format!("the app's response is not usable: {fault}"),
-            Self::ClientLeft => "the client closed the connection while its request waited".into(),
+            Self::NotProcessed => "the app turned the request away unprocessed; send it again".into(),
             Self::Slow => "the app is not taking requests yet".into(),
         }
     }
@@ -85,7 +100,22 @@ impl ProxyError {
         if let Ok(value) = HeaderValue::try_from(format!("anteroom; error={error}{details}")) {
             response.headers_mut().insert(PROXY_STATUS, value);
         }
+        if *self == Self::NotProcessed {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("0"));
+            response.extensions_mut().insert(RefusedStream);
+        }
         response
+    }
+
+    /// The whole response, for a connection on which hyper has no request to answer.
+    pub(super) fn to_http1(self) -> Vec<u8> {
+        let (head, body) = self.response().into_parts();
+        let mut bytes = format!("HTTP/1.1 {}\r\n", head.status).into_bytes();
+        for (name, value) in &head.headers {
+            bytes.extend([name.as_ref(), &b": "[..], value.as_bytes(), b"\r\n"].concat());
+        }
+        bytes.extend(format!("content-length: {}\r\nconnection: close\r\n\r\n", body.len()).bytes().chain(body));
+        bytes
     }
 
     /// The same error with a body that a protocol prescribes.

@@ -4,32 +4,31 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
-use hyper::body::Incoming;
-use tokio::time::Instant;
+use tokio::{sync::mpsc, time::Instant};
 
 use super::{
-    ProxyError, ProxyResponse,
-    body::Content,
-    lane::{Lane, Peer},
-    names::Names,
+    ProxyError, ProxyResponse, Timeouts,
+    body::{Content, ResponseBody},
+    server::Peer,
+    state::{Progress, RequestState},
 };
 use crate::{
+    net::body::{Body, Direction, Source},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Progress, RequestBody, Router},
+    upstream::{RequestBody, Router},
 };
 
-/// It is handed from stage to stage, so its large parts are boxed.
 pub struct ProxyRequest {
-    pub request: Box<Request<RequestBody>>,
+    pub request: Request<RequestBody>,
+    /// Boxed, because it moves on into the response.
     pub exchange: Box<Exchange>,
-    pub(super) names: Names,
 }
 
 impl ProxyRequest {
-    pub(super) fn begin(request: Request<Incoming>, lane: &Arc<Lane>) -> Self {
-        let request = Box::new(request.map(RequestBody::new));
-        let (started, upload) = (Instant::now(), request.body().progress().cloned());
-        lane.begin(upload.clone(), started);
+    pub(super) fn begin(request: Request<Source>, peer: &Arc<Peer>, timeouts: Timeouts) -> Self {
+        let started = Instant::now();
+        let state = RequestState::new(timeouts, started);
+        let request = request.map(|source| RequestBody::new(source, &state.buffers));
         let record = Record {
             started,
             ready: started,
@@ -42,27 +41,21 @@ impl ProxyRequest {
             request_bytes: 0,
             response_bytes: 0,
         };
+        peer.request_began();
         let exchange = Exchange {
-            lane: Arc::clone(lane),
-            upload,
+            peer: Arc::clone(peer),
+            state,
             record,
-            counted: false,
-            detailed: false,
+            is_traffic: false,
             waits_at: None,
             observers: Vec::new(),
         };
-        Self { names: Names::of(request.headers()), request, exchange: Box::new(exchange) }
+        Self { request, exchange: Box::new(exchange) }
     }
 
     /// The first value of a header that the client sent.
-    #[inline]
     pub fn header(&self, name: &HeaderName) -> Option<&[u8]> {
-        self.names.may_hold(name).then(|| self.request.headers().get(name))?.map(HeaderValue::as_bytes)
-    }
-
-    #[inline]
-    pub fn remove_header(&mut self, name: &HeaderName) -> Option<HeaderValue> {
-        self.names.may_hold(name).then(|| self.request.headers_mut().remove(name))?
+        self.request.headers().get(name).map(HeaderValue::as_bytes)
     }
 
     /// Answers without the app.
@@ -78,10 +71,10 @@ pub struct Record {
     pub ready: Instant,
     /// When it got its slot.
     pub admitted: Option<Instant>,
-    /// When the app's response head came. Only noted for an observer that wants details.
+    /// When the app's response head came.
     pub responded: Option<Instant>,
     pub ended: Instant,
-    /// Where it was sent. Only noted for an observer that wants details.
+    /// Where it was sent.
     pub app: Option<SocketAddr>,
     pub status: Option<StatusCode>,
     pub outcome: Outcome,
@@ -102,76 +95,91 @@ impl Record {
 }
 
 pub trait Observer: Send {
-    /// Whether it reads the record's `app`, `responded` or `status_code`.
-    fn wants_details(&self) -> bool {
-        true
-    }
-
     fn finished(self: Box<Self>, record: &Record);
 }
 
 pub struct Exchange {
-    pub(super) lane: Arc<Lane>,
-    pub(super) upload: Option<Arc<Progress>>,
+    peer: Arc<Peer>,
+    pub(super) state: Arc<RequestState>,
     pub(super) record: Record,
-    /// Whether it is traffic, as against a probe or a scrape.
-    pub(super) counted: bool,
+    /// As against a probe or a scrape.
+    is_traffic: bool,
     pub(super) waits_at: Option<&'static Router>,
-    /// Whether an observer wants the details of the hop to the app, which cost a lock and a look at the clock.
-    pub(super) detailed: bool,
     observers: Vec<Box<dyn Observer>>,
 }
 
 impl Exchange {
     pub fn peer(&self) -> &Peer {
-        &self.lane.peer
+        &self.peer
     }
 
     pub fn started(&self) -> Instant {
         self.record.started
     }
 
+    pub(super) fn count_as_traffic(&mut self) {
+        if !std::mem::replace(&mut self.is_traffic, true) {
+            self.state.expect_outcome();
+        }
+    }
+
     pub fn observe(&mut self, observer: impl Observer + 'static) {
-        self.detailed |= observer.wants_details();
         self.observers.push(Box::new(observer));
     }
 
     pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> ProxyResponse {
         self.record.outcome = Outcome::Proxied;
-        self.reply(response.map(Content::Whole))
+        self.respond_itself(response.map(Source::Whole))
     }
 
     /// Answers with pieces that come from a channel.
-    pub fn stream(self: Box<Self>, response: Response<tokio::sync::mpsc::Receiver<Bytes>>) -> ProxyResponse {
-        self.reply(response.map(Content::Pieces))
+    pub fn stream(self: Box<Self>, response: Response<mpsc::Receiver<Bytes>>) -> ProxyResponse {
+        self.respond_itself(response.map(Source::Channel))
     }
 
-    pub fn refuse(self: Box<Self>, failure: ProxyError) -> ProxyResponse {
-        self.fail(&failure, failure.response())
+    pub fn refuse(self: Box<Self>, error: ProxyError) -> ProxyResponse {
+        self.fail(&error, error.response())
     }
 
-    pub(super) fn fail(mut self: Box<Self>, failure: &ProxyError, response: Response<Bytes>) -> ProxyResponse {
-        self.counted = true;
-        self.record.outcome = failure.outcome();
-        self.reply(response.map(Content::Whole))
+    pub(super) fn fail(mut self: Box<Self>, error: &ProxyError, response: Response<Bytes>) -> ProxyResponse {
+        tracing::debug!("{}: answering {}: {}", self.peer.address, response.status().as_u16(), error.text());
+        self.count_as_traffic();
+        self.record.outcome = error.outcome();
+        self.respond_itself(response.map(Source::Whole))
+    }
+
+    fn respond_itself(self: Box<Self>, response: Response<Source>) -> ProxyResponse {
+        let buffers = Arc::clone(&self.state.buffers);
+        self.respond(response.map(|source| Content::Own(Body::new(source, buffers, Direction::Response))))
+    }
+
+    pub(super) fn respond(mut self: Box<Self>, response: Response<Content>) -> ProxyResponse {
+        self.record.status = Some(response.status());
+        self.state.advance(Progress::Responding);
+        self.state.activity();
+        response.map(|content| ResponseBody::new(content, self))
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let record = &mut self.record;
+        let Self { peer, state, record, .. } = self;
+        state.advance(Progress::Finished);
+        peer.request_ended();
         record.ended = Instant::now();
-        record.request_bytes = self.upload.as_ref().map_or(0, |upload| upload.bytes());
+        record.request_bytes += state.buffers.request.bytes();
+        record.response_bytes += state.buffers.response.bytes();
         if record.admitted.is_none() && self.waits_at.is_some_and(|router| !router.is_serving()) {
             record.ready = record.ended;
         }
-        if let Some(timeout) = self.lane.finish() {
+        if let Some(timeout) = state.timed_out() {
             record.outcome = Outcome::Timeout;
             tracing::warn!("a request ran into {timeout} after {:.1?}", record.duration());
         }
-        if self.counted {
+        if self.is_traffic {
             let waited = record.admitted.unwrap_or(record.ended) - record.started;
-            metrics().request(record.outcome, record.status, waited, record.duration());
+            state.count_outcome(record.outcome);
+            metrics().request(record.status, waited, record.duration());
         }
         for observer in self.observers.drain(..) {
             observer.finished(record);

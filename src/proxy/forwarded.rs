@@ -4,12 +4,9 @@ use std::net::Ipv6Addr;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::Names;
-
 pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
-pub const SOURCES: Names = Names::listed(&["x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"]);
 
 pub fn build(headers: &HeaderMap) -> Option<HeaderValue> {
     let mut clients = super::headers::items(headers, &X_FORWARDED_FOR);

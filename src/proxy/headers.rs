@@ -1,8 +1,13 @@
 //! What changes in a head between the two hops. Everything else passes untouched.
 
+use std::net::SocketAddr;
+
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version,
-    header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE},
+    header::{
+        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION,
+        TE, TRANSFER_ENCODING, UPGRADE,
+    },
     uri::Scheme,
 };
 use hyper::body::Body;
@@ -10,7 +15,6 @@ use hyper::body::Body;
 use super::{
     ProxyError,
     forwarded::{self, X_FORWARDED_FOR},
-    names::Names,
 };
 
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
@@ -29,20 +33,18 @@ fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
 }
 
 /// Besides `Connection`. `Trailer` is not among them: hyper writes only the trailers that it announces.
-const HOP_BY_HOP: [&str; 7] = [
-    "te",
-    "transfer-encoding",
-    "upgrade",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "keep-alive",
-    "proxy-connection",
+static HOP_BY_HOP: [HeaderName; 7] = [
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+    PROXY_AUTHENTICATE,
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
 ];
 
-fn strip_hop_by_hop(headers: &mut HeaderMap, names: Names) {
-    if names.may_hold(&CONNECTION)
-        && let Ok(Entry::Occupied(connection)) = headers.try_entry(CONNECTION)
-    {
+fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    if let Ok(Entry::Occupied(connection)) = headers.try_entry(CONNECTION) {
         let mut named = Vec::new();
         for line in connection.iter().filter(|line| !line.as_bytes().eq_ignore_ascii_case(b"keep-alive")) {
             named.extend(split(line).filter_map(|name| HeaderName::from_bytes(name).ok()));
@@ -53,10 +55,8 @@ fn strip_hop_by_hop(headers: &mut HeaderMap, names: Names) {
             headers.remove(name);
         }
     }
-    if names.may_hold_any(const { Names::listed(&HOP_BY_HOP) }) {
-        for name in HOP_BY_HOP.into_iter().filter(|name| names.may_hold_any(Names::listed(&[name]))) {
-            headers.remove(name);
-        }
+    for name in &HOP_BY_HOP {
+        headers.remove(name);
     }
 }
 
@@ -67,7 +67,7 @@ fn is_plainly_framed(headers: &HeaderMap) -> bool {
 }
 
 /// Refuses what two servers could read in two ways.
-fn validate<B>(request: &Request<B>, names: Names) -> Result<(), ProxyError> {
+fn validate<B>(request: &Request<B>) -> Result<(), ProxyError> {
     let headers = request.headers();
     let mut hosts = headers.get_all(HOST).iter();
     let (status, fault) = match (hosts.next(), hosts.next()) {
@@ -75,10 +75,8 @@ fn validate<B>(request: &Request<B>, names: Names) -> Result<(), ProxyError> {
         (None, _) if request.version() == Version::HTTP_11 => (StatusCode::BAD_REQUEST, "missing required Host header"),
         (_, Some(_)) => (StatusCode::BAD_REQUEST, "more than one Host header"),
         (Some(host), _) if !is_valid_host(host) => (StatusCode::BAD_REQUEST, "malformed Host header"),
-        _ if names.may_hold(&TRANSFER_ENCODING) && !is_plainly_framed(headers) => {
-            (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding")
-        }
-        _ if names.may_hold(&EXPECT) && items(headers, &EXPECT).next().is_some() && !expects_continue(headers) => {
+        _ if !is_plainly_framed(headers) => (StatusCode::NOT_IMPLEMENTED, "unsupported transfer encoding"),
+        _ if items(headers, &EXPECT).next().is_some() && !expects_continue(headers) => {
             (StatusCode::EXPECTATION_FAILED, "unsupported expectation")
         }
         _ if request.uri().path_and_query().is_none() => (StatusCode::BAD_REQUEST, "the request target has no path"),
@@ -99,30 +97,18 @@ pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
     lists(headers, &EXPECT, "100-continue")
 }
 
-/// Returns the protocols that the client offers to switch to, if it does. `names` are those that the client sent.
-pub fn prepare_request<B: Body>(
-    request: &mut Request<B>,
-    names: Names,
-    client: &HeaderValue,
-) -> Result<Option<HeaderValue>, ProxyError> {
-    validate(request, names)?;
-    let (version, has_body) = (request.version(), !request.body().is_end_stream());
-    let is_sized = request.body().size_hint().exact().is_some();
-    let wants_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
-    if version == Version::HTTP_2 {
-        prepare_target_for_http2(request);
-    } else {
-        prepare_target_for_http1(request);
-    }
-
+/// Returns the protocols that the client offers to switch to, if it does.
+pub fn prepare_request<B>(request: &mut Request<B>, client: &HeaderValue) -> Result<Option<HeaderValue>, ProxyError> {
+    validate(request)?;
+    let version = request.version();
     let headers = request.headers_mut();
     // A tunnel to the app's h2c would carry requests past the breaker, so that offer is declined by ignoring it.
-    let upgrade = names.may_hold(&UPGRADE).then(|| headers.get(UPGRADE)).flatten().filter(|_| {
+    let upgrade = headers.get(UPGRADE).filter(|_| {
         version == Version::HTTP_11 && lists(headers, &CONNECTION, "upgrade") && !lists(headers, &UPGRADE, "h2c")
     });
     let upgrade = upgrade.cloned();
-    let takes_trailers = names.may_hold(&TE) && lists(headers, &TE, "trailers");
-    strip_hop_by_hop(headers, names);
+    let takes_trailers = lists(headers, &TE, "trailers");
+    strip_hop_by_hop(headers);
     if let Some(protocols) = &upgrade {
         headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.insert(UPGRADE, protocols.clone());
@@ -130,16 +116,10 @@ pub fn prepare_request<B: Body>(
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    match version {
-        Version::HTTP_2 if names.may_hold(&COOKIE) => join(headers, COOKIE, b"; "),
-        Version::HTTP_2 => {}
-        // Said outright, because hyper would drop the body of a GET that does not.
-        _ if has_body && !is_sized => drop(headers.insert(TRANSFER_ENCODING, CHUNKED)),
-        _ if !has_body && wants_length => drop(headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"))),
-        _ => {}
+    if version == Version::HTTP_2 {
+        join(headers, COOKIE, b"; ");
     }
-    if names.may_hold_any(forwarded::SOURCES)
-        && headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
+    if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
         && let Some(forwarded) = forwarded::build(headers)
     {
         headers.insert(FORWARDED, forwarded);
@@ -148,6 +128,27 @@ pub fn prepare_request<B: Body>(
         join(headers, X_FORWARDED_FOR, b", ");
     }
     Ok(upgrade)
+}
+
+/// Says the host and the framing in the way of the version that the app is sent. Doing it again changes nothing.
+pub fn convert<B: Body>(request: &mut Request<B>, version: Version, app: SocketAddr) {
+    *request.version_mut() = version;
+    let (has_body, is_sized) = (!request.body().is_end_stream(), request.body().size_hint().exact().is_some());
+    if !has_body && matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH) {
+        request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
+    }
+    if version == Version::HTTP_2 {
+        return prepare_target_for_http2(request);
+    }
+    prepare_target_for_http1(request);
+    let headers = request.headers_mut();
+    if !headers.contains_key(HOST) {
+        headers.extend(HeaderValue::try_from(app.to_string()).ok().map(|address| (HOST, address)));
+    }
+    // Said outright, because hyper would drop the body of a GET that does not.
+    if has_body && !is_sized {
+        headers.insert(TRANSFER_ENCODING, CHUNKED);
+    }
 }
 
 /// Makes one line of a header's lines.
@@ -161,7 +162,6 @@ fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8]) {
 }
 
 fn prepare_target_for_http1<B>(request: &mut Request<B>) {
-    *request.version_mut() = Version::HTTP_11;
     if let Some(host) =
         request.uri().authority().and_then(|authority| authority.as_str().rsplit('@').next()?.parse().ok())
     {
@@ -183,15 +183,14 @@ fn prepare_target_for_http2<B>(request: &mut Request<B>) {
 }
 
 pub fn prepare_response(headers: &mut HeaderMap) -> Result<(), ProxyError> {
-    let names = Names::of(headers);
-    if names.may_hold(&TRANSFER_ENCODING) && headers.contains_key(TRANSFER_ENCODING) {
+    if headers.contains_key(TRANSFER_ENCODING) {
         if !is_plainly_framed(headers) {
             return Err(ProxyError::BadResponse("unsupported transfer encoding"));
         }
         // The body was read by its chunks, so a length beside them is wrong (RFC 9112, section 6.3).
         headers.remove(CONTENT_LENGTH);
     }
-    strip_hop_by_hop(headers, names);
+    strip_hop_by_hop(headers);
     Ok(())
 }
 
@@ -202,7 +201,7 @@ pub(super) fn prepare_switch(headers: &mut HeaderMap, offered: Option<&HeaderVal
     };
     let chosen = headers.get(UPGRADE).filter(|chosen| is_offered(chosen)).cloned();
     let chosen = chosen.ok_or(ProxyError::BadResponse("it switches to a protocol that the client did not ask for"))?;
-    strip_hop_by_hop(headers, Names::of(headers));
+    strip_hop_by_hop(headers);
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, chosen);
     Ok(())

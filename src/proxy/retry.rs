@@ -1,132 +1,156 @@
 //! Sending a request that has its slot, and the rule for sending it again.
+//!
+//! A request that the app provably did not act on is always sent again. One that it may have acted on is sent again only
+//! if it is idempotent and has no body, once, at once, and only after a reused connection closed.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
-use http::{HeaderValue, Request, Response, StatusCode, Version, header::HOST};
-use hyper::body::{Body, Incoming};
-use tokio::time::Instant;
+use http::{Request, Response, StatusCode, Version};
+use hyper::body::Body;
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tracing::{debug, warn};
 
-use super::ProxyError;
+use super::{ProxyError, headers, state::RequestState};
 use crate::{
-    net::DialError,
-    upstream::{Lease, Replica, RequestBody, SendError},
+    net::{DialError, Socket, body::Source},
+    platform,
+    upstream::{ConnectError, Lease, Repeat, Replica, RequestBody, SendError},
 };
 
-pub struct Delivered {
-    pub response: Response<Incoming>,
-    pub lease: Lease,
-}
+/// An app that sends GOAWAY every few requests can turn one of a crowd away many times. The pause grows by a millisecond
+/// with each, so one that refuses everything is given up on after five seconds.
+const MAX_REFUSALS: u64 = 100;
+/// How long the app has to answer `Expect: 100-continue` before the body is fetched anyway.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `None` means that the request provably never reached the app. It is then still in `request`, to wait again.
+/// `None` means that the request never reached the app, which may be gone. It is still in `request`, to wait again.
 ///
 /// `patience` is a browser's: how long the app may leave its connection unaccepted.
-pub async fn deliver(
+pub async fn send(
     replica: &Arc<Replica>,
     request: &mut Request<RequestBody>,
-    now: Instant,
+    state: &Arc<RequestState>,
     patience: Option<Duration>,
-) -> Result<Option<Delivered>, ProxyError> {
-    let (version, upload) = (request.version(), request.body().progress().cloned());
-    if version != Version::HTTP_2 && !request.headers().contains_key(HOST) {
-        let address = HeaderValue::try_from(replica.dialer.address().to_string()).ok();
-        request.headers_mut().extend(address.map(|address| (HOST, address)));
-    }
-    let mut resent = false;
+) -> Result<Option<(Response<Source>, Lease)>, ProxyError> {
+    let app = replica.dialer.address();
+    headers::convert(request, replica.version_for(request), app);
+    watch_for_informational(request, state);
+    let is_safe_to_repeat = request.method().is_idempotent() && request.body().is_absent();
+    let (mut has_repeated, mut refusals) = (false, 0);
     loop {
-        let pooled = if resent { None } else { replica.reuse(version, now) };
-        let leased = match pooled {
-            Some(lease) => Ok(lease),
-            None if resent => Box::pin(replica.connect_anew(version)).await,
-            None => Box::pin(replica.connect(version)).await,
+        let leased = if has_repeated {
+            Box::pin(replica.connect_anew(request)).await
+        } else if let Some(lease) = replica.reuse(request) {
+            Ok(lease)
+        } else {
+            Box::pin(replica.connect(request)).await
         };
         let mut lease = match leased {
             Ok(lease) => lease,
-            // The first sending may be what killed the app, so it does not wait for the next process.
-            Err(DialError::Closed(_)) if resent => return Err(logged(ProxyError::AppClosed, &"it no longer listens")),
-            Err(DialError::Closed(_)) => return Ok(None),
-            Err(error @ DialError::TimedOut(_)) => return Err(logged(ProxyError::ConnectTimeout, &error)),
-            Err(DialError::Exhausted) => return Err(ProxyError::Overloaded("sockets")),
+            Err(error @ (ConnectError::Closed(_) | ConnectError::Dial(DialError::Closed(_)))) => {
+                return not_reached(has_repeated, &error);
+            }
+            Err(error @ ConnectError::Dial(DialError::TimedOut(_))) => return fail(ProxyError::ConnectTimeout, &error),
+            Err(ConnectError::Dial(DialError::Exhausted)) => return Err(ProxyError::Overloaded("sockets")),
+            Err(ConnectError::NotHttp2(error)) => return fail(ProxyError::BadResponse("it is not HTTP/2"), &error),
         };
-        let may_repeat = lease.is_reused() && is_safe_to_repeat(request);
-        if lease.is_reused() && !may_repeat && !lease.confirm() {
+        let repeat = if lease.is_reused() && is_safe_to_repeat { Repeat::Allowed } else { Repeat::Never };
+        if lease.is_reused() && repeat == Repeat::Never && !lease.confirm() {
+            debug!("the app at {app} has closed a pooled connection; taking another");
             continue;
         }
-        let spare = if may_repeat { copy_head(request) } else { Request::default() };
-        let ports = lease.ports();
-        let sending = lease.send(std::mem::replace(request, spare));
-        let result = match patience {
-            Some(patience) => Box::pin(unless_ignored(sending, ports, patience)).await?,
-            None => sending.await,
+        let sent = match patience.zip(lease.exclusive_socket()).map(|(patience, socket)| (patience, socket.clone())) {
+            Some((patience, socket)) => Box::pin(unless_ignored(lease.send(request, repeat), socket, patience)).await?,
+            None => lease.send(request, repeat).await,
         };
-        match result {
-            Ok(response) => {
-                // The rest of an upload must not wait for the client to read, and a tunnel has no body to read.
-                // hyper takes an upload's end before it has written it.
-                if upload.is_some_and(|upload| !upload.is_complete() || lease.is_blocked())
-                    || response.status() == StatusCode::SWITCHING_PROTOCOLS
-                {
-                    lease.detach();
-                }
-                return Ok(Some(Delivered { response, lease }));
-            }
-            Err(SendError::Unsent(_)) if resent => return Err(logged(ProxyError::AppClosed, &"twice")),
-            Err(SendError::Unsent(unsent)) => {
-                *request = *unsent;
-                if !lease.is_reused() {
-                    return Ok(None);
-                }
-            }
-            Err(SendError::Broken(error)) if error.is_parse() => {
-                return Err(logged(ProxyError::BadResponse("it is not valid HTTP"), &error));
-            }
-            Err(SendError::Broken(_)) if upload.as_ref().is_some_and(|upload| upload.is_broken()) => {
+        let cause = match sent {
+            Ok(response) => return Ok(Some((response, lease))),
+            Err(_) if state.buffers.request.is_broken() => {
                 return Err(ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
             }
-            Err(SendError::Broken(error)) if may_repeat && !is_the_apps_answer(&error) => resent = true,
-            Err(SendError::Broken(error)) => {
-                replica.suspect();
-                return Err(logged(ProxyError::AppClosed, &error));
+            Err(SendError::Unsent(cause)) if lease.is_reused() => cause,
+            Err(SendError::Unsent(cause)) => return not_reached(has_repeated, &cause),
+            Err(SendError::Refused(cause)) if refusals < MAX_REFUSALS => {
+                drop(lease);
+                if refusals > 0 {
+                    Box::pin(request.body_mut().reading_ahead(sleep(Duration::from_millis(refusals)))).await;
+                }
+                refusals += 1;
+                cause
             }
-        }
+            // The client must not be told that it is safe to retry if the first sending may have been acted on.
+            Err(SendError::Refused(cause) | SendError::RefusedLate(cause)) if !has_repeated => {
+                return fail(ProxyError::NotProcessed, &cause);
+            }
+            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed => {
+                has_repeated = true;
+                cause
+            }
+            Err(SendError::Malformed(cause)) => return fail(ProxyError::BadResponse("it is not valid HTTP"), &cause),
+            Err(
+                SendError::Broken(cause)
+                | SendError::Reset(cause)
+                | SendError::Refused(cause)
+                | SendError::RefusedLate(cause),
+            ) => return fail(ProxyError::AppClosed, &cause),
+        };
+        debug!("sending a request to the app at {app} again: {cause:#}");
     }
 }
 
-fn logged(failure: ProxyError, cause: &dyn std::fmt::Display) -> ProxyError {
-    tracing::warn!("502: {} ({cause})", failure.text());
-    failure
+fn not_reached<T>(has_repeated: bool, cause: &dyn Display) -> Result<Option<T>, ProxyError> {
+    // The first sending may be what killed the app, so it does not wait for the next process.
+    if has_repeated {
+        return fail(ProxyError::AppClosed, cause);
+    }
+    debug!("a request did not reach the app, and waits again: {cause:#}");
+    Ok(None)
 }
 
-/// An HTTP/2 app that resets one stream has seen the request, and its connection has not closed.
-fn is_the_apps_answer(error: &hyper::Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
-    cause.is_some_and(|cause| cause.is_reset() && cause.reason() != Some(h2::Reason::REFUSED_STREAM))
+fn fail<T>(error: ProxyError, cause: &dyn Display) -> Result<T, ProxyError> {
+    warn!("{}: {} ({cause:#})", error.status().as_u16(), error.text());
+    Err(error)
 }
 
-fn is_safe_to_repeat(request: &Request<RequestBody>) -> bool {
-    request.method().is_idempotent() && request.body().is_end_stream()
-}
-
-fn copy_head(request: &Request<RequestBody>) -> Request<RequestBody> {
-    let mut copy = Request::new(RequestBody::default());
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.version_mut() = request.version();
-    *copy.headers_mut() = request.headers().clone();
-    *copy.extensions_mut() = request.extensions().clone();
-    copy
+/// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
+fn watch_for_informational(request: &mut Request<RequestBody>, state: &Arc<RequestState>) {
+    let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
+    if request.version() == Version::HTTP_2 || !(expects || state.minds_activity()) {
+        return;
+    }
+    let continued = Arc::new(Notify::new());
+    if expects {
+        let continued = Arc::clone(&continued);
+        // hyper sends the client its 100 when the body is first polled.
+        request.body_mut().hold_until(async move {
+            if timeout(CONTINUE_TIMEOUT, continued.notified()).await.is_err() {
+                debug!("the app did not answer Expect: 100-continue, so the body follows anyway");
+            }
+        });
+    }
+    let state = Arc::downgrade(state);
+    hyper::ext::on_informational(request, move |response| {
+        state.upgrade().inspect(|state| state.activity());
+        if response.status() == StatusCode::CONTINUE {
+            continued.notify_one();
+        }
+    });
 }
 
 /// A reloader whose worker has died keeps the port open and accepts nothing. An app that is merely slow, such as
 /// one compiling its first page, has accepted the connection, and is waited for.
 async fn unless_ignored<T>(
     sending: impl Future<Output = T>,
-    ports: Option<(u16, u16)>,
+    socket: Socket,
     patience: Duration,
 ) -> Result<T, ProxyError> {
     let ignored = async {
-        tokio::time::sleep(patience).await;
-        let (ours, apps) = ports?;
-        let accepted = tokio::task::spawn_blocking(move || crate::platform::is_accepted(apps, ours)).await;
+        sleep(patience).await;
+        let (apps, ours) = (socket.stream().peer_addr().ok()?.port(), socket.stream().local_addr().ok()?.port());
+        let accepted = tokio::task::spawn_blocking(move || platform::is_accepted(apps, ours)).await;
         matches!(accepted, Ok(Some(false))).then_some(())
     };
     tokio::select! {

@@ -1,39 +1,34 @@
-//! The innermost service: wait for a slot, send, and hand the response back.
+//! One request, from top to bottom: admit it, send it, perhaps wait and send it again, and respond.
 
 use std::{
     convert::Infallible,
-    future::poll_fn,
-    pin::pin,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use http::{HeaderValue, Request, Response, StatusCode, Version, header::CONTENT_TYPE};
-use hyper::body::Body;
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep_until},
-};
+use futures_util::FutureExt;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONTENT_TYPE};
+use hyper::body::Body as _;
+use tokio::time::Instant;
 
 use super::{
-    Exchange, Names, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture,
-    body::Content,
-    deadline::Clocks,
-    download::Download,
+    Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture,
+    body::{AppBody, Content, OpenResponse},
     headers,
-    lane::Lane,
     page::Visitor,
-    retry::{Delivered, deliver},
+    retry,
+    state::{Progress, RequestState},
     tunnel::Tunnel,
-    wait::{WaitingRoom, wait},
+    wait::{self, Footprint},
 };
-use crate::upstream::{Arrival, Class, RequestBody, Router, Slot};
+use crate::{
+    net::body::{Body, Direction, Source},
+    upstream::{Arrival, Class, Lease, RequestBody, Router, Slot},
+};
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
 const MAX_RETURNS: u32 = 32;
-/// How long the app has to answer `Expect: 100-continue` before the body is fetched anyway.
-const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnDisconnect {
@@ -52,7 +47,6 @@ pub struct Settings {
 pub struct Proxy {
     router: &'static Router,
     settings: Settings,
-    room: WaitingRoom,
 }
 
 impl tower::Service<ProxyRequest> for &'static Proxy {
@@ -64,196 +58,191 @@ impl tower::Service<ProxyRequest> for &'static Proxy {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, call: ProxyRequest) -> ResponseFuture {
-        Box::pin(self.serve(call))
+    fn call(&mut self, mut call: ProxyRequest) -> ResponseFuture {
+        call.exchange.count_as_traffic();
+        Box::pin(self.serve(call).map(Ok))
     }
 }
 
 impl Proxy {
     pub fn new(router: &'static Router, settings: Settings) -> &'static Self {
-        crate::forever(Self { router, settings, room: WaitingRoom::default() })
+        crate::forever(Self { router, settings })
     }
 
-    // An `async fn` would keep two copies of its argument, and the size of this future is paid for in each request.
-    fn serve(&'static self, mut call: ProxyRequest) -> impl Future<Output = Result<ProxyResponse, Infallible>> {
-        call.exchange.counted = true;
+    async fn serve(&'static self, mut call: ProxyRequest) -> ProxyResponse {
         let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
-        let ProxyRequest { mut request, mut exchange, names } = call;
-        async move {
-            let lane = Arc::clone(&exchange.lane);
-            let result = {
-                let mut forwarding = pin!(self.forward(&mut request, names, &mut exchange, visitor));
-                // The lane's driver polls us again when a timeout fires.
-                poll_fn(|cx| match lane.expired() {
-                    Some(timeout) => Poll::Ready(Err(ProxyError::Timeout(timeout))),
-                    None => forwarding.as_mut().poll(cx),
-                })
-                .await
-            };
-            Ok(match (result, visitor) {
-                (Ok(response), _) => exchange.reply(response),
-                (Err(failure), Some(visitor)) => exchange.fail(&failure, visitor.explain(&failure)),
-                (Err(failure), None) => exchange.refuse(failure),
-            })
+        let state = Arc::clone(&call.exchange.state);
+        let result = tokio::select! {
+            biased;
+            result = self.forward(&mut call.request, &mut call.exchange, visitor.and_then(Visitor::patience)) => result,
+            timeout = state.expired() => Err(ProxyError::Timeout(timeout)),
+        };
+        match (result, visitor) {
+            (Ok(response), _) => call.exchange.respond(response),
+            (Err(error), Some(visitor)) => call.exchange.fail(&error, visitor.explain(&error)),
+            (Err(error), None) => call.exchange.refuse(error),
         }
     }
 
+    /// `patience` is a browser's: how long it waits for the app before it gets a page instead.
     async fn forward(
         &'static self,
         request: &mut Request<RequestBody>,
-        names: Names,
         exchange: &mut Exchange,
-        visitor: Option<Visitor>,
+        patience: Option<Duration>,
     ) -> Result<Response<Content>, ProxyError> {
         if exchange.peer().is_surplus {
-            return Err(ProxyError::Overloaded("connections"));
+            return Err(ProxyError::OUT_OF_CONNECTIONS);
         }
-        let offered = headers::prepare_request(request, names, &exchange.peer().ip_text)?;
-        watch_for_informational(request, &exchange.lane);
-        let patience = visitor.and_then(Visitor::patience);
+        let upgrade = headers::prepare_request(request, &exchange.peer().ip_text)?;
+        let footprint = Footprint::charge_arrival(request, &exchange.state)?;
 
         let mut arrival = self.router.arrive(exchange.record.started);
         for _ in 0..MAX_RETURNS {
-            let (slot, now) = match arrival {
+            let (slot, admitted) = match arrival {
                 Arrival::Admitted(slot) => (slot, exchange.record.started),
                 Arrival::Refused(refusal) => return Err(ProxyError::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
                     (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
-                    let waiting = wait(waiter, &self.room, request, &exchange.lane.peer, self.router, patience);
+                    let waiting = wait::for_slot(waiter, &footprint, request.body_mut(), self.router, patience);
                     (Box::pin(waiting).await?, Instant::now())
                 }
             };
-            exchange.record.admitted = Some(now);
+            wait::for_memory(&footprint, slot.replica().version_for(request), request.body_mut(), &exchange.state)
+                .await?;
+            exchange.state.advance(Progress::Sending);
+            exchange.record.admitted = Some(admitted);
             exchange.record.ready = slot.ready_since().max(exchange.record.started);
-            exchange.record.app = exchange.detailed.then(|| slot.replica().dialer.address());
+            exchange.record.app = Some(slot.replica().dialer.address());
 
-            let finish =
-                (self.settings.on_disconnect == OnDisconnect::Finish).then(|| exchange.lane.clocks()).flatten();
-            let (slot, delivery) = match finish {
-                None => {
-                    let delivery = deliver(slot.replica(), request, now, patience).await?;
-                    (slot, delivery)
-                }
-                Some(clocks) => {
-                    match Box::pin(deliver_detached(slot, request, now, offered.clone(), clocks, &exchange.lane))
-                        .await?
-                    {
-                        Detached::Answered(response) => return Ok(note_response(exchange, response)),
-                        Detached::Returned(slot) => (slot, None),
-                    }
-                }
+            let attempt = Attempt {
+                slot,
+                state: Arc::clone(&exchange.state),
+                method: request.method().clone(),
+                upgrade: upgrade.clone(),
+                on_disconnect: self.settings.on_disconnect,
             };
-            match delivery {
-                Some(delivered) => {
-                    return Ok(note_response(exchange, respond(delivered, slot, offered.as_ref(), None)?));
+            let sent = match self.settings.on_disconnect {
+                OnDisconnect::Cancel => attempt.send(request, patience).await?,
+                OnDisconnect::Finish => attempt.send_detached(request).await?,
+            };
+            match sent {
+                Sent::Answered(response) => {
+                    exchange.record.responded = Some(Instant::now());
+                    return Ok(response);
                 }
-                None => arrival = Arrival::Waiting(slot.wait_again()),
+                Sent::NotReached(slot) => arrival = Arrival::Waiting(Box::pin(slot.wait_again()).await),
             }
         }
+        tracing::warn!("502: the app closed {MAX_RETURNS} connections in a row before a request could be sent");
         Err(ProxyError::AppClosed)
     }
 }
 
-fn note_response(exchange: &mut Exchange, response: Response<Content>) -> Response<Content> {
-    exchange.record.responded = exchange.detailed.then(Instant::now);
-    response
-}
-
-enum Detached {
-    Answered(Response<Content>),
-    Returned(Slot),
-}
-
-/// Delivers from a task of its own, which outlives a client that leaves, but not the request's timeouts.
-async fn deliver_detached(
+/// A request's turn at one replica.
+struct Attempt {
     slot: Slot,
-    request: &mut Request<RequestBody>,
-    now: Instant,
-    offered: Option<HeaderValue>,
-    mut clocks: Clocks,
-    lane: &Arc<Lane>,
-) -> Result<Detached, ProxyError> {
-    let (mut moved, lane, number) = (std::mem::take(request), Arc::downgrade(lane), lane.finished());
-    let task = tokio::spawn(async move {
-        let expiry = async {
-            while let Some((deadline, timeout)) = clocks.next() {
-                if deadline <= Instant::now() {
-                    return timeout;
-                }
-                sleep_until(deadline).await;
-                // A 1xx response moves the lane's clocks, which are this request's for as long as its client stays.
-                clocks = lane
-                    .upgrade()
-                    .filter(|lane| lane.finished() == number)
-                    .and_then(|lane| lane.clocks())
-                    .unwrap_or(clocks);
+    state: Arc<RequestState>,
+    method: Method,
+    /// The protocols that the client offered to switch to.
+    upgrade: Option<HeaderValue>,
+    on_disconnect: OnDisconnect,
+}
+
+enum Sent {
+    Answered(Response<Content>),
+    /// The request provably never reached the app, and is as it was.
+    NotReached(Slot),
+}
+
+impl Attempt {
+    async fn send(self, request: &mut Request<RequestBody>, patience: Option<Duration>) -> Result<Sent, ProxyError> {
+        match retry::send(self.slot.replica(), request, &self.state, patience).await {
+            Ok(Some((response, lease))) => self.respond(response, lease).map(Sent::Answered),
+            Ok(None) => Ok(Sent::NotReached(self.slot)),
+            Err(ProxyError::AppClosed) => {
+                self.slot.release_after_check();
+                Err(ProxyError::AppClosed)
             }
-            std::future::pending().await
-        };
-        let delivery = tokio::select! {
-            delivery = deliver(slot.replica(), &mut moved, now, None) => delivery,
-            timeout = expiry => Err(ProxyError::Timeout(timeout)),
-        };
-        let detached = match delivery? {
-            Some(delivered) => Detached::Answered(respond(delivered, slot, offered.as_ref(), Some(clocks))?),
-            None => Detached::Returned(slot),
-        };
-        Ok((detached, moved))
-    });
-    let detached;
-    (detached, *request) = task.await.unwrap_or(Err(ProxyError::AppClosed))?;
-    Ok(detached)
-}
+            Err(error) => Err(error),
+        }
+    }
 
-fn respond(
-    delivered: Delivered,
-    mut slot: Slot,
-    offered: Option<&HeaderValue>,
-    finish: Option<Clocks>,
-) -> Result<Response<Content>, ProxyError> {
-    let Delivered { mut response, lease } = delivered;
-    if response.version() != Version::HTTP_2 {
-        *response.version_mut() = Version::HTTP_11;
-    }
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        headers::prepare_switch(response.headers_mut(), offered)?;
-        slot.reclassify(Class::Endless);
-        let tunnel = Box::new(Tunnel { app: hyper::upgrade::on(&mut response), lease, slot });
-        return Ok(response.map(|_| Content::Tunnel(tunnel)));
-    }
-    headers::prepare_response(response.headers_mut())?;
-    let mut finish = finish;
-    if response.body().size_hint().exact().is_none() {
-        let media_type = response.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-        let is_events = media_type.starts_with(b"text/event-stream");
-        slot.reclassify(if is_events { Class::Endless } else { Class::Streaming });
-        // Such a stream is done only when its client is, so it would keep its slot for ever.
-        finish = finish.filter(|_| !is_events && !media_type.starts_with(b"application/grpc"));
-    }
-    Ok(response.map(|body| Content::App(Download::new(body, lease, slot, finish))))
-}
-
-/// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
-fn watch_for_informational(request: &mut Request<RequestBody>, lane: &Arc<Lane>) {
-    let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
-    if request.version() == Version::HTTP_2 || !(expects || lane.minds_activity()) {
-        return;
-    }
-    let continued = Arc::new(Notify::new());
-    if expects {
-        let continued = Arc::clone(&continued);
-        // hyper sends the client its 100 when the body is first polled.
-        request.body_mut().hold_until(async move {
-            let _ = tokio::time::timeout(CONTINUE_TIMEOUT, continued.notified()).await;
+    /// Sends from a task of its own, which outlives a client that leaves, but not the request's timeouts.
+    async fn send_detached(self, request: &mut Request<RequestBody>) -> Result<Sent, ProxyError> {
+        let (state, mut moved) = (Arc::clone(&self.state), Box::new(std::mem::take(request)));
+        let task = tokio::spawn(async move {
+            let sent = state.within_deadlines(self.send(&mut moved, None)).await.map_err(ProxyError::Timeout)??;
+            Ok((sent, moved))
         });
+        let (sent, moved) = task.await.unwrap_or(Err(ProxyError::AppClosed))?;
+        *request = *moved;
+        Ok(sent)
     }
-    let lane = Arc::downgrade(lane);
-    hyper::ext::on_informational(request, move |response| {
-        if let Some(lane) = lane.upgrade() {
-            lane.activity();
+
+    fn respond(self, mut response: Response<Source>, lease: Lease) -> Result<Response<Content>, ProxyError> {
+        let Self { mut slot, state, method, upgrade, mut on_disconnect } = self;
+        // The server lowers this for an HTTP/1.0 client, and ignores it on HTTP/2.
+        *response.version_mut() = Version::HTTP_11;
+        let status = response.status();
+        if status == StatusCode::SWITCHING_PROTOCOLS {
+            headers::prepare_switch(response.headers_mut(), upgrade.as_ref())?;
+            slot.reclassify(Class::Endless);
+            let tunnel = Box::new(Tunnel { app: hyper::upgrade::on(&mut response), lease, slot });
+            return Ok(response.map(|_| Content::Tunnel(Some(tunnel))));
         }
-        if response.status() == StatusCode::CONTINUE {
-            continued.notify_one();
+        headers::prepare_response(response.headers_mut())?;
+        let response = response.map(|source| Body::new(source, Arc::clone(&state.buffers), Direction::Response));
+        let is_uploading = state.buffers.request.is_unfinished();
+        if is_uploading {
+            // Both directions can stall now.
+            state.buffers.charge.set(2 * state.buffers.charge.bytes());
         }
-    });
+        if response.body().size_hint().exact().is_none() {
+            let kind = StreamKind::of(response.headers().get(CONTENT_TYPE));
+            let class = kind.class(&method, is_uploading);
+            slot.reclassify(class);
+            // Such a stream is done only when its client is, so it would keep its slot for ever.
+            if class == Class::Endless || kind == StreamKind::Rpc {
+                on_disconnect = OnDisconnect::Cancel;
+                state.advance(Progress::Subscribed);
+            }
+        }
+        Ok(response
+            .map(|body| Content::App(AppBody::new(OpenResponse { status, body, lease, slot, state, on_disconnect }))))
+    }
+}
+
+/// What a response of unknown length carries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum StreamKind {
+    Events,
+    Rpc,
+    Other,
+}
+
+impl StreamKind {
+    fn of(content_type: Option<&HeaderValue>) -> Self {
+        let media_type = content_type.map_or(&[][..], HeaderValue::as_bytes);
+        let is =
+            |prefix: &str| media_type.get(..prefix.len()).is_some_and(|it| it.eq_ignore_ascii_case(prefix.as_bytes()));
+        if is("text/event-stream") {
+            Self::Events
+        } else if is("application/grpc") || is("application/connect+") {
+            Self::Rpc
+        } else {
+            Self::Other
+        }
+    }
+
+    /// A browser subscribes with a GET. The answer to a POST, such as a model's tokens, is a result and has an end. An RPC
+    /// is always a POST, so there the method says nothing.
+    fn class(self, method: &Method, is_uploading: bool) -> Class {
+        match (self, method == Method::GET) {
+            (Self::Events, true) => Class::Endless,
+            (Self::Events, false) => Class::Ordinary,
+            (Self::Other, false) if !is_uploading => Class::Ordinary,
+            _ => Class::Streaming,
+        }
+    }
 }

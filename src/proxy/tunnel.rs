@@ -11,19 +11,21 @@ use std::{
 
 use bytes::{Buf, Bytes};
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use tokio::{io::ReadBuf, time::Instant};
+use tracing::debug;
 
-use super::{Exchange, deadline::Alarm, lane::Watch};
+use super::{Exchange, deadline::Alarm};
 use crate::{
-    net::{Descriptors, Io, Socket},
+    net::{Descriptors, Io},
     telemetry::metrics::Outcome,
-    upstream::{Lease, Slot},
+    upstream::{self, Lease, Slot},
 };
 
 /// After one side has closed, how long the other may stay silent before its slot is taken back.
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(5);
 const PIECE: usize = 32 * 1024;
+/// What a tunnel is charged beside the bytes that wait in it.
+const OVERHEAD: usize = 8 * 1024;
 
 pub struct Tunnel {
     pub app: OnUpgrade,
@@ -32,43 +34,52 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// `early` is what the client sent behind its request head.
-    pub async fn run(self, mut exchange: Box<Exchange>, client: &mut dyn Io, early: Bytes, alarm: &mut Alarm) {
-        let Self { app, lease, slot } = self;
-        // Taking the socket out of hyper's wrapper frees the buffers of the HTTP connection.
-        let Some(app) = app.await.ok().and_then(|upgraded| upgraded.downcast::<TokioIo<Socket>>().ok()) else {
-            exchange.record.outcome = Outcome::BadGateway;
-            return;
+    pub async fn run(self, mut exchange: Box<Exchange>, client: &mut dyn Io) {
+        let Self { app, lease, slot: _slot } = self;
+        let (mut app, early) = match upstream::upgraded(app).await {
+            Ok(upgraded) => upgraded,
+            Err(error) => {
+                exchange.record.outcome = Outcome::BadGateway;
+                return debug!("{}: cannot take over the connection to the app: {error:#}", exchange.peer().address);
+            }
         };
         // The HTTP connection gave its share back when it ended.
         let _descriptor = Descriptors::get().for_app();
-        let (mut up, mut down) = (Pump::after(&early), Pump::after(&app.read_buf));
-        drop((lease, early, app.read_buf));
-        let mut app = app.io.into_inner();
+        drop(lease);
+        let (mut up, mut down) = (Pump::default(), Pump { unsent: early, ..Pump::default() });
         let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
         exchange.record.outcome = Outcome::Proxied;
+        let (state, peer) = (&exchange.state, exchange.peer());
 
-        poll_fn(|cx| {
+        let pumping = poll_fn(|cx| {
             let before = (up.moved, down.moved, up.ended, down.ended);
-            let results = [up.poll(cx, client, &mut app), down.poll(cx, &mut app, client)];
+            let results = [up.poll(cx, client, &mut app)?, down.poll(cx, &mut app, client)?];
+            state.buffers.charge.set(OVERHEAD + up.unsent.len() + down.unsent.len());
             if (up.moved, down.moved, up.ended, down.ended) != before {
-                exchange.lane.activity();
+                state.activity();
                 last_moved = Instant::now();
             }
-            let over = match results {
-                [Poll::Ready(Err(_)), _] | [_, Poll::Ready(Err(_))] | [Poll::Ready(_), Poll::Ready(_)] => true,
-                [Poll::Pending, Poll::Pending] => false,
-                _ => half_closed.poll_until(cx, last_moved + HALF_CLOSED_TIMEOUT).is_ready(),
-            };
-            if over || matches!(exchange.lane.watch(cx, alarm), Watch::Abort) { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
+            match results {
+                [Poll::Ready(()), Poll::Ready(())] => Poll::Ready(io::Result::Ok(())),
+                [Poll::Pending, Poll::Pending] => Poll::Pending,
+                // A reader that is slow has not fallen silent.
+                _ if !up.unsent.is_empty() || !down.unsent.is_empty() => Poll::Pending,
+                _ => half_closed.poll_until(cx, last_moved + HALF_CLOSED_TIMEOUT).map(Ok),
+            }
+        });
+        tokio::select! {
+            biased;
+            result = pumping => result.unwrap_or_else(|error| debug!("{}: a tunnel has failed: {error}", peer.address)),
+            // Neither pump touches the client while the app does not read.
+            () = peer.failed() => debug!("{}: the client of a tunnel is gone", peer.address),
+            _ = state.expired() => {}
+        }
         exchange.record.response_bytes = down.moved;
-        drop(slot);
     }
 }
 
 /// One direction. It holds memory only while its reader is slower than its writer.
+#[derive(Default)]
 struct Pump {
     unsent: Bytes,
     moved: u64,
@@ -77,10 +88,6 @@ struct Pump {
 }
 
 impl Pump {
-    fn after(early: &[u8]) -> Self {
-        Self { unsent: Bytes::copy_from_slice(early), moved: 0, ended: false, closed: false }
-    }
-
     fn poll(&mut self, cx: &mut Context<'_>, from: &mut dyn Io, to: &mut dyn Io) -> Poll<io::Result<()>> {
         let mut storage = [MaybeUninit::uninit(); PIECE];
         while !self.closed {

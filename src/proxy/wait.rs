@@ -1,94 +1,99 @@
-//! Waiting for a slot: noticing a client that leaves, and bounding the memory that waiters hold.
+//! Waiting for a slot and for memory, and what a request is charged for each.
 
-use std::{
-    future::pending,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 use http::{Request, Version};
 use hyper::body::Body;
+use tokio::time::{sleep, timeout};
 
-use super::{ProxyError, lane::Peer};
-use crate::upstream::{RequestBody, Router, STREAM_WINDOW, Slot, Waiter};
+use super::{ProxyError, state::RequestState};
+use crate::{
+    net::{
+        budget::{Budget, Priority},
+        http2::STREAM_WINDOW,
+        protocol::header_bytes,
+    },
+    upstream::{RequestBody, Router, Slot, Waiter},
+};
 
-const MAX_WAITING_BYTES: usize = 128 * 1024 * 1024;
-/// Of an HTTP/2 body. Reading it shows whether the body is small, and merges small frames that h2 would count.
-const READ_AHEAD: usize = 16 * 1024;
-/// Of an HTTP/1 body: hyper's first read. The rest stays in the kernel.
-const HTTP1_BUFFERED: u64 = 8 * 1024;
+const KIB: usize = 1024;
+/// hyper's two buffers and the task, on one hop.
+const HTTP1_OVERHEAD: usize = 18 * KIB;
+const HTTP2_OVERHEAD: usize = 2 * KIB;
+/// Of an HTTP/1 body: hyper's first read. The rest stays in the kernel until the request is sent.
+const HTTP1_UNASKED: usize = 8 * KIB;
+/// The most that a stalled body holds: a stream's window, or on HTTP/1 a few of the smallest reads.
+const BODY_BYTES: usize = 64 * KIB;
+/// A burst frees memory in milliseconds. What is still held after this belongs to stalled peers.
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The bytes of heads and bodies that all waiters hold together.
-#[derive(Default)]
-pub struct WaitingRoom(AtomicUsize);
+/// The heads and bodies of waiters, which have this limit of their own within the budget.
+static WAITERS: Budget = Budget::new(128 * KIB * KIB);
 
-struct Charge<'a> {
-    room: &'a WaitingRoom,
-    bytes: usize,
+/// What a request holds in memory before it is sent.
+pub struct Footprint {
+    head: usize,
+    /// What the client can send of its body before anybody asks for it.
+    body: usize,
+    overhead: usize,
+    priority: Priority,
 }
 
-impl Charge<'_> {
-    fn add(&mut self, bytes: usize) -> Result<(), ProxyError> {
-        self.bytes += bytes;
-        let total = self.room.0.fetch_add(bytes, Relaxed) + bytes;
-        if total > MAX_WAITING_BYTES { Err(ProxyError::Overloaded("bytes held for waiting requests")) } else { Ok(()) }
-    }
+fn overhead(version: Version) -> usize {
+    if version == Version::HTTP_2 { HTTP2_OVERHEAD } else { HTTP1_OVERHEAD }
 }
 
-impl Drop for Charge<'_> {
-    fn drop(&mut self) {
-        self.room.0.fetch_sub(self.bytes, Relaxed);
+impl Footprint {
+    /// These bytes come whether or not the request waits, so with no room for them it is refused at once.
+    pub fn charge_arrival(request: &Request<RequestBody>, state: &RequestState) -> Result<Self, ProxyError> {
+        let unasked = if request.version() == Version::HTTP_2 { STREAM_WINDOW as usize } else { HTTP1_UNASKED };
+        let footprint = Self {
+            head: header_bytes(request.headers()) + request.uri().path_and_query().map_or(0, |it| it.as_str().len()),
+            body: request.body().size_hint().exact().map_or(unasked, |size| size.min(unasked as u64) as usize),
+            overhead: overhead(request.version()),
+            priority: if request.body().is_small() { Priority::Normal } else { Priority::Low },
+        };
+        let bytes = footprint.head + footprint.body + footprint.overhead;
+        state.buffers.charge.try_grow(bytes, footprint.priority).map_err(|_| ProxyError::OUT_OF_MEMORY)?;
+        Ok(footprint)
     }
 }
 
 /// `patience` is a browser's: how long it waits for readiness before it gets a page instead.
-pub async fn wait(
+pub async fn for_slot(
     waiter: Waiter,
-    room: &WaitingRoom,
-    request: &mut Request<RequestBody>,
-    peer: &Peer,
+    footprint: &Footprint,
+    body: &mut RequestBody,
     router: &Router,
     patience: Option<Duration>,
 ) -> Result<Slot, ProxyError> {
-    let mut charge = Charge { room, bytes: 0 };
-    let head: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    charge.add(head + request.uri().path_and_query().map_or(0, |target| target.as_str().len()))?;
+    let charge = WAITERS.charge();
+    let charged = charge.try_grow(footprint.head + footprint.body, Priority::Normal);
+    charged.map_err(|_| ProxyError::Overloaded("bytes held for waiting requests"))?;
     let impatient = async {
-        tokio::time::sleep(patience?).await;
+        sleep(patience?).await;
         router.holding().wait_for(|&holding| holding).await.ok().map(drop)
     };
     tokio::select! {
-        // A client that has left must not get the slot that came at the same moment.
         biased;
-        Err(failure) = mind_the_client(request, peer, &mut charge) => Err(failure),
-        result = waiter => result.map_err(ProxyError::Refused),
+        result = body.reading_ahead(waiter) => result.map_err(ProxyError::Refused),
         Some(()) = impatient => Err(ProxyError::Slow),
     }
 }
 
-/// hyper drops the request of a client that leaves, except behind an unread HTTP/1 body.
-async fn mind_the_client(
-    request: &mut Request<RequestBody>,
-    peer: &Peer,
-    charge: &mut Charge<'_>,
+/// Before the app sees the request: reserves what it holds if either body stalls. After that it is too late to refuse.
+pub async fn for_memory(
+    footprint: &Footprint,
+    app: Version,
+    body: &mut RequestBody,
+    state: &RequestState,
 ) -> Result<(), ProxyError> {
-    let unread = |request: &Request<RequestBody>, most: u64| {
-        request.body().size_hint().upper().map_or(most, |size| size.min(most))
-    };
-    if request.version() != Version::HTTP_2 {
-        charge.add(unread(request, HTTP1_BUFFERED) as usize)?;
-        peer.socket.hung_up().await;
-        return Err(ProxyError::ClientLeft);
+    // The head is kept twice while it may be sent again.
+    let bytes = 2 * footprint.head + BODY_BYTES + footprint.overhead + overhead(app);
+    let charge = &state.buffers.charge;
+    if charge.try_grow(bytes, footprint.priority).is_ok() {
+        return Ok(());
     }
-    let mut read = 0;
-    while let Some(bytes) = request.body_mut().read_ahead().await {
-        charge.add(bytes)?;
-        read += bytes;
-        if read >= READ_AHEAD {
-            // The client may fill the stream's window behind what was read.
-            charge.add((unread(request, u64::MAX) as usize).saturating_sub(read).min(STREAM_WINDOW as usize))?;
-            break;
-        }
-    }
-    pending().await
+    let waiting = body.reading_ahead(timeout(MEMORY_TIMEOUT, charge.grow(bytes, footprint.priority)));
+    Box::pin(waiting).await.map_err(|_| ProxyError::OUT_OF_MEMORY)
 }

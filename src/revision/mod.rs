@@ -18,11 +18,12 @@ pub use watch::Watch;
 
 use std::{num::NonZeroUsize, time::Duration};
 
-use crate::probe;
+use crate::{probe, upstream};
 
 /// For an app that anteroom starts itself.
 pub struct Settings {
     pub probing: probe::Settings,
+    pub upstream: upstream::Settings,
     /// The app's own fixed port.
     pub port: Option<u16>,
     pub restart: Restart,

@@ -25,7 +25,7 @@ use crate::{
     monitor::HealthMonitor,
     net::Dialer,
     process::Output,
-    upstream::{Class, HeaderCase, Replica},
+    upstream::{Class, Replica},
 };
 
 /// How long a retired revision may go on with ordinary requests. Streams and tunnels get `--stop-timeout`.
@@ -54,7 +54,7 @@ impl Running {
             };
             let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
             let monitor = monitor.with_url((number == 1).then(|| shared.url.clone()));
-            Replica::new(Dialer::new(Vec::new()), monitor, HeaderCase::AsReceived)
+            Replica::new(Dialer::new(Vec::new()), monitor, shared.settings.upstream)
         };
         let replicas: Vec<_> = (1..=scale).map(replica).collect();
         let outputs: Vec<_> = replicas.iter().map(|_| Output::new(followers.clone())).collect();

@@ -8,7 +8,10 @@ use prometheus::{
     core::Collector, proto::MetricFamily,
 };
 
-use crate::health::{Conditions, Exit, Status};
+use crate::{
+    health::{Conditions, Exit, Status},
+    net::budget::BUDGET,
+};
 
 const SECONDS: &[f64] = &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
 
@@ -75,6 +78,8 @@ pub struct Metrics {
     queue_length: IntGauge,
     in_flight: IntGauge,
     tasks: IntGauge,
+    memory_reserved: IntGauge,
+    memory_budget: IntGauge,
     probes: Vec<IntCounter>,
     restarts: IntCounter,
     exits: Vec<IntCounter>,
@@ -113,6 +118,8 @@ impl Metrics {
             queue_length: gauge("queue_length", "Requests waiting for readiness or for a slot.")?,
             in_flight: gauge("requests_in_flight", "Requests that hold a slot.")?,
             tasks: gauge("tasks", "Tasks alive in the runtime, which shows a leak.")?,
+            memory_reserved: gauge("memory_reserved_bytes", "What requests and connections have of the budget.")?,
+            memory_budget: gauge("memory_budget_bytes", "The budget for all buffered bytes.")?,
             probes: counters("probes_total", "Probe attempts.", "result", ProbeResult::VALUES)?,
             restarts: register(&registry, IntCounter::new("restarts_total", "Restarts of the app.")?)?,
             exits: counters("exits_total", "Exits that anteroom did not ask for.", "cause", ExitCause::VALUES)?,
@@ -127,8 +134,11 @@ impl Metrics {
         })
     }
 
-    pub fn request(&self, outcome: Outcome, status: Option<StatusCode>, waited: Duration, took: Duration) {
+    pub fn outcome(&self, outcome: Outcome) {
         self.requests[outcome as usize].inc();
+    }
+
+    pub fn request(&self, status: Option<StatusCode>, waited: Duration, took: Duration) {
         if let Some(class) = status.and_then(|status| self.responses.get(usize::from(status.as_u16() / 100 - 1))) {
             class.inc();
         }
@@ -162,6 +172,8 @@ impl Metrics {
     pub fn gather(&self, waiting: usize, in_flight: usize, conditions: &Conditions) -> Vec<MetricFamily> {
         self.queue_length.set(waiting as i64);
         self.in_flight.set(in_flight as i64);
+        self.memory_reserved.set(BUDGET.used() as i64);
+        self.memory_budget.set(BUDGET.limit() as i64);
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         for (name, condition) in conditions.named() {
             for (status, label) in [(Status::True, "True"), (Status::False, "False"), (Status::Unknown, "Unknown")] {

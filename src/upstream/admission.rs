@@ -51,11 +51,11 @@ pub enum Intake {
 /// How likely a running request is to end without being told to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
-    /// No response yet, or one of known length.
+    /// No response yet, one of known length, or a stream that is the result of a finished request, such as tokens.
     Ordinary,
-    /// A response of unknown length.
+    /// Any other response of unknown length.
     Streaming,
-    /// A tunnel or an event stream.
+    /// A tunnel, or an event stream that answers a GET.
     Endless,
 }
 
@@ -224,13 +224,8 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         }
     }
 
-    /// Takes one replica out until the next `publish`.
-    pub fn withdraw(&mut self, replica: &R, now: Instant) {
-        if self.outage.is_none() {
-            let others = self.loads.iter().filter(|load| load.routed && load.replica != *replica);
-            let others: Vec<R> = others.map(|load| load.replica.clone()).collect();
-            self.publish(if others.is_empty() { Route::Hold(Reason::Unreachable) } else { Route::Serve(others) }, now);
-        }
+    pub fn is_routed(&self, replica: &R) -> bool {
+        self.loads.iter().any(|load| load.routed && load.replica == *replica)
     }
 
     pub fn restrict(&mut self, intake: Intake) {

@@ -1,149 +1,158 @@
-//! A request body on its way to the app.
+//! A request body on its way to the app, which can be held back, and sent again from a bounded copy.
 
 use std::{
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
-    task::{Context, Poll, Waker, ready},
+    collections::VecDeque,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::future::BoxFuture;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use http::HeaderMap;
+use hyper::body::{Body as _, Frame, SizeHint};
+
+use crate::net::{
+    body::{Body, BodyError, Buffers, Chunk, Direction, Flow, Source},
+    budget::{BUDGET, Budget, Charge, Priority},
+    http2::STREAM_WINDOW,
+};
+
+/// An app that ignores a stream grants it no window. With the default one, we have taken at most this much by then.
+const MAX_COPY_BYTES: usize = 2 * STREAM_WINDOW as usize;
+/// A stalled upload keeps its copy, so all copies together get only this fraction of the budget, and at most 8 MiB.
+const COPIES_DIVISOR: usize = 32;
+static COPIES: Budget = Budget::new(8 * 1024 * 1024);
 
 /// Most requests have no body, and cost no allocation here.
 #[derive(Default)]
-pub struct RequestBody(Option<Box<Streaming>>);
+pub struct RequestBody(Option<Box<Inner>>);
 
-struct Streaming {
+struct Inner {
+    body: Body,
     /// Nothing is read before this resolves.
     gate: Option<BoxFuture<'static, ()>>,
-    read_ahead: Vec<u8>,
-    /// What ended the reading ahead, other than data: trailers, an error or the end.
-    held_back: Option<Option<hyper::Result<Frame<Bytes>>>>,
-    rest: Incoming,
-    progress: Arc<Progress>,
+    /// What `rewind` has put back.
+    returned: VecDeque<Frame<Bytes>>,
+    copy: Option<Copy>,
 }
 
-/// What the rest of the request can see of a body that another task reads.
-#[derive(Default)]
-pub struct Progress {
-    bytes: AtomicU64,
-    complete: AtomicBool,
-    broken: AtomicBool,
+/// All that has been read since `keep_copy`.
+struct Copy {
+    data: Vec<u8>,
+    trailers: Option<HeaderMap>,
+    /// `None` for a body that fits within its request's own charge.
+    charges: Option<[Charge; 2]>,
 }
 
-impl Progress {
-    pub fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
-    }
-
-    pub fn is_complete(&self) -> bool {
-        self.complete.load(Relaxed)
-    }
-
-    /// The client cut the body or framed it wrongly.
-    pub fn is_broken(&self) -> bool {
-        self.broken.load(Relaxed)
+impl Copy {
+    /// Returns false if it does not fit.
+    fn add(&mut self, frame: &Frame<Chunk>) -> bool {
+        let data = frame.data_ref().map_or(&[][..], Buf::chunk);
+        let size = self.data.len() + data.len();
+        let is_granted = |charges: &[Charge; 2]| {
+            COPIES.used() < BUDGET.limit() / COPIES_DIVISOR
+                && charges.iter().all(|charge| charge.try_grow(size, Priority::Low).is_ok())
+        };
+        let fits = size <= MAX_COPY_BYTES && self.charges.as_ref().is_none_or(is_granted);
+        if fits {
+            self.data.extend_from_slice(data);
+            self.trailers = frame.trailers_ref().cloned();
+        }
+        fits
     }
 }
 
 impl RequestBody {
-    pub fn new(body: Incoming) -> Self {
-        Self((!body.is_end_stream()).then(|| {
-            Box::new(Streaming {
-                gate: None,
-                read_ahead: Vec::new(),
-                held_back: None,
-                rest: body,
-                progress: Arc::default(),
-            })
+    pub fn new(source: Source, buffers: &Arc<Buffers>) -> Self {
+        Self((!source.is_end_stream()).then(|| {
+            let body = Body::new(source, Arc::clone(buffers), Direction::Request);
+            Box::new(Inner { body, gate: None, returned: VecDeque::new(), copy: None })
         }))
     }
 
-    pub fn progress(&self) -> Option<&Arc<Progress>> {
-        self.0.as_ref().map(|body| &body.progress)
+    pub fn is_absent(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether all of it is known to fit in one stream's window.
+    pub fn is_small(&self) -> bool {
+        self.size_hint().exact().is_some_and(|size| size <= u64::from(STREAM_WINDOW) + 1)
+    }
+
+    pub(super) fn flow(&self) -> Option<&Flow> {
+        self.0.as_ref().map(|inner| inner.body.flow())
     }
 
     pub fn hold_until(&mut self, gate: impl Future<Output = ()> + Send + 'static) {
-        if let Some(body) = &mut self.0 {
-            body.gate = Some(Box::pin(gate));
+        if let Some(inner) = &mut self.0 {
+            inner.gate = Some(Box::pin(gate));
         }
     }
 
-    /// Reads one more piece into memory and returns its size, or `None` at the end. Cancel safe.
-    pub async fn read_ahead(&mut self) -> Option<usize> {
-        let body = self.0.as_mut().filter(|body| body.held_back.is_none())?;
-        match body.rest.frame().await {
-            Some(Ok(frame)) if frame.is_data() => {
-                let data = frame.into_data().ok()?;
-                body.read_ahead.extend_from_slice(&data);
-                Some(data.len())
-            }
-            other => {
-                body.held_back = Some(other);
-                None
-            }
+    /// Waits for something, and meanwhile takes in what an HTTP/2 client sends.
+    pub async fn reading_ahead<T>(&mut self, waiting: impl Future<Output = T>) -> T {
+        let mut waiting = pin!(waiting);
+        poll_fn(|cx| {
+            self.0.iter_mut().for_each(|inner| inner.body.read_ahead(cx));
+            waiting.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    pub(super) fn keep_copy(&mut self) {
+        let is_small = self.is_small();
+        if let Some(inner) = &mut self.0 {
+            let charges = (!is_small).then(|| [COPIES.charge(), BUDGET.charge()]);
+            inner.copy = Some(Copy { data: Vec::new(), trailers: None, charges });
         }
+    }
+
+    pub(super) fn drop_copy(&mut self) {
+        self.0.iter_mut().for_each(|inner| inner.copy = None);
+    }
+
+    /// Goes back to where `keep_copy` was called. Returns false if the copy has outgrown its bound.
+    pub(super) fn rewind(&mut self) -> bool {
+        let Some(inner) = &mut self.0 else { return true };
+        let Some(Copy { data, trailers, .. }) = inner.copy.take() else { return false };
+        let data = (!data.is_empty()).then(|| Frame::data(data.into()));
+        for frame in trailers.map(Frame::trailers).into_iter().chain(data) {
+            inner.returned.push_front(frame);
+        }
+        true
     }
 }
 
-/// A small body that was never sent on has usually arrived whole. Taking it shows that its connection is at rest.
-impl Drop for RequestBody {
-    fn drop(&mut self) {
-        if self.0.as_ref().is_none_or(|body| body.gate.is_some() || body.progress.is_broken()) {
-            return;
-        }
-        let mut cx = Context::from_waker(Waker::noop());
-        // Its data, then its end.
-        for _ in 0..2 {
-            let is_complete = self.progress().is_none_or(|progress| progress.is_complete());
-            if is_complete || !matches!(Pin::new(&mut *self).poll_frame(&mut cx), Poll::Ready(Some(Ok(_)))) {
-                break;
-            }
-        }
-    }
-}
+impl hyper::body::Body for RequestBody {
+    type Data = Chunk;
+    type Error = BodyError;
 
-impl Body for RequestBody {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
-        if let Some(gate) = &mut body.gate {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
+        let Some(inner) = &mut self.0 else { return Poll::Ready(None) };
+        if let Some(gate) = &mut inner.gate {
             ready!(gate.as_mut().poll(cx));
-            body.gate = None;
+            inner.gate = None;
         }
-        let next = if !body.read_ahead.is_empty() {
-            Some(Ok(Frame::data(std::mem::take(&mut body.read_ahead).into())))
-        } else if let Some(held_back) = body.held_back.take() {
-            held_back
-        } else {
-            ready!(Pin::new(&mut body.rest).poll_frame(cx))
+        let next = match inner.returned.pop_front() {
+            Some(frame) => Some(frame.map_data(|bytes| inner.body.chunk(bytes))),
+            None => ready!(Pin::new(&mut inner.body).poll_frame(cx)).transpose()?,
         };
-        match next.as_ref().map(|result| result.as_ref().map(Frame::data_ref)) {
-            Some(Ok(Some(data))) => {
-                body.progress.bytes.fetch_add(data.len() as u64, Relaxed);
-                body.progress.complete.store(body.rest.is_end_stream(), Relaxed);
-            }
-            Some(Ok(None)) | None => body.progress.complete.store(true, Relaxed),
-            Some(Err(_)) => body.progress.broken.store(true, Relaxed),
+        if let Some(frame) = &next {
+            inner.copy.take_if(|copy| !copy.add(frame));
         }
-        Poll::Ready(next)
+        Poll::Ready(next.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        let ended = |body: &Streaming| !matches!(body.held_back, Some(Some(_))) && body.rest.is_end_stream();
-        self.0.as_ref().is_none_or(|body| body.read_ahead.is_empty() && ended(body))
+        self.0.as_ref().is_none_or(|inner| inner.returned.is_empty() && inner.body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        let Some(body) = &self.0 else { return SizeHint::with_exact(0) };
-        let exact = body.rest.size_hint().exact().and_then(|rest| rest.checked_add(body.read_ahead.len() as u64));
+        let Some(inner) = &self.0 else { return SizeHint::with_exact(0) };
+        let returned: usize = inner.returned.iter().filter_map(Frame::data_ref).map(Bytes::len).sum();
+        let exact = inner.body.size_hint().exact().and_then(|rest| rest.checked_add(returned as u64));
         exact.map(SizeHint::with_exact).unwrap_or_default()
     }
 }

@@ -1,24 +1,61 @@
-//! One copy of the app: where it listens, how it is doing, and our connections to it.
+//! One copy of the app: its address, the protocol that it is sent, and how it is doing.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use tokio::net::TcpStream;
+use http::{Request, Version, header::UPGRADE};
+use tokio::{
+    net::TcpStream,
+    time::{sleep, timeout},
+};
 
-use super::{HeaderCase, pool::Pool};
+use super::pool::Pool;
 use crate::{
     health::{Availability, Event},
     monitor::HealthMonitor,
     net::{DialError, Dialer},
 };
 
+/// A process that is being killed closes its listener a moment after its connections.
+const CHECK_DELAY: Duration = Duration::from_millis(5);
+/// A closed port refuses at once.
+const CHECK_TIMEOUT: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Protocol {
+    /// The one that the client speaks
+    #[default]
+    Auto,
+    Http1,
+    /// HTTP/2 with prior knowledge. Websockets still go as HTTP/1
+    H2c,
+}
+
+/// How HTTP/1 header names are spelled on the next hop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeaderCase {
+    AsReceived,
+    /// `Content-Type`, as Go writes them.
+    Title,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub protocol: Protocol,
+    pub header_case: HeaderCase,
+}
+
 pub struct Replica {
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,
+    pub(super) settings: Settings,
     pub(super) pool: Pool,
-    checking: AtomicBool,
+    is_checking: AtomicBool,
 }
 
 impl PartialEq for Replica {
@@ -28,9 +65,18 @@ impl PartialEq for Replica {
 }
 
 impl Replica {
-    pub fn new(dialer: Dialer, monitor: HealthMonitor, case: HeaderCase) -> Arc<Self> {
-        let dialer = Arc::new(dialer);
-        Arc::new(Self { dialer, monitor: Arc::new(monitor), pool: Pool::new(case), checking: AtomicBool::new(false) })
+    pub fn new(dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
+        let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
+        Arc::new(Self { dialer, monitor, settings, pool: Pool::default(), is_checking: AtomicBool::new(false) })
+    }
+
+    /// The version in which this replica gets the request.
+    pub fn version_for<B>(&self, request: &Request<B>) -> Version {
+        match self.settings.protocol {
+            Protocol::Auto if request.version() == Version::HTTP_2 => Version::HTTP_2,
+            Protocol::H2c if !request.headers().contains_key(UPGRADE) => Version::HTTP_2,
+            _ => Version::HTTP_11,
+        }
     }
 
     /// A refusal withdraws readiness before this returns.
@@ -38,6 +84,7 @@ impl Replica {
         let epoch = self.monitor.health().epoch();
         let result = self.dialer.connect().await;
         if let Err(error @ DialError::Closed(_)) = result {
+            self.close_idle_connections();
             self.monitor.report(Event::PortClosed(epoch, error.to_string()));
         }
         let stream = result?;
@@ -48,16 +95,14 @@ impl Replica {
         Ok(stream)
     }
 
-    /// After a broken connection: finds out at once whether the app went with it.
-    pub fn suspect(self: &Arc<Self>) {
-        if self.monitor.health().availability() != Availability::Absent && !self.checking.swap(true, Relaxed) {
-            let replica = Arc::clone(self);
-            tokio::spawn(async move {
-                // A process that is being killed closes its listener a moment after its connections.
-                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-                let _ = replica.dial().await;
-                replica.checking.store(false, Relaxed);
-            });
+    /// After a broken connection: finds out whether the app went with it, and reports that.
+    pub(super) async fn check(&self) {
+        sleep(CHECK_DELAY).await;
+        if self.monitor.health().availability() != Availability::Absent && !self.is_checking.swap(true, Relaxed) {
+            if let Ok(Err(error)) = timeout(CHECK_TIMEOUT, self.dial()).await {
+                tracing::debug!("after a broken connection to {}: {error}", self.dialer.address());
+            }
+            self.is_checking.store(false, Relaxed);
         }
     }
 
@@ -78,7 +123,11 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let monitor = HealthMonitor::new(AppOwner::Supervised, String::new(), Arc::default());
-        let replica = Replica::new(Dialer::new(vec![address]), monitor, HeaderCase::AsReceived);
+        let replica = Replica::new(
+            Dialer::new(vec![address]),
+            monitor,
+            Settings { protocol: Protocol::Auto, header_case: HeaderCase::Title },
+        );
         for _ in 0..2 {
             replica.monitor.report(Event::Spawned);
             assert_eq!(replica.dial().await.err(), Some(DialError::Closed(address.port())));

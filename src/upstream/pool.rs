@@ -1,49 +1,30 @@
 //! Connections to one replica: a stack of idle HTTP/1 ones, and a few shared HTTP/2 ones.
 
 use std::{
-    future::poll_fn,
-    pin::Pin,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    task::{Context, Poll},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
-use bytes::Bytes;
-use futures_util::{TryFutureExt, future::Either};
-use http::{Request, Response, Version};
-use hyper::{
-    body::{Body, Frame, Incoming},
-    client::conn::{TrySendError, http2},
-};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::{Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::debug;
 
-use super::{CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_STREAMS, Replica, RequestBody, STREAM_WINDOW, link::Link};
+use super::{Replica, RequestBody, http1::H1Connection, http2::H2Connection};
 use crate::{
-    net::{Descriptors, DialError, Socket},
+    net::{self, Descriptors, DialError, Socket, body::Source},
     platform::memory,
 };
 
 /// Below the shortest keep-alive of common servers (gunicorn's 2 s), so that a POST never races the app's close.
-const IDLE_LIFE: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_IDLE: usize = 8192;
 /// How long an upload may go on after its response has ended.
-const LATE_UPLOAD: Duration = Duration::from_secs(60);
+const LATE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// How HTTP/1 header names are spelled on the next hop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HeaderCase {
-    AsReceived,
-    /// `Content-Type`, as Go writes them.
-    Title,
-}
-
+#[derive(Default)]
 pub(super) struct Pool {
-    case: HeaderCase,
     open: Mutex<Open>,
     /// A burst of HTTP/2 requests makes one connection, not one each.
     opening: tokio::sync::Mutex<()>,
@@ -52,41 +33,65 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct Open {
     /// Newest last, so that a light load keeps few connections warm.
-    idle: Vec<(Link, Instant)>,
+    idle: Vec<(H1Connection, Instant)>,
     /// Each with the time when it was last known to be in use.
-    shared: Vec<(Arc<Multiplexed>, Instant)>,
-    swept: bool,
-}
-
-/// Each lease holds a reference, so their count is the number of streams.
-struct Multiplexed {
-    sender: http2::SendRequest<RequestBody>,
-    /// The app's own limit, as last seen.
-    most_streams: Arc<AtomicUsize>,
-}
-
-enum Connection {
-    Exclusive(Link),
-    Multiplexed(Arc<Multiplexed>),
+    shared: Vec<(Arc<H2Connection>, Instant)>,
+    has_sweeper: bool,
 }
 
 /// The use of a connection for one request. Dropping it cancels the request.
 pub struct Lease {
     connection: Connection,
-    reused: bool,
+    is_reused: bool,
+}
+
+enum Connection {
+    Http1(H1Connection),
+    Http2 { shared: Arc<H2Connection>, upload: Option<AbortOnDropHandle<()>> },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error("the app closed a new connection at once: {0}")]
+    Closed(anyhow::Error),
+    #[error(transparent)]
+    NotHttp2(h2::Error),
+}
+
+/// Whether a request may be sent again even if the app has seen it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repeat {
+    Allowed,
+    Never,
 }
 
 pub enum SendError {
-    /// No byte of the request was written.
-    Unsent(Box<Request<RequestBody>>),
-    Broken(hyper::Error),
+    /// No byte was written, and the request is as it was.
+    Unsent(anyhow::Error),
+    /// The app says that it did not process the request, which is as it was.
+    Refused(anyhow::Error),
+    /// The same, but more of the body has gone out than was kept.
+    RefusedLate(anyhow::Error),
+    /// The app has seen the request and ended its stream.
+    Reset(anyhow::Error),
+    Malformed(anyhow::Error),
+    /// The connection or the request body failed. With `Repeat::Allowed`, the request is as it was.
+    Broken(anyhow::Error),
+}
+
+pub(super) fn copy_head<B: Default>(request: &Request<RequestBody>) -> Request<B> {
+    let mut copy = Request::default();
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
+    *copy.headers_mut() = request.headers().clone();
+    *copy.extensions_mut() = request.extensions().clone();
+    copy
 }
 
 impl Pool {
-    pub fn new(case: HeaderCase) -> Self {
-        Self { case, open: Mutex::default(), opening: tokio::sync::Mutex::new(()) }
-    }
-
     pub fn clear(&self) {
         let mut open = self.open.lock();
         (open.idle, open.shared) = (Vec::new(), Vec::new());
@@ -94,85 +99,85 @@ impl Pool {
 }
 
 impl Replica {
-    pub fn reuse(&self, version: Version, now: Instant) -> Option<Lease> {
-        let connection = if version == Version::HTTP_2 {
-            let shared = &mut self.pool.open.lock().shared;
-            shared.retain(|(connection, _)| !connection.sender.is_closed());
-            let has_room = |connection: &Arc<Multiplexed>| {
-                Arc::strong_count(connection) <= connection.most_streams.load(Relaxed).min(MAX_STREAMS as usize)
-            };
-            let (connection, used) = shared.iter_mut().find(|(connection, _)| has_room(connection))?;
+    /// An open connection in the request's version.
+    pub fn reuse(&self, request: &Request<RequestBody>) -> Option<Lease> {
+        let (now, mut open) = (Instant::now(), self.pool.open.lock());
+        let connection = if request.version() == Version::HTTP_2 {
+            open.shared.retain(|(connection, _)| !connection.is_retired());
+            let (shared, used) = open.shared.iter_mut().find(|(shared, _)| shared.has_room_for(request.body(), now))?;
             *used = now;
-            Connection::Multiplexed(Arc::clone(connection))
+            Connection::Http2 { shared: Arc::clone(shared), upload: None }
         } else {
-            let stack = &mut self.pool.open.lock().idle;
-            let usable =
-                |(mut link, since): (Link, Instant)| (now < since + IDLE_LIFE && link.is_idle()).then_some(link);
-            Connection::Exclusive(std::iter::from_fn(|| stack.pop()).find_map(usable)?)
+            let mut newest_first = std::iter::from_fn(|| open.idle.pop());
+            Connection::Http1(newest_first.find(|(it, since)| now < *since + IDLE_TIMEOUT && it.is_idle())?.0)
         };
-        Some(Lease { connection, reused: true })
+        Some(Lease { connection, is_reused: true })
     }
 
     /// For HTTP/2, a connection that another request opened meanwhile serves as well.
-    pub async fn connect(self: &Arc<Self>, version: Version) -> Result<Lease, DialError> {
-        if version != Version::HTTP_2 {
-            return self.connect_anew(version).await;
+    pub async fn connect(self: &Arc<Self>, request: &mut Request<RequestBody>) -> Result<Lease, ConnectError> {
+        if request.version() != Version::HTTP_2 {
+            return self.connect_anew(request).await;
         }
-        let _opening = self.pool.opening.lock().await;
-        match self.reuse(version, Instant::now()) {
+        let _opening = request.body_mut().reading_ahead(self.pool.opening.lock()).await;
+        match self.reuse(request) {
             Some(lease) => Ok(lease),
-            None => self.connect_anew(version).await,
+            None => self.connect_anew(request).await,
         }
     }
 
-    pub async fn connect_anew(self: &Arc<Self>, version: Version) -> Result<Lease, DialError> {
+    pub async fn connect_anew(self: &Arc<Self>, request: &mut Request<RequestBody>) -> Result<Lease, ConnectError> {
+        let opening = self.open(request.version());
+        Ok(Lease { connection: request.body_mut().reading_ahead(opening).await?, is_reused: false })
+    }
+
+    async fn open(self: &Arc<Self>, version: Version) -> Result<Connection, ConnectError> {
         let descriptor = Descriptors::get().for_app().ok_or(DialError::Exhausted)?;
-        let stream = self.dial().await?;
-        let ports = (stream.local_addr().map_or(0, |address| address.port()), self.dialer.address().port());
-        let socket = Socket::new(stream);
-        let closed = |_| DialError::Closed(ports.1);
-        let connection = if version == Version::HTTP_2 {
-            let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW)
-                .max_header_list_size(MAX_HEAD_BYTES as u32)
-                .handshake(TokioIo::new(socket))
-                .await
-                .map_err(closed)?;
-            let most_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
-            let shared = Arc::new(Multiplexed { sender, most_streams: Arc::clone(&most_streams) });
-            let driving = poll_fn(move |cx| {
-                most_streams.store(connection.current_max_send_streams(), Relaxed);
-                Pin::new(&mut connection).poll(cx)
-            });
-            tokio::spawn(async move { drop((driving.await, descriptor)) });
-            self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
-            Connection::Multiplexed(shared)
-        } else {
-            Connection::Exclusive(Link::open(socket, ports, self.pool.case, descriptor).await.map_err(closed)?)
-        };
-        Ok(Lease { connection, reused: false })
+        let (socket, app) = (Socket::new(self.dial().await?), self.dialer.address());
+        net::keep_alive(&socket).map_err(|error| ConnectError::Closed(error.into()))?;
+        if version != Version::HTTP_2 {
+            let opened = H1Connection::open(socket, app, self.settings.header_case, descriptor).await;
+            return opened.map(Connection::Http1).map_err(|error| ConnectError::Closed(error.into()));
+        }
+        let shared = Arc::new(H2Connection::open(socket, app, descriptor).await.map_err(|error| {
+            if error.is_library() { ConnectError::NotHttp2(error) } else { ConnectError::Closed(error.into()) }
+        })?);
+        self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
+        Ok(Connection::Http2 { shared, upload: None })
     }
 
-    /// Takes back a lease whose response was read to its end.
-    pub fn recycle(self: &Arc<Self>, lease: Lease, now: Instant) {
-        let Connection::Exclusive(mut connection) = lease.connection else { return };
-        if connection.is_idle() {
-            self.park(connection, now);
-        } else if !connection.has_ended() {
-            let replica = Arc::clone(self);
-            tokio::spawn(async move {
-                if let Ok(Ok(())) = timeout(LATE_UPLOAD, connection.idle()).await {
-                    replica.park(connection, Instant::now());
-                }
-            });
+    /// Takes back a lease whose response was read to its end. An upload that is still under way may go on, unless the
+    /// response was an error (RFC 9112, section 9.5).
+    pub fn recycle(self: &Arc<Self>, lease: Lease, status: StatusCode) {
+        match lease.connection {
+            Connection::Http1(connection) if connection.is_idle() => self.park(connection),
+            _ if status >= StatusCode::BAD_REQUEST => {}
+            Connection::Http1(mut connection) => {
+                let replica = Arc::clone(self);
+                tokio::spawn(async move {
+                    match timeout(LATE_UPLOAD_TIMEOUT, connection.becomes_idle()).await {
+                        Ok(true) => replica.park(connection),
+                        Ok(false) => {}
+                        Err(_) => debug!("closing a connection to {}: its upload is overdue", replica.dialer.address()),
+                    }
+                });
+            }
+            Connection::Http2 { shared, upload: Some(upload) } if !upload.is_finished() => {
+                tokio::spawn(async move {
+                    if timeout(LATE_UPLOAD_TIMEOUT, upload).await.is_err() {
+                        debug!("resetting a stream to the app: its upload is overdue");
+                    }
+                    drop(shared);
+                });
+            }
+            Connection::Http2 { .. } => {}
         }
     }
 
-    fn park(self: &Arc<Self>, connection: Link, now: Instant) {
+    fn park(self: &Arc<Self>, connection: H1Connection) {
         self.keep(|open| {
             if open.idle.len() < MAX_IDLE {
-                open.idle.push((connection, now));
+                open.idle.push((connection, Instant::now()));
             }
         });
     }
@@ -180,7 +185,7 @@ impl Replica {
     fn keep(self: &Arc<Self>, add: impl FnOnce(&mut Open)) {
         let mut open = self.pool.open.lock();
         add(&mut open);
-        if !std::mem::replace(&mut open.swept, true) {
+        if !std::mem::replace(&mut open.has_sweeper, true) {
             tokio::spawn(sweep(Arc::downgrade(self)));
         }
     }
@@ -189,19 +194,24 @@ impl Replica {
 /// Runs only while there are connections, so an idle proxy does not wake.
 async fn sweep(replica: Weak<Replica>) {
     loop {
-        sleep(IDLE_LIFE / 2).await;
+        sleep(IDLE_TIMEOUT / 2).await;
         let Some(replica) = replica.upgrade() else { return };
         let mut open = replica.pool.open.lock();
-        open.idle.retain(|(_, since)| since.elapsed() < IDLE_LIFE);
+        let before = open.idle.len() + open.shared.len();
+        open.idle.retain(|(_, since)| since.elapsed() < IDLE_TIMEOUT);
         open.shared.retain_mut(|(connection, used)| {
             if Arc::strong_count(connection) > 1 {
                 *used = Instant::now();
             }
-            used.elapsed() < IDLE_LIFE
+            used.elapsed() < IDLE_TIMEOUT
         });
-        if open.idle.is_empty() && open.shared.is_empty() {
-            *open = Open::default();
+        let left = open.idle.len() + open.shared.len();
+        if left < before {
+            debug!("closing {} idle connection(s) to the app at {}", before - left, replica.dialer.address());
             memory::note_activity();
+        }
+        if left == 0 {
+            *open = Open::default();
             return;
         }
     }
@@ -209,61 +219,43 @@ async fn sweep(replica: Weak<Replica>) {
 
 impl Lease {
     pub fn is_reused(&self) -> bool {
-        self.reused
+        self.is_reused
     }
 
-    /// Our port and the app's, for an HTTP/1 connection.
-    pub fn ports(&self) -> Option<(u16, u16)> {
+    /// For an HTTP/1 connection.
+    pub fn exclusive_socket(&self) -> Option<&Socket> {
         match &self.connection {
-            Connection::Exclusive(connection) => Some(connection.ports),
-            Connection::Multiplexed(_) => None,
+            Connection::Http1(connection) => Some(&connection.socket),
+            Connection::Http2 { .. } => None,
         }
     }
 
-    /// Before a request that cannot be sent again: false if the app has ended the connection. Otherwise the request
-    /// will be written at once, so that it fails only if the app fails after that.
+    /// Before a request that cannot be sent again: asks the kernel whether the app has ended the connection.
     pub fn confirm(&self) -> bool {
-        let Connection::Exclusive(link) = &self.connection else { return true };
-        link.socket.write_next_at_once();
-        link.socket.is_quiet()
-    }
-
-    /// Whether some of the request is still to be written, by whoever polls this lease.
-    pub fn is_blocked(&self) -> bool {
-        matches!(&self.connection, Connection::Exclusive(link) if link.socket.is_blocked())
+        match &self.connection {
+            Connection::Http1(connection) => connection.socket.is_quiet(),
+            Connection::Http2 { shared, .. } => {
+                if !shared.socket.is_open() {
+                    shared.retire();
+                }
+                !shared.is_retired()
+            }
+        }
     }
 
     /// Resolves with the response's head.
-    pub fn send(
+    pub async fn send(
         &mut self,
-        request: Request<RequestBody>,
-    ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
-        let sent = match &mut self.connection {
-            Connection::Exclusive(link) => Either::Left(link.send(request)),
-            Connection::Multiplexed(connection) => Either::Right(connection.sender.clone().try_send_request(request)),
-        };
-        sent.map_err(|mut error: TrySendError<_>| match error.take_message() {
-            Some(request) => SendError::Unsent(Box::new(request)),
-            None => SendError::Broken(error.into_error()),
-        })
-    }
-
-    /// The only way to read the response's body, unless the lease is detached.
-    pub fn poll_frame(
-        &mut self,
-        cx: &mut Context<'_>,
-        body: &mut Incoming,
-    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        request: &mut Request<RequestBody>,
+        repeat: Repeat,
+    ) -> Result<Response<Source>, SendError> {
         match &mut self.connection {
-            Connection::Exclusive(link) => link.poll_for(cx, |cx| Pin::new(&mut *body).poll_frame(cx)),
-            Connection::Multiplexed(_) => Pin::new(body).poll_frame(cx),
-        }
-    }
-
-    /// Lets the connection go on while nobody reads the response's body.
-    pub fn detach(&mut self) {
-        if let Connection::Exclusive(link) = &mut self.connection {
-            link.detach();
+            Connection::Http1(connection) => connection.send(request, repeat).await,
+            Connection::Http2 { shared, upload } => {
+                let response;
+                (response, *upload) = shared.send(request).await?;
+                Ok(response)
+            }
         }
     }
 }

@@ -30,6 +30,7 @@ pub struct Router {
 struct State {
     admission: Admission<Arc<Replica>, Wake>,
     serving_since: Instant,
+    publications: u64,
     deadline: Option<Instant>,
     holding: bool,
     /// Until somebody asks, requests are spared the notification.
@@ -46,7 +47,14 @@ impl Router {
     pub fn start(limits: Limits) -> &'static Self {
         let now = Instant::now();
         let admission = Admission::new(limits, now);
-        let state = State { admission, serving_since: now, deadline: None, holding: false, load_watched: false };
+        let state = State {
+            admission,
+            serving_since: now,
+            publications: 0,
+            deadline: None,
+            holding: false,
+            load_watched: false,
+        };
         let router: &Self = crate::forever(Self {
             state: Mutex::new(state),
             holding: watch::Sender::new(false),
@@ -65,6 +73,7 @@ impl Router {
         })
     }
 
+    /// The only way in which the route table changes. `revision` is its one caller.
     pub fn publish(&'static self, route: Route<Arc<Replica>>) {
         self.change(|state| {
             let now = Instant::now();
@@ -72,6 +81,7 @@ impl Router {
                 state.serving_since = now;
             }
             state.admission.publish(route, now);
+            state.publications += 1;
         });
     }
 
@@ -97,20 +107,20 @@ impl Router {
 
     /// Resolves when nobody waits and no request up to this class runs.
     pub async fn drained(&self, up_to: Class) {
-        self.until(|admission| admission.waiting() == 0 && admission.running(up_to, |_| true) == 0).await;
+        self.until(|State { admission, .. }| admission.waiting() == 0 && admission.running(up_to, |_| true) == 0).await;
     }
 
     /// Resolves when these replicas run no request up to this class.
     pub async fn vacated(&self, replicas: &[Arc<Replica>], up_to: Class) {
-        self.until(|admission| admission.running(up_to, |replica| replicas.contains(replica)) == 0).await;
+        self.until(|state| state.admission.running(up_to, |replica| replicas.contains(replica)) == 0).await;
     }
 
-    async fn until(&self, done: impl Fn(&Admission<Arc<Replica>, Wake>) -> bool) {
+    async fn until(&self, done: impl Fn(&State) -> bool) {
         loop {
             let changed = self.load_changed.notified();
             {
                 let mut state = self.state.lock();
-                if done(&state.admission) {
+                if done(&state) {
                     return;
                 }
                 state.load_watched = true;
@@ -192,15 +202,23 @@ impl Slot {
         }
     }
 
-    /// For a request that found the port closed: takes the replica out, and puts the request back in its old place.
-    pub fn wait_again(self) -> Waiter {
-        let waiter = self.router.change(|state| {
-            state.admission.withdraw(&self.replica, Instant::now());
-            self.router.enqueue(state, self.ticket)
+    /// For a request that did not reach the app: puts it back in its old place. It first waits for the route table to
+    /// catch up with the replica's health, or it would be handed the same closed port again.
+    pub async fn wait_again(self) -> Waiter {
+        let Self { router, replica, .. } = &self;
+        let seen = router.state.lock().publications;
+        replica.monitor.republish();
+        router.until(|state| state.publications != seen || !state.admission.is_routed(replica)).await;
+        router.change(|state| router.enqueue(state, self.ticket))
+    }
+
+    /// After a broken connection. The slot is kept until it is known whether the app went too, so that it does not pass
+    /// to a waiting request, which would be written to the dying process and lost.
+    pub fn release_after_check(self) {
+        tokio::spawn(async move {
+            self.replica.check().await;
+            drop(self);
         });
-        // The replica may have come back meanwhile, and only its health knows.
-        self.replica.monitor.republish();
-        waiter
     }
 }
 

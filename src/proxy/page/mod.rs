@@ -136,7 +136,7 @@ impl Visitor {
         let reason = match ready.reason {
             Some(reason) => reason.to_string(),
             None if *error == ProxyError::Slow => "Not accepting".into(),
-            None => error.response().status().to_string(),
+            None => error.status().to_string(),
         };
         let detail = if detail.is_empty() { error.text() } else { detail.to_owned() };
         let reload = match self.client {

@@ -1,235 +1,301 @@
-//! An HTTP/1 connection.
-//!
-//! hyper runs only while there is a request. Between requests, and while a short head trickles in, the connection is
-//! parked without hyper's buffers, which is what makes an idle one cheap.
+//! An HTTP/1 connection: read a head, let hyper serve that request, and repeat.
 
 use std::{
     future::poll_fn,
-    pin::Pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll},
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
 use futures_util::TryFutureExt;
-use http::{Request, StatusCode};
-use hyper::{body::Incoming, server::conn::http1::Builder, service::service_fn};
+use http::{HeaderValue, Request, Version, header::CONNECTION};
+use hyper::{
+    body::{Body, Incoming},
+    server::conn::http1::{self, Builder},
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::{
     io::AsyncWriteExt,
     time::{Instant, timeout},
 };
+use tracing::debug;
 
 use super::{
-    Server,
+    Next, Peer, Server,
+    linger::Input,
     phase::{Phase, PhaseWatch},
-    tap::{Seen, Tap},
-    wire::{PEEK, Wire},
+    request_stream::{Head, Lent, RequestStream},
+    rewind::Rewind,
 };
 use crate::{
-    net::Stream,
+    net::{
+        body::Source,
+        protocol::{MAX_HEAD_BYTES, MAX_HEADERS},
+    },
+    platform::memory,
     proxy::{
-        Exchange, ProxyError, ProxyRequest,
+        Exchange, OnDisconnect, ProxyError, ProxyRequest, ProxyResponse,
         deadline::Alarm,
-        lane::{Lane, Peer, Watch},
+        state::{Progress, RequestState},
         tunnel::Tunnel,
     },
-    upstream::{HeaderCase, MAX_HEAD_BYTES, MAX_HEADERS},
+    telemetry::metrics::Outcome,
+    upstream::{HeaderCase, Refusal},
 };
 
-const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-/// Closing with an upload unread resets the connection, which can destroy the response before the client reads it.
-const LINGER: Duration = Duration::from_secs(2);
+/// After this long without a request, a connection lets go of hyper and its buffers.
+const SHED_AFTER: Duration = Duration::from_secs(1);
+/// When the server closes, an idle connection may have a request on the way, and a head that has begun may finish.
+const IDLE_GRACE: Duration = Duration::from_millis(100);
+const HEAD_GRACE: Duration = Duration::from_secs(1);
+/// A client may close as soon as it has sent its body. What is in the socket by then gets this long to reach the app.
+const UPLOAD_GRACE: Duration = Duration::from_secs(1);
 
-/// A connection that is accepted as the server closes has its request on the way.
-const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(100);
-
-/// Why hyper stopped, or the connection ended without it.
-enum End {
-    Parked,
-    Closed,
-    /// It was parked when its client left or the server closed.
-    AtRest,
-    Aborted,
-    Unreadable(StatusCode, &'static str),
+pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> Next {
+    let shared = Shared { server, peer, stream: Mutex::new(RequestStream::new(io)), current: Mutex::default() };
+    let mut connection =
+        Connection { shared: &shared, alarm: Alarm::default(), phase: server.phases.watch(), head_began: None };
+    let end = connection.serve_requests().await;
+    let (Connection { mut phase, .. }, current) = (connection, std::mem::take(&mut *shared.current.lock()));
+    let has_input = {
+        let stream = shared.stream.lock();
+        stream.is_mid_request() || stream.has_unread()
+    };
+    match (end, current.tunnel) {
+        (End::Http2Preface, _) => Next::Http2,
+        (End::Closed, Some((tunnel, exchange))) => {
+            tokio::select! {
+                () = Box::pin(tunnel.run(exchange, io)) => Next::Close(Input::Frames),
+                () = phase.reaches(Phase::Aborting) => Next::Abort,
+            }
+        }
+        (End::Closed, None) => Next::Close(if has_input { Input::Request } else { Input::Nothing }),
+        (End::Refused(error), _) => {
+            debug!("{}: answering {}: {}", peer.address, error.status().as_u16(), error.text());
+            let response = error.to_http1();
+            match Box::pin(timeout(server.settings.head_timeout, io.write_all(&response))).await {
+                Ok(Ok(())) => Next::Close(Input::Request),
+                _ => Next::Abort,
+            }
+        }
+        (End::Aborted(cause), _) => {
+            debug!("{}: closing the connection: {cause:#}", peer.address);
+            if let Some(socket) = peer.socket.as_ref().filter(|_| current.ends_by_closing)
+                && let Err(error) = socket.reset_on_close()
+            {
+                debug!("{}: cannot reset the connection: {error}", peer.address);
+            }
+            Next::Abort
+        }
+    }
 }
 
-struct Connection {
+enum End {
+    Http2Preface,
+    /// In good order, by either side.
+    Closed,
+    Refused(ProxyError),
+    Aborted(anyhow::Error),
+}
+
+/// What the connection's task shares with the hyper that it polls.
+struct Shared<'a> {
     server: &'static Server,
-    lane: Arc<Lane>,
-    wire: Wire,
-    alarm: Alarm,
-    phase: PhaseWatch,
-    /// While part of a head has come.
-    head_deadline: Option<Instant>,
-    closes_at: Option<Instant>,
+    peer: &'a Arc<Peer>,
+    stream: Mutex<RequestStream<'a>>,
+    current: Mutex<Current>,
+}
+
+/// The request that hyper is serving.
+#[derive(Default)]
+struct Current {
+    state: Option<Arc<RequestState>>,
+    /// The response has neither a length nor chunks, so only a reset can show that it was cut.
+    ends_by_closing: bool,
     tunnel: Option<(Box<Tunnel>, Box<Exchange>)>,
 }
 
-/// Returns the connection if it turns out to be HTTP/2.
-pub async fn serve(server: &'static Server, peer: &Arc<Peer>, stream: Stream) -> Option<Wire> {
-    let mut connection = Connection {
-        server,
-        lane: Lane::new(Arc::clone(peer), server.settings.timeouts),
-        wire: Wire { stream, unread: Vec::new() },
-        alarm: Alarm::default(),
-        phase: server.phases.watch(),
-        head_deadline: None,
-        closes_at: None,
-        tunnel: None,
-    };
-    let mut may_hold_a_request = false;
-    let end = loop {
-        if !may_hold_a_request && let Err(end) = poll_fn(|cx| connection.poll_parked(cx)).await {
-            break end;
-        }
-        let (unread, requests) = (&connection.wire.unread, connection.lane.finished());
-        if requests == 0 && unread.starts_with(HTTP2_PREFACE) {
-            return Some(connection.wire);
-        }
-        if requests > 0 || !HTTP2_PREFACE.starts_with(unread) {
-            server.turnstile.pass().await;
-            match connection.run_hyper().await {
-                End::Parked => {}
-                end => break end,
-            }
-        }
-        // After many pipelined requests hyper yields, with more of them still in its buffer.
-        may_hold_a_request = connection.lane.finished() > requests && !connection.wire.unread.is_empty();
-    };
-    Box::pin(connection.finish(end)).await;
-    None
+struct Connection<'a, 'b> {
+    shared: &'a Shared<'b>,
+    alarm: Alarm,
+    phase: PhaseWatch,
+    head_began: Option<Instant>,
 }
 
-impl Connection {
-    fn poll_parked(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
-        if let Poll::Ready(more) = self.wire.poll_fill(cx) {
-            return Poll::Ready(if more { Ok(()) } else { Err(End::AtRest) });
+impl Connection<'_, '_> {
+    async fn serve_requests(&mut self) -> End {
+        let shared = self.shared;
+        let service = service_fn(|request: Request<Incoming>| {
+            let version = request.version();
+            let call = ProxyRequest::begin(request.map(Source::Http1), shared.peer, shared.server.settings.timeouts);
+            shared.current.lock().state = Some(Arc::clone(&call.exchange.state));
+            (shared.server.handler)(call).map_ok(move |response| shared.adapt(response, version))
+        });
+        let mut hyper: Option<Box<http1::Connection<_, _>>> = None;
+        loop {
+            let shed_at = hyper.is_some().then(|| Instant::now() + SHED_AFTER);
+            match self.next_head(shed_at).await {
+                Some(Ok(())) => {}
+                Some(Err(end)) => return end,
+                None => {
+                    if let Some(mut idle) = hyper.take() {
+                        Pin::new(&mut *idle).graceful_shutdown();
+                        if let Err(error) = poll_fn(|cx| idle.poll_without_shutdown(cx)).await {
+                            return End::Aborted(error.into());
+                        }
+                    }
+                    memory::note_activity();
+                    continue;
+                }
+            }
+            let hyper = hyper.get_or_insert_with(|| {
+                Box::new(builder(shared.server).serve_connection(TokioIo::new(Lent(&shared.stream)), service))
+            });
+            if let Err(end) = self.exchange(hyper).await {
+                return end;
+            }
+            *shared.current.lock() = Current::default();
         }
-        if self.phase.poll(cx) == Phase::Closing {
-            let grace = if self.lane.finished() == 0 { FIRST_REQUEST_GRACE } else { Duration::ZERO };
-            let deadline = *self.closes_at.get_or_insert_with(|| Instant::now() + grace);
-            return self.alarm.poll_until(cx, deadline).map(|()| Err(End::AtRest));
-        }
-        if self.wire.unread.is_empty() {
-            return Poll::Pending;
-        }
-        let deadline = *self.head_deadline.get_or_insert_with(|| Instant::now() + self.server.settings.head_timeout);
-        self.alarm.poll_until(cx, deadline).map(|()| Err(TOO_SLOW))
     }
 
-    async fn run_hyper(&mut self) -> End {
-        let Self { server, lane, wire, alarm, phase, head_deadline, .. } = self;
-        // A long head is not parsed from its start again for every piece.
-        let may_park_early = wire.unread.len() < PEEK;
-        let requests_before = lane.finished();
-        let seen = Seen::new();
-        let service = service_fn(|request: Request<Incoming>| {
-            seen.request.store(true, Relaxed);
-            let version = request.version();
-            let answering = (server.handler)(ProxyRequest::begin(request, lane));
-            answering.map_ok({
-                let (seen, lane, server) = (&seen, &*lane, *server);
-                move |reply| seen.adapt(reply, version, lane.peer.is_surplus || server.phases.get() > Phase::Serving)
-            })
-        });
-        let mut hyper = Builder::new()
-            .header_read_timeout(None)
-            .title_case_headers(true)
-            .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
-            .max_headers(MAX_HEADERS)
-            .max_header_size(MAX_HEAD_BYTES)
-            .max_buf_size(MAX_HEAD_BYTES)
-            .serve_connection(TokioIo::new(Tap { wire, lane, seen: &seen }), service);
-
-        let end = poll_fn(|cx| {
-            loop {
-                if let Poll::Ready(result) = Pin::new(&mut hyper).poll(cx) {
-                    return Poll::Ready(End::of(result, &seen));
-                }
-                let watch = lane.watch(cx, alarm);
-                let is_flushed = seen.is_flushed(lane);
-                match watch {
-                    Watch::InTime => return Poll::Pending,
-                    Watch::Expired => continue,
-                    Watch::Abort => return Poll::Ready(End::Aborted),
-                    Watch::AtRest if is_flushed && (may_park_early || lane.finished() > requests_before) => {
-                        return Poll::Ready(End::Parked);
+    /// Waits until a valid head has come whole, or gives `None` at `shed_at`.
+    async fn next_head(&mut self, shed_at: Option<Instant>) -> Option<Result<(), End>> {
+        let mut closing_since = None;
+        poll_fn(|cx| {
+            let mut stream = self.shared.stream.lock();
+            if let Poll::Ready(head) = stream.poll_head(cx) {
+                self.head_began = None;
+                return Poll::Ready(Some(match head {
+                    Ok(Head::Request) => Ok(()),
+                    Ok(Head::Http2Preface) => Err(End::Http2Preface),
+                    Ok(Head::Refused(error)) => Err(End::Refused(error)),
+                    Ok(Head::End) if stream.has_unread() => {
+                        Err(End::Aborted(anyhow::anyhow!("it ended within a head")))
                     }
-                    Watch::AtRest | Watch::Uploading => {}
-                }
-                if seen.wrote.swap(false, Relaxed) {
-                    *head_deadline = None;
-                }
-                // What is left is a long head, an upload after its response, or a client that reads slowly.
-                if is_flushed && phase.poll(cx) == Phase::Closing {
-                    return Poll::Ready(End::Aborted);
-                }
-                let deadline = *head_deadline.get_or_insert_with(|| Instant::now() + server.settings.head_timeout);
-                let late = if seen.request.load(Relaxed) { End::Aborted } else { TOO_SLOW };
-                return alarm.poll_until(cx, deadline).map(|()| late);
+                    Ok(Head::End) => Err(End::Closed),
+                    Err(error) => Err(End::Aborted(error.into())),
+                }));
+            }
+            let began = stream.has_unread().then(|| *self.head_began.get_or_insert_with(Instant::now));
+            let closing =
+                (self.phase.poll(cx) >= Phase::Closing).then(|| *closing_since.get_or_insert_with(Instant::now));
+            let deadlines = [
+                shed_at.map(|at| (at, None)),
+                began.map(|at| {
+                    (at + self.shared.server.settings.head_timeout, Some(End::Refused(ProxyError::HEAD_TOO_SLOW)))
+                }),
+                closing.map(|at| match began {
+                    Some(_) => (at + HEAD_GRACE, Some(End::Refused(ProxyError::Refused(Refusal::ShuttingDown)))),
+                    None => (at + IDLE_GRACE, Some(End::Closed)),
+                }),
+            ];
+            match deadlines.into_iter().flatten().min_by_key(|(at, _)| *at) {
+                Some((at, end)) => self.alarm.poll_until(cx, at).map(|()| end.map(Err)),
+                None => Poll::Pending,
             }
         })
-        .await;
-
-        let unused = hyper.into_parts().read_buf;
-        if matches!(end, End::Aborted) && seen.ends_by_closing.load(Relaxed) {
-            self.lane.peer.socket.reset_on_close();
-        }
-        if self.lane.finished() > requests_before {
-            self.head_deadline = None;
-        }
-        self.wire.rewind(&unused);
-        self.tunnel = seen.tunnel.into_inner();
-        end
+        .await
     }
 
-    async fn finish(mut self, end: End) {
-        match (end, self.tunnel.take()) {
-            (End::Closed, Some((tunnel, exchange))) => {
-                let early = std::mem::take(&mut self.wire.unread).into();
-                tunnel.run(exchange, &mut self.wire.stream, early, &mut self.alarm).await;
+    /// Polls hyper until it has served the request and is ready for another.
+    async fn exchange(&mut self, hyper: &mut (impl Future<Output = hyper::Result<()>> + Unpin)) -> Result<(), End> {
+        let shared = self.shared;
+        let mut departure = pin!(shared.departure());
+        poll_fn(|cx| {
+            if let Poll::Ready(result) = Pin::new(&mut *hyper).poll(cx) {
+                return Poll::Ready(Err(result.map_or_else(|error| End::Aborted(error.into()), |()| End::Closed)));
             }
-            (End::Closed, None) if self.lane.is_uploading() => self.linger(&[]).await,
-            (End::AtRest, _) => {
-                let _ = timeout(self.server.settings.head_timeout, self.lane.peer.socket.settled()).await;
+            if shared.stream.lock().is_between_requests() {
+                return Poll::Ready(Ok(()));
             }
-            (End::Unreadable(status, fault), _) => {
-                let (head, body) = ProxyError::BadRequest(status, fault).response().into_parts();
-                let lines = head
-                    .headers
-                    .iter()
-                    .map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap_or_default()));
-                let (lines, length) = (lines.collect::<String>(), body.len());
-                let head = format!("HTTP/1.1 {status}\r\n{lines}content-length: {length}\r\nconnection: close\r\n\r\n");
-                self.linger(&[head.as_bytes(), &body].concat()).await;
-            }
-            _ => {}
-        }
+            let cause = match departure.as_mut().poll(cx) {
+                Poll::Ready(()) => "the client has left",
+                Poll::Pending => ready!(self.poll_overdue(cx)),
+            };
+            Poll::Ready(Err(End::Aborted(anyhow::anyhow!(cause))))
+        })
+        .await
     }
 
-    async fn linger(&mut self, last_words: &[u8]) {
-        let stream = &mut self.wire.stream;
-        let lingering = async {
-            stream.write_all(last_words).await?;
-            let _ = stream.shutdown().await;
-            tokio::io::copy(stream, &mut tokio::io::sink()).await
+    /// Until the response begins, the service minds the deadlines itself, and answers 504.
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<&'static str> {
+        let Current { state: Some(state), .. } = &*self.shared.current.lock() else { return Poll::Pending };
+        let progress = state.progress();
+        if self.phase.poll(cx) == Phase::Aborting && progress != Progress::Finished {
+            return Poll::Ready("anteroom is shutting down");
+        }
+        // After a 504 the deadline has passed, and that response still has to go out.
+        let is_enforced = progress >= Progress::Responding && state.timed_out().is_none();
+        let Some((deadline, timeout)) = is_enforced.then(|| state.next_deadline()).flatten() else {
+            return Poll::Pending;
         };
-        let _ = timeout(LINGER, lingering).await;
+        ready!(self.alarm.poll_until(cx, deadline));
+        state.time_out(timeout);
+        Poll::Ready("a timeout has passed")
     }
 }
 
-impl End {
-    fn of(result: hyper::Result<()>, seen: &Seen) -> Self {
-        match result {
-            Ok(()) => End::Closed,
-            Err(error) if seen.request.load(Relaxed) || !error.is_parse() => End::Aborted,
-            Err(error) if error.is_parse_too_large() => {
-                End::Unreadable(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large")
-            }
-            Err(_) => End::Unreadable(StatusCode::BAD_REQUEST, "the request is not valid HTTP"),
+impl Shared<'_> {
+    fn adapt(&self, mut response: ProxyResponse, version: Version) -> ProxyResponse {
+        let mut current = self.current.lock();
+        current.ends_by_closing = version == Version::HTTP_10 && response.body().size_hint().exact().is_none();
+        current.tunnel = response.body_mut().take_tunnel();
+        if current.tunnel.is_none() && (self.peer.is_surplus || self.server.phases.get() > Phase::Serving) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    /// Resolves when the client has left. It watches the socket, since nobody reads it while the app does not.
+    async fn departure(&self) {
+        self.peer.hung_up().await;
+        if self.server.settings.on_disconnect == OnDisconnect::Finish {
+            // It is still answered, but nearly every client that closes its side has gone.
+            self.current.lock().state.iter().for_each(|state| state.count_outcome(Outcome::ClientLeft));
+        }
+        let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
+        // The state changes only while this task polls hyper, so it needs no waker.
+        let has_left = poll_fn(|cx| match self.grace_after_hang_up() {
+            Some(Duration::ZERO) => Poll::Ready(()),
+            Some(grace) => alarm.poll_until(cx, hung_up + grace),
+            None => Poll::Pending,
+        });
+        tokio::select! {
+            () = self.peer.failed() => {}
+            () = has_left => {}
+        }
+    }
+
+    /// A client that has closed its side may be gone, or may still wait for its answer. `None` takes it to be waiting.
+    fn grace_after_hang_up(&self) -> Option<Duration> {
+        let state = self.current.lock().state.clone()?;
+        let stream = self.stream.lock();
+        match state.progress() {
+            Progress::Finished => None,
+            Progress::Subscribed => Some(Duration::ZERO),
+            _ if self.server.settings.on_disconnect == OnDisconnect::Finish => None,
+            // It has sent further requests behind this one.
+            _ if stream.has_unread() && !stream.is_mid_request() => None,
+            Progress::Waiting => Some(Duration::ZERO),
+            _ if state.buffers.request.is_unfinished() => Some(UPLOAD_GRACE),
+            _ => Some(Duration::ZERO),
         }
     }
 }
 
-const TOO_SLOW: End = End::Unreadable(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
+fn builder(server: &Server) -> Builder {
+    let mut builder = Builder::new();
+    builder
+        // The connection's task minds both the time for a head and a client that leaves.
+        .header_read_timeout(None)
+        .half_close(true)
+        .title_case_headers(true)
+        .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
+        .max_headers(MAX_HEADERS)
+        .max_header_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_HEAD_BYTES);
+    builder
+}

@@ -1,103 +1,176 @@
-//! An HTTP/2 connection. Each stream is a lane with a task of its own.
+//! An HTTP/2 connection. Each stream has a task of its own.
 
 use std::{
     future::poll_fn,
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::Poll,
-    time::Duration,
+    sync::Arc,
+    task::{Context, Poll},
+    time::SystemTime,
 };
 
-use hyper::{rt::Executor, server::conn::http2::Builder, service::service_fn};
-use hyper_util::rt::TokioIo;
+use anyhow::{Context as _, anyhow};
+use h2::{Reason, RecvStream, server::SendResponse};
+use http::{
+    HeaderValue, Method, Request, Response,
+    header::{CONTENT_LENGTH, DATE},
+};
+use hyper::body::Body;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+use tokio_util::io::InspectReader;
+use tracing::debug;
 
-use super::{Server, phase::Phase, wire::Wire};
+use super::{
+    Next, Peer, Server,
+    header_blocks::HeaderBlocks,
+    linger::Input,
+    phase::Phase,
+    rewind::{READ_AHEAD, Rewind},
+};
 use crate::{
-    proxy::{
-        ProxyRequest,
-        deadline::Alarm,
-        lane::{Lane, Peer, Watch},
+    net::{
+        body::{Chunk, Source},
+        budget::{BUDGET, Charge, Priority},
+        http2::{self, Received},
+        protocol::{MAX_HEAD_BYTES, header_bytes},
     },
-    upstream::{CONNECTION_WINDOW, MAX_HEAD_BYTES, MAX_STREAMS, STREAM_WINDOW},
+    proxy::{ProxyError, ProxyRequest, ResponseFuture, deadline::Alarm, error::RefusedStream, state::RequestState},
 };
 
-/// A graceful close waits for the client's acknowledgement, which a dead client never sends.
-const FAREWELL: Duration = Duration::from_secs(5);
+pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> Next {
+    if let Err(error) = serve_streams(server, peer, io).await {
+        debug!("{}: an HTTP/2 connection has failed: {error:#}", peer.address);
+    }
+    Next::Close(Input::Frames)
+}
 
-pub async fn serve(server: &'static Server, peer: Arc<Peer>, wire: Wire) {
-    let streams = Streams::default();
-    let has_served = AtomicBool::new(false);
-    let service = service_fn(|request| {
-        has_served.store(true, Relaxed);
-        let lane = Lane::new(Arc::clone(&peer), server.settings.timeouts);
-        let call = ProxyRequest::begin(request, &lane);
-        *streams.next.lock() = Some(lane);
-        (server.handler)(call)
-    });
-    let mut hyper = Builder::new(streams.clone())
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(MAX_HEAD_BYTES as u32)
-        // A client may honestly cancel all that it has open.
-        .max_pending_accept_reset_streams(4 * MAX_STREAMS as usize)
-        .serve_connection(TokioIo::new(wire), service);
+async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> anyhow::Result<()> {
+    let blocks = Mutex::new(HeaderBlocks::new());
+    let handshake = h2::server::Builder::new()
+        .max_concurrent_streams(http2::MAX_STREAMS)
+        .initial_window_size(http2::STREAM_WINDOW)
+        .initial_connection_window_size(http2::CONNECTION_WINDOW)
+        .max_header_list_size(http2::MAX_HEADER_LIST_BYTES)
+        .data_frame_budget(http2::DATA_FRAME_BUDGET)
+        .max_pending_accept_reset_streams(http2::MAX_RESET_STREAMS)
+        .max_concurrent_reset_streams(http2::MAX_RESET_STREAMS)
+        .handshake(InspectReader::new(io, |bytes| blocks.lock().advance(bytes, Instant::now())));
+    let mut connection = timeout(server.settings.head_timeout, handshake).await??;
 
-    let (mut watch, mut alarm) = (server.phases.watch(), Alarm::default());
-    let (mut said_goodbye, mut farewell_ends) = (false, None);
-    poll_fn(|cx| {
+    let mut heads = HeadLimits { server, blocks: &blocks, charge: BUDGET.charge(), alarm: Alarm::default() };
+    let (mut streams, mut watch) = (JoinSet::new(), server.phases.watch());
+    let (mut has_served, mut said_goodbye) = (false, false);
+    let refusal = poll_fn(|cx| {
         loop {
-            if Pin::new(&mut hyper).poll(cx).is_ready() {
-                return Poll::Ready(());
-            }
-            let phase = watch.poll(cx);
-            // A client that is sent away before its first request would only connect again, and again.
-            let unwanted = (phase == Phase::Draining || peer.is_surplus) && has_served.load(Relaxed);
-            if (unwanted || phase == Phase::Closing) && !std::mem::replace(&mut said_goodbye, true) {
-                Pin::new(&mut hyper).graceful_shutdown();
+            while streams.try_join_next().is_some() {}
+            if let Poll::Ready(accepted) = connection.poll_accept(cx) {
+                let Some((request, respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
+                streams.spawn(begin_stream(server, peer, request, respond));
+                has_served = true;
                 continue;
             }
-            if phase != Phase::Closing {
-                return Poll::Pending;
+            let phase = watch.poll(cx);
+            if phase == Phase::Aborting {
+                // Dropping a stream resets it.
+                streams.abort_all();
             }
-            let deadline = *farewell_ends.get_or_insert_with(|| Instant::now() + FAREWELL);
-            std::task::ready!(alarm.poll_until(cx, deadline));
-            if streams.tasks.is_empty() {
-                return Poll::Ready(());
+            // A client that is sent away before its first request would only connect again, and again.
+            let is_unwanted = phase >= Phase::Closing || (has_served && (phase == Phase::Draining || peer.is_surplus));
+            if is_unwanted && !std::mem::replace(&mut said_goodbye, true) {
+                // In two steps: streams that were sent before the client saw the first GOAWAY are still served.
+                connection.graceful_shutdown();
+                continue;
             }
-            farewell_ends = None;
+            return heads.poll_exceeded(cx).map(|error| Ok::<_, h2::Error>(Some(error)));
         }
     })
-    .await;
+    .await?;
+
+    // No other frame can come within a head, so it fails the whole connection. There is no stream yet to answer on.
+    let Some(error) = refusal else { return Ok(()) };
+    connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+    let closing = timeout(server.settings.head_timeout, poll_fn(|cx| connection.poll_closed(cx)));
+    closing.await.map_err(anyhow::Error::from).and_then(|closed| Ok(closed?)).with_context(|| error.text())?;
+    Err(anyhow!(error.text()))
 }
 
-#[derive(Clone, Default)]
-struct Streams {
-    /// hyper calls the service and then at once the executor, and this carries the lane from one to the other.
-    next: Arc<Mutex<Option<Arc<Lane>>>>,
-    tasks: tokio_util::task::TaskTracker,
+/// The time and the memory that an unfinished head may take.
+struct HeadLimits<'a> {
+    server: &'static Server,
+    blocks: &'a Mutex<HeaderBlocks>,
+    charge: Charge,
+    alarm: Alarm,
 }
 
-impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
-    fn execute(&self, stream: F) {
-        let lane = self.next.lock().take();
-        // Boxed once, since spawning moves a task's future several times.
-        let (mut stream, mut alarm) = (Box::pin(stream), Alarm::default());
-        self.tasks.spawn(poll_fn(move |cx| {
-            while stream.as_mut().poll(cx).is_pending() {
-                match lane.as_ref().map(|lane| lane.watch(cx, &mut alarm)) {
-                    Some(Watch::Expired) => {}
-                    // Dropping the stream resets it.
-                    Some(Watch::Abort) => break,
-                    _ => return Poll::Pending,
-                }
-            }
-            Poll::Ready(())
-        }));
+impl HeadLimits<'_> {
+    fn poll_exceeded(&mut self, cx: &mut Context<'_>) -> Poll<ProxyError> {
+        let Some(head) = self.blocks.lock().unfinished() else {
+            self.charge.set(http2::CONNECTION_BYTES);
+            return Poll::Pending;
+        };
+        if head.bytes > READ_AHEAD
+            && self.charge.try_grow(http2::CONNECTION_BYTES + head.bytes, Priority::Normal).is_err()
+        {
+            return Poll::Ready(ProxyError::OUT_OF_MEMORY);
+        }
+        self.alarm.poll_until(cx, head.since + self.server.settings.head_timeout).map(|()| ProxyError::HEAD_TOO_SLOW)
     }
+}
+
+/// The request enters the stages here, so it is counted before its task first runs.
+fn begin_stream(
+    server: &'static Server,
+    peer: &Arc<Peer>,
+    request: Request<RecvStream>,
+    respond: SendResponse<Chunk>,
+) -> impl Future<Output = ()> + use<> {
+    let (head, body) = request.into_parts();
+    let (is_head, is_too_large) = (head.method == Method::HEAD, header_bytes(&head.headers) > MAX_HEAD_BYTES);
+    let source = Source::Http2(Received::new(body, &head.headers));
+    let call = ProxyRequest::begin(Request::from_parts(head, source), peer, server.settings.timeouts);
+    let (state, client) = (Arc::clone(&call.exchange.state), peer.address);
+    let response: ResponseFuture = if is_too_large {
+        Box::pin(std::future::ready(Ok(call.exchange.refuse(ProxyError::HEAD_TOO_LARGE))))
+    } else {
+        (server.handler)(call)
+    };
+    async move {
+        if let Err(error) = serve_stream(response, respond, &state, is_head).await {
+            debug!("{client}: a stream has ended early: {error:#}");
+        }
+    }
+}
+
+async fn serve_stream(
+    response: ResponseFuture,
+    mut respond: SendResponse<Chunk>,
+    state: &RequestState,
+    is_head: bool,
+) -> anyhow::Result<()> {
+    let Ok(response) = tokio::select! {
+        // A request that its client has cancelled must not take the slot that came at the same moment.
+        biased;
+        reason = poll_fn(|cx| respond.poll_reset(cx)) => return Err(anyhow!("the client reset it: {}", reason?)),
+        response = response => response,
+    };
+    if response.extensions().get::<RefusedStream>().is_some() {
+        respond.send_reset(Reason::REFUSED_STREAM);
+        return Ok(());
+    }
+    let (mut head, mut body) = response.into_parts();
+    head.headers.entry(DATE).or_insert_with(|| {
+        HeaderValue::try_from(httpdate::fmt_http_date(SystemTime::now())).expect("a date is plain text")
+    });
+    if let Some(length @ 1..) = body.size_hint().exact() {
+        head.headers.entry(CONTENT_LENGTH).or_insert_with(|| length.into());
+    }
+    let has_body = !is_head && !body.is_end_stream();
+    let mut stream = respond.send_response(Response::from_parts(head, ()), !has_body)?;
+    if has_body {
+        let sending = poll_fn(|cx| http2::poll_send_body(cx, &mut body, &mut stream));
+        state.within_deadlines(sending).await.map_err(|timeout| anyhow!("it ran into {timeout}"))??;
+    }
+    Ok(())
 }

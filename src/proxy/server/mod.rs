@@ -1,38 +1,43 @@
 //! Accepting connections and serving HTTP/1 and HTTP/2 on them. Every port of anteroom runs on this.
 
+pub mod framing;
+mod header_blocks;
 mod http1;
 mod http2;
+mod linger;
+mod peer;
 mod phase;
-mod tap;
-pub mod target;
-mod turnstile;
-mod wire;
+mod request_stream;
+mod rewind;
+mod surplus;
+mod target;
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
-use http::HeaderValue;
 use tokio::{
-    net::{TcpListener, TcpStream},
-    task::AbortHandle,
-    time::{sleep, timeout},
+    net::TcpListener,
+    time::{Instant, sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
 
+pub use self::peer::Peer;
 use self::{
+    linger::Input,
     phase::{Phase, Phases},
-    turnstile::Turnstile,
+    rewind::Rewind,
+    surplus::Surplus,
 };
-use super::{Handler, Timeouts, lane::Peer};
+use super::{Handler, OnDisconnect, Timeouts};
 use crate::{
     net::{Descriptor, Descriptors, Socket, Stream},
+    platform::memory,
     upstream::HeaderCase,
 };
 
 /// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
 pub const DEFAULT_HEAD_TIMEOUT: Duration = Duration::from_secs(60);
-/// Connections over the limit get one answer each, which keeps probes working. The oldest makes way for the newest.
-const MAX_SURPLUS: usize = 8;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
@@ -40,11 +45,17 @@ pub struct Settings {
     pub timeouts: Timeouts,
     pub head_timeout: Duration,
     pub header_case: HeaderCase,
+    pub on_disconnect: OnDisconnect,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { timeouts: Timeouts::default(), head_timeout: DEFAULT_HEAD_TIMEOUT, header_case: HeaderCase::Title }
+        Self {
+            timeouts: Timeouts::default(),
+            head_timeout: DEFAULT_HEAD_TIMEOUT,
+            header_case: HeaderCase::Title,
+            on_disconnect: OnDisconnect::Cancel,
+        }
     }
 }
 
@@ -52,19 +63,20 @@ pub struct Server {
     handler: Handler,
     settings: Settings,
     phases: Phases,
-    turnstile: &'static Turnstile,
     tasks: TaskTracker,
+}
+
+/// What follows when a protocol is done with a connection.
+enum Next {
+    Http2,
+    Close(Input),
+    /// The client is gone, or must see that its response was cut.
+    Abort,
 }
 
 impl Server {
     pub fn new(handler: Handler, settings: Settings) -> &'static Self {
-        crate::forever(Self {
-            handler,
-            settings,
-            phases: Phases::default(),
-            turnstile: Turnstile::start(),
-            tasks: TaskTracker::new(),
-        })
+        crate::forever(Self { handler, settings, phases: Phases::default(), tasks: TaskTracker::new() })
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
@@ -82,73 +94,114 @@ impl Server {
         self.tasks.close();
     }
 
+    /// After `close`: cuts the requests and tunnels that still run. Finished responses still reach their clients.
+    pub fn abort_requests(&self) {
+        self.phases.advance(Phase::Aborting);
+    }
+
     /// After `close`: resolves when every connection has ended, tunnels too.
     pub async fn closed(&self) {
         self.tasks.wait().await;
     }
 
     async fn accept(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
-        let Ok(address) = listener.local_addr() else { return };
-        let mut surplus = VecDeque::<AbortHandle>::new();
-        let mut phase = self.phases.watch();
+        let address = match listener.local_addr() {
+            Ok(address) => address,
+            Err(error) => return warn!("cannot serve on a port: {error}"),
+        };
+        let (mut surplus, mut phase) = (Surplus::default(), self.phases.watch());
+        // The earliest that the next connection can have come: it may have been in the kernel's queue since then.
+        let mut queue_was_empty = Instant::now();
         loop {
+            let mut has_waited = false;
+            let accepting = poll_fn(|cx| {
+                let accepted = listener.poll_accept(cx);
+                has_waited |= accepted.is_pending();
+                accepted
+            });
             let accepted = tokio::select! {
                 // Connections that the kernel has already taken are served before the listener closes.
                 biased;
-                accepted = listener.accept() => accepted,
-                () = phase.closing() => return,
+                accepted = accepting => accepted,
+                () = phase.reaches(Phase::Closing) => return,
             };
-            let Ok((stream, client)) = accepted else {
-                sleep(ACCEPT_RETRY).await;
-                if self.phases.get() == Phase::Closing {
-                    return;
+            if has_waited {
+                queue_was_empty = Instant::now();
+            }
+            let (stream, client) = match accepted {
+                Ok(accepted) => accepted,
+                Err(_) if self.phases.get() >= Phase::Closing => return,
+                Err(error) => {
+                    warn!("cannot accept a connection on {address}: {error}");
+                    sleep(ACCEPT_RETRY).await;
+                    continue;
                 }
-                continue;
             };
-            let descriptor = Descriptors::get().for_client();
-            let is_surplus = descriptor.is_none();
-            let peer = peer(stream, client, address, tls.is_some(), is_surplus);
-            let task = self.tasks.spawn(self.connection(peer, tls.clone(), descriptor));
-            if is_surplus {
-                surplus.retain(|task| !task.is_finished());
-                surplus.push_back(task.abort_handle());
-                if surplus.len() > MAX_SURPLUS {
-                    surplus.pop_front().inspect(AbortHandle::abort);
-                }
-                // Lets this one be answered, and the evicted one be closed, before the next is taken.
-                tokio::task::yield_now().await;
+            let (socket, descriptor) = (Socket::new(stream), Descriptors::get().for_client());
+            let peer = Peer {
+                is_tls: tls.is_some(),
+                is_surplus: descriptor.is_none(),
+                ..Peer::new(client, address, Some(socket.clone()))
+            };
+            let peer = Arc::new(peer);
+            let watched = peer.is_surplus.then(|| Arc::downgrade(&peer));
+            let task = self.tasks.spawn(self.connection(socket, peer, tls.clone(), descriptor));
+            if let Some(peer) = watched {
+                warn!("there are too many connections, so new requests get 503; raise the limit on open files");
+                surplus.add(peer, task, queue_was_empty).await;
             }
         }
     }
 
-    async fn connection(&'static self, peer: Arc<Peer>, tls: Option<TlsAcceptor>, _descriptor: Option<Descriptor>) {
-        crate::platform::memory::note_activity();
-        let socket = peer.socket.clone();
+    async fn connection(
+        &'static self,
+        socket: Socket,
+        peer: Arc<Peer>,
+        tls: Option<TlsAcceptor>,
+        _: Option<Descriptor>,
+    ) {
         let stream: Stream = match tls {
             None => Box::new(socket),
             Some(tls) => match Box::pin(self.handshake(tls, socket)).await {
-                Some(stream) => stream,
-                None => return,
+                Ok(stream) => stream,
+                Err(error) => return debug!("{}: the TLS handshake failed: {error:#}", peer.address),
             },
         };
-        if let Some(wire) = http1::serve(self, &peer, stream).await {
-            Box::pin(http2::serve(self, peer, wire)).await;
-        }
-        crate::platform::memory::note_activity();
+        self.serve_connection(stream, &peer).await;
+        memory::note_activity();
     }
 
-    async fn handshake(&'static self, tls: TlsAcceptor, socket: Socket) -> Option<Stream> {
+    async fn handshake(&'static self, tls: TlsAcceptor, socket: Socket) -> anyhow::Result<Stream> {
         let mut phase = self.phases.watch();
         tokio::select! {
-            secured = timeout(self.settings.head_timeout, tls.accept(socket)) => Some(Box::new(secured.ok()?.ok()?)),
-            () = phase.closing() => None,
+            secured = timeout(self.settings.head_timeout, tls.accept(socket)) => Ok(Box::new(secured??)),
+            () = phase.reaches(Phase::Closing) => anyhow::bail!("anteroom is shutting down"),
+        }
+    }
+
+    /// Serves a connection of any kind to its end.
+    async fn serve_connection(&'static self, stream: Stream, peer: &Arc<Peer>) {
+        let mut stream = Rewind::new(stream);
+        let serving = async {
+            let mut next = http1::serve(self, peer, &mut stream).await;
+            if let Next::Http2 = next {
+                next = Box::pin(http2::serve(self, peer, &mut stream)).await;
+            }
+            if let Next::Close(input) = next {
+                Box::pin(linger::close(&mut stream, peer, input)).await;
+            }
+        };
+        let holds_up_the_shutdown = async {
+            self.phases.watch().reaches(Phase::Closing).await;
+            Box::pin(linger::abandoned(peer, linger::MAX_DELIVERY)).await;
+        };
+        tokio::select! {
+            biased;
+            () = serving => {}
+            () = holds_up_the_shutdown => debug!("{}: closing, since the client takes no more", peer.address),
         }
     }
 }
 
-fn peer(stream: TcpStream, client: SocketAddr, listener: SocketAddr, is_tls: bool, is_surplus: bool) -> Arc<Peer> {
-    // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
-    let address = SocketAddr::new(client.ip().to_canonical(), client.port());
-    let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
-    Arc::new(Peer { address, ip_text, listener, is_tls, is_surplus, socket: Socket::new(stream) })
-}
+#[cfg(test)]
+mod tests;

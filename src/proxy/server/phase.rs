@@ -14,6 +14,7 @@ pub enum Phase {
     Serving,
     Draining,
     Closing,
+    Aborting,
 }
 
 #[derive(Default)]
@@ -27,7 +28,8 @@ impl Phases {
         match self.current.load(SeqCst) {
             0 => Phase::Serving,
             1 => Phase::Draining,
-            _ => Phase::Closing,
+            2 => Phase::Closing,
+            _ => Phase::Aborting,
         }
     }
 
@@ -61,7 +63,7 @@ impl PhaseWatch {
         }
     }
 
-    pub async fn closing(&mut self) {
-        poll_fn(|cx| if self.poll(cx) == Phase::Closing { Poll::Ready(()) } else { Poll::Pending }).await;
+    pub async fn reaches(&mut self, phase: Phase) {
+        poll_fn(|cx| if self.poll(cx) >= phase { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 }

@@ -1,9 +1,10 @@
 //! Request targets that servers commonly take and hyper refuses or cuts, such as `/?filter={"a":1}` from `curl -g`.
 
-/// The bytes with the target of their first line percent-encoded where needed, or `None` if it needs nothing.
+/// The bytes with the target of their first line percent-encoded where needed, or `None` if it needs nothing or has
+/// not come whole.
 pub fn escape(head: &[u8]) -> Option<Vec<u8>> {
     let start = head.iter().position(|&byte| byte <= b' ').filter(|&end| head[end] == b' ')? + 1;
-    let end = head[start..].iter().position(|&byte| byte <= b' ').map_or(head.len(), |length| start + length);
+    let end = head[start..].iter().position(|&byte| byte <= b' ').map(|length| start + length)?;
     let target = &head[start..end];
     if !target.iter().any(|byte| matches!(byte, b'"' | b'#' | b'<' | b'>' | b'`' | 0x80..)) {
         return None;

@@ -37,7 +37,7 @@ fn a_request_that_comes_back_keeps_its_place() {
     admission.publish(Route::Serve(vec![7]), now);
     let [(first, _), (second, _)] = [(); 2].map(|()| admission.arrive(now));
     admission.enqueue(second, ());
-    admission.withdraw(&7, now);
+    admission.publish(Route::Hold(Reason::Unreachable), now);
     admission.enqueue(first, ());
     admission.release(&7, Class::Ordinary);
     assert!(admission.next(|| now).is_none());

@@ -1,0 +1,61 @@
+//! The client's end of a connection.
+
+use std::{
+    future::pending,
+    net::SocketAddr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use http::HeaderValue;
+
+use crate::net::Socket;
+
+pub struct Peer {
+    pub address: SocketAddr,
+    /// The address as `X-Forwarded-For` has it, formatted once for all of the connection's requests.
+    pub ip_text: HeaderValue,
+    pub listener: SocketAddr,
+    pub is_tls: bool,
+    /// Accepted over the connection limit, only so that it gets an answer.
+    pub is_surplus: bool,
+    /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
+    pub(super) socket: Option<Socket>,
+    pub(super) requests: AtomicUsize,
+}
+
+impl Peer {
+    pub(super) fn new(client: SocketAddr, listener: SocketAddr, socket: Option<Socket>) -> Self {
+        // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
+        let address = SocketAddr::new(client.ip().to_canonical(), client.port());
+        let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
+        Self { address, ip_text, listener, is_tls: false, is_surplus: false, socket, requests: AtomicUsize::new(0) }
+    }
+
+    pub(in crate::proxy) fn request_began(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub(in crate::proxy) fn request_ended(&self) {
+        self.requests.fetch_sub(1, Relaxed);
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        self.requests.load(Relaxed) > 0
+    }
+
+    /// Resolves once the client has closed at least its sending side.
+    pub(super) async fn hung_up(&self) {
+        match &self.socket {
+            Some(socket) => socket.hung_up().await,
+            None => pending().await,
+        }
+    }
+
+    /// Resolves once nothing can reach the client any more.
+    pub(in crate::proxy) async fn failed(&self) {
+        match &self.socket {
+            Some(socket) => socket.failed().await,
+            None => pending().await,
+        }
+    }
+}

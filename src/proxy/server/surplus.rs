@@ -1,0 +1,70 @@
+//! Connections over the limit. Each gets one answer: a probe its usual one, and anything else a 503.
+//!
+//! Only a few descriptors are kept for them. While those are taken, later connections wait in the kernel's queue.
+
+use std::{collections::VecDeque, sync::Weak, time::Duration};
+
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
+use tracing::debug;
+
+use super::Peer;
+use crate::proxy::ProxyError;
+
+/// For each port.
+const MAX_CONNECTIONS: usize = 16;
+/// How long a client has to send its request while others wait. It counts from its arrival in the kernel's queue, so
+/// that a crowd of silent clients delays a probe behind them by this once, which is within kubelet's timeout.
+const GRACE: Duration = Duration::from_millis(500);
+/// Enough to read a request that has already come.
+const TURN: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub struct Surplus(VecDeque<Entry>);
+
+struct Entry {
+    peer: Weak<Peer>,
+    task: JoinHandle<()>,
+    grace_ends: Instant,
+}
+
+impl Surplus {
+    /// Resolves when there is room for one more.
+    pub async fn add(&mut self, peer: Weak<Peer>, task: JoinHandle<()>, arrived: Instant) {
+        self.0.push_back(Entry { peer, task, grace_ends: (arrived + GRACE).max(Instant::now() + TURN) });
+        loop {
+            self.0.retain(|entry| !entry.task.is_finished());
+            if self.0.len() < MAX_CONNECTIONS {
+                return;
+            }
+            match self.0.iter().position(Entry::may_be_evicted).and_then(|index| self.0.remove(index)) {
+                Some(entry) => entry.evict().await,
+                None => sleep(TURN).await,
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn may_be_evicted(&self) -> bool {
+        self.grace_ends <= Instant::now() && self.peer.upgrade().is_none_or(|peer| !peer.has_requests())
+    }
+
+    /// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request.
+    async fn evict(self) {
+        let peer = self.peer.upgrade();
+        self.task.abort();
+        if self.task.await.is_ok() {
+            return;
+        }
+        let Some(peer) = peer else { return };
+        debug!("{}: closing a connection over the limit, to make room for the next", peer.address);
+        if let Some(socket) = peer.socket.as_ref().filter(|socket| !peer.is_tls && socket.bytes_written() == 0)
+            && let Err(error) = socket.stream().try_write(&ProxyError::OUT_OF_CONNECTIONS.to_http1())
+        {
+            debug!("{}: cannot send the 503: {error}", peer.address);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Connections on in-memory streams, with a paused clock.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use bytes::Bytes;
+use http::Response;
+use http_body_util::BodyExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
+
+use super::*;
+
+/// To a server that answers each request with its target and the length of its body, in the header `Seen`.
+fn connect() -> (&'static Server, BufReader<DuplexStream>) {
+    let handler: Handler = Arc::new(|mut call| {
+        Box::pin(async move {
+            let mut length = 0;
+            while let Some(frame) = call.request.body_mut().frame().await {
+                length += frame.unwrap().data_ref().map_or(0, bytes::Buf::remaining);
+            }
+            let response = Response::builder().header("seen", format!("{} {length}", call.request.uri()));
+            Ok(call.answer(response.body(Bytes::new()).unwrap()))
+        })
+    });
+    let (server, (ours, theirs)) = (Server::new(handler, Settings::default()), duplex(64));
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
+    let peer = Arc::new(Peer::new(address, address, None));
+    server.tasks.spawn(async move { server.serve_connection(Box::new(theirs), &peer).await });
+    (server, BufReader::new(ours))
+}
+
+async fn seen(client: &mut (impl AsyncBufReadExt + Unpin)) -> String {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        assert_ne!(client.read_line(&mut head).await.unwrap(), 0, "{head}");
+    }
+    head.lines().find_map(|line| line.strip_prefix("Seen: ")).expect(&head).into()
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_target_of_a_pipeline_is_escaped_and_no_body_is() {
+    let (reader, mut writer) = tokio::io::split(connect().1);
+    let line = "POST /?q={\"a\":1} HTTP/1.1\r\n";
+    let bodies = [
+        "\r\n".to_owned(),
+        format!("Content-Length: {}\r\n\r\n{line}\r\n", line.len()),
+        format!("Transfer-Encoding: chunked\r\n\r\n{:x}\r\n{line}\r\n0\r\nSum: 1\r\n\r\n", line.len()),
+        "\r\n".to_owned(),
+    ];
+    tokio::spawn(async move { writer.write_all(bodies.map(|body| format!("{line}{body}")).concat().as_bytes()).await });
+    let mut reader = BufReader::new(reader);
+    for length in [0, line.len(), line.len(), 0] {
+        assert_eq!(seen(&mut reader).await, format!("/?q={{%22a%22:1}} {length}"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn idling_has_no_limit_but_a_head_has_one_from_its_first_byte() {
+    let (_, mut client) = connect();
+    for pause in [0, 1, 3600] {
+        for piece in ["GET / HT", "TP/1.1\r\n\r\n"] {
+            sleep(Duration::from_secs(if piece.starts_with("GET") { pause } else { 59 })).await;
+            client.write_all(piece.as_bytes()).await.unwrap();
+        }
+        assert_eq!(seen(&mut client).await, "/ 0");
+    }
+    client.write_all(b"GET / HT").await.unwrap();
+    let (began, mut answer) = (Instant::now(), String::new());
+    client.read_to_string(&mut answer).await.unwrap();
+    assert_eq!((&answer[..12], began.elapsed()), ("HTTP/1.1 408", DEFAULT_HEAD_TIMEOUT));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_head_that_has_begun_is_served_though_the_server_closes_and_a_dead_client_is_given_up_on() {
+    let (server, mut client) = connect();
+    client.write_all(b"GET /late HT").await.unwrap();
+    server.close();
+    sleep(Duration::from_millis(500)).await;
+    client.write_all(b"TP/1.1\r\n\r\n").await.unwrap();
+    assert_eq!(seen(&mut client).await, "/late 0");
+    timeout(Duration::from_secs(11), server.closed()).await.unwrap();
+}

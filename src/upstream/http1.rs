@@ -1,0 +1,154 @@
+//! An HTTP/1 connection to the app.
+
+use std::{
+    error::Error,
+    io::{self, ErrorKind, IoSlice},
+    net::SocketAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use hyper::{client::conn::http1::SendRequest, upgrade::OnUpgrade};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::debug;
+
+use super::{HeaderCase, Repeat, RequestBody, SendError, head_guard::HeadGuard, pool::copy_head};
+use crate::net::{Descriptor, Socket, body::Source, protocol};
+
+/// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
+pub(super) struct H1Connection {
+    sender: SendRequest<RequestBody>,
+    pub socket: Socket,
+    awaits_head: Arc<AtomicBool>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl H1Connection {
+    pub async fn open(
+        socket: Socket,
+        app: SocketAddr,
+        case: HeaderCase,
+        descriptor: Descriptor,
+    ) -> hyper::Result<Self> {
+        let awaits_head = Arc::<AtomicBool>::default();
+        let stream =
+            AppStream { socket: socket.clone(), guard: HeadGuard::default(), awaits_head: Arc::clone(&awaits_head) };
+        let mut builder = protocol::traffic_client();
+        builder.preserve_header_case(case == HeaderCase::AsReceived);
+        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        let task = tokio::spawn(async move {
+            match connection.with_upgrades().await {
+                Ok(()) => debug!("a connection to the app at {app} has ended"),
+                Err(error) => debug!("a connection to the app at {app} has failed: {:#}", anyhow::Error::new(error)),
+            }
+            drop(descriptor);
+        });
+        Ok(Self { sender, socket, awaits_head, _task: AbortOnDropHandle::new(task) })
+    }
+
+    pub async fn send(
+        &mut self,
+        request: &mut Request<RequestBody>,
+        repeat: Repeat,
+    ) -> Result<Response<Source>, SendError> {
+        let spare = if repeat == Repeat::Allowed { copy_head(request) } else { Request::default() };
+        self.awaits_head.store(true, Relaxed);
+        let mut error = match self.sender.try_send_request(std::mem::replace(request, spare)).await {
+            Ok(response) => return Ok(response.map(Source::Http1)),
+            Err(error) => error,
+        };
+        if let Some(unsent) = error.take_message() {
+            *request = unsent;
+            return Err(SendError::Unsent(error.into_error().into()));
+        }
+        let error = error.into_error();
+        let is_guarded = |cause: &io::Error| cause.kind() == ErrorKind::InvalidData;
+        if error.is_parse() || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_guarded) {
+            return Err(SendError::Malformed(error.into()));
+        }
+        Err(SendError::Broken(error.into()))
+    }
+
+    /// Whether it can take a request now.
+    pub fn is_idle(&self) -> bool {
+        self.sender.is_ready()
+    }
+
+    /// Resolves when the last request has been written and it can take another, or with false if it ends first.
+    pub async fn becomes_idle(&mut self) -> bool {
+        tokio::select! {
+            ready = self.sender.ready() => ready.is_ok(),
+            () = self.socket.hung_up() => false,
+        }
+    }
+}
+
+/// The connection after a 101, with what the app has sent behind its head. hyper's buffers are left behind.
+pub async fn upgraded(upgrade: OnUpgrade) -> anyhow::Result<(Socket, Bytes)> {
+    let parts = upgrade.await?.downcast::<TokioIo<AppStream>>().map_err(|_| anyhow::anyhow!("it is not ours"))?;
+    Ok((parts.io.into_inner().socket, Bytes::copy_from_slice(&parts.read_buf)))
+}
+
+/// The socket as hyper's client sees it.
+struct AppStream {
+    socket: Socket,
+    guard: HeadGuard,
+    /// Set with each request, and taken by the first read of its response.
+    awaits_head: Arc<AtomicBool>,
+}
+
+impl AsyncRead for AppStream {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let start = buf.filled().len();
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
+        if self.awaits_head.swap(false, Relaxed) {
+            self.guard = HeadGuard::default();
+        }
+        Poll::Ready(self.guard.inspect(&buf.filled()[start..]).map_err(|error| {
+            buf.set_filled(start);
+            io::Error::new(ErrorKind::InvalidData, error)
+        }))
+    }
+}
+
+impl AsyncWrite for AppStream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    /// An app may answer an upload, as with 413, and close without reading it. hyper would give up at the failed write,
+    /// with the answer still in the socket. So the write just never finishes, and the reads end the connection.
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)) {
+            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+                debug!("the app takes no more of a request, but may have answered it: {error}");
+                Poll::Pending
+            }
+            result => Poll::Ready(result),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

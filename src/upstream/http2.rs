@@ -1,0 +1,201 @@
+//! An HTTP/2 connection to the app, which many requests share.
+
+use std::{
+    future::poll_fn,
+    net::SocketAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use h2::{Reason, SendStream, client::SendRequest};
+use http::{Request, Response};
+use hyper::body::Body;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::debug;
+
+use super::{RequestBody, SendError, pool::copy_head};
+use crate::net::{
+    Descriptor, Socket,
+    body::{BodyError, Chunk, Flow, Source},
+    budget::BUDGET,
+    http2::{self, Received, SendBodyError},
+    protocol::{MAX_HEAD_BYTES, header_bytes},
+};
+
+/// Uploads that have all waited for the app this long are stalled, and not just faster than it.
+const STALL: Duration = Duration::from_millis(100);
+
+/// Each lease holds a reference, so their count is the number of streams.
+pub(super) struct H2Connection {
+    sender: SendRequest<Chunk>,
+    pub socket: Socket,
+    /// It has ended or was told to go away, and takes no new stream.
+    is_retired: Arc<AtomicBool>,
+    blocked: Arc<Mutex<BlockedUploads>>,
+}
+
+struct BlockedUploads {
+    count: usize,
+    last_moved: Instant,
+}
+
+impl H2Connection {
+    /// Resolves once the app has sent its settings. That shows that it lives: the kernel also completes connections to a
+    /// process that is being killed, and a request written there could not be sent again.
+    pub async fn open(socket: Socket, app: SocketAddr, descriptor: Descriptor) -> Result<Self, h2::Error> {
+        let (sender, mut connection) = h2::client::Builder::new()
+            .initial_window_size(http2::STREAM_WINDOW)
+            .initial_connection_window_size(http2::CONNECTION_WINDOW)
+            .max_header_list_size(http2::MAX_HEADER_LIST_BYTES)
+            .data_frame_budget(http2::DATA_FRAME_BUDGET)
+            .max_concurrent_reset_streams(http2::MAX_RESET_STREAMS)
+            .max_local_error_reset_streams(None)
+            .initial_max_send_streams(0)
+            .enable_push(false)
+            .handshake(socket.clone())
+            .await?;
+        poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+            Poll::Ready(result) => Poll::Ready(result.and(Err(Reason::NO_ERROR.into()))),
+            Poll::Pending if sender.current_max_send_streams() > 0 => Poll::Ready(Ok(())),
+            Poll::Pending => Poll::Pending,
+        })
+        .await?;
+        let is_retired = Arc::<AtomicBool>::default();
+        let (has_ended, charge) = (Arc::clone(&is_retired), BUDGET.charge());
+        charge.set(http2::CONNECTION_BYTES);
+        tokio::spawn(async move {
+            match connection.await {
+                Ok(()) => debug!("an HTTP/2 connection to the app at {app} has ended"),
+                Err(error) => debug!("an HTTP/2 connection to the app at {app} has failed: {error}"),
+            }
+            has_ended.store(true, Relaxed);
+            drop((descriptor, charge));
+        });
+        let blocked = Arc::new(Mutex::new(BlockedUploads { count: 0, last_moved: Instant::now() }));
+        Ok(Self { sender, socket, is_retired, blocked })
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.is_retired.load(Relaxed)
+    }
+
+    pub fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+    }
+
+    /// Uploads that the app does not read use up its window for the whole connection, and a body that joined them would
+    /// wait as long as they do. Large bodies avoid only a lasting stall, and only while memory is ample, or each of a
+    /// crowd would get a connection of its own.
+    pub fn has_room_for(self: &Arc<Self>, body: &RequestBody, now: Instant) -> bool {
+        let max_streams = self.sender.current_max_send_streams().min(http2::MAX_STREAMS as usize);
+        let would_stall = || {
+            let blocked = self.blocked.lock();
+            blocked.count > 0 && (body.is_small() || (now >= blocked.last_moved + STALL && BUDGET.is_ample()))
+        };
+        Arc::strong_count(self) <= max_streams && (body.is_absent() || !would_stall())
+    }
+
+    /// The head stays in `request`, and so does the body unless the response has come. Then a task sends what is left.
+    pub async fn send(
+        &self,
+        request: &mut Request<RequestBody>,
+    ) -> Result<(Response<Source>, Option<AbortOnDropHandle<()>>), SendError> {
+        let has_body = !request.body().is_end_stream();
+        let (mut response, stream) =
+            self.sender.clone().send_request(copy_head(request), !has_body).map_err(|error| {
+                self.retire();
+                if error.is_go_away() { SendError::Refused(error.into()) } else { SendError::Unsent(error.into()) }
+            })?;
+        let body = request.body_mut();
+        body.keep_copy();
+        let mut upload = has_body.then(|| Upload { stream, blocked: Arc::clone(&self.blocked), is_blocked: false });
+        let response = poll_fn(|cx| {
+            if let Some(Poll::Ready(sent)) = upload.as_mut().map(|upload| upload.poll(cx, body)) {
+                upload = None;
+                sent.map_err(|error| SendError::Broken(error.into()))?;
+            }
+            Pin::new(&mut response).poll(cx).map_err(|error| self.classify(error, body))
+        })
+        .await?;
+
+        let (head, stream) = response.into_parts();
+        if header_bytes(&head.headers) > MAX_HEAD_BYTES {
+            return Err(SendError::Malformed(anyhow::anyhow!("the head is too large")));
+        }
+        let mut body = std::mem::take(body);
+        let rest = upload.map(|mut upload| {
+            body.drop_copy();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                if let Err(error) = poll_fn(|cx| upload.poll(cx, &mut body)).await {
+                    debug!("a request body broke off after its response had begun: {error}");
+                }
+            }))
+        });
+        let source = Source::Http2(Received::new(stream, &head.headers));
+        Ok((Response::from_parts(head, source), rest))
+    }
+
+    /// RFC 9113, section 8.7: the app has not processed a stream that it refused, or that came after the last one which
+    /// its GOAWAY names. h2 gives the GOAWAY as an error to just those streams.
+    fn classify(&self, error: h2::Error, body: &mut RequestBody) -> SendError {
+        if !error.is_reset() {
+            self.retire();
+        }
+        let is_unprocessed =
+            error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM));
+        match error {
+            error if is_unprocessed && body.rewind() => SendError::Refused(error.into()),
+            error if is_unprocessed => SendError::RefusedLate(error.into()),
+            error if error.is_library() => SendError::Malformed(error.into()),
+            error if error.is_reset() => SendError::Reset(error.into()),
+            error => SendError::Broken(error.into()),
+        }
+    }
+}
+
+struct Upload {
+    stream: SendStream<Chunk>,
+    blocked: Arc<Mutex<BlockedUploads>>,
+    is_blocked: bool,
+}
+
+impl Upload {
+    /// An app that takes no more is no error here: its response, or its reset, says why.
+    fn poll(&mut self, cx: &mut Context<'_>, body: &mut RequestBody) -> Poll<Result<(), BodyError>> {
+        let before = body.flow().map(Flow::bytes);
+        let sent = http2::poll_send_body(cx, body, &mut self.stream);
+        if self.is_blocked && body.flow().map(Flow::bytes) != before {
+            self.blocked.lock().last_moved = Instant::now();
+        }
+        self.set_blocked(body.flow().is_some_and(Flow::is_blocked));
+        match ready!(sent) {
+            Err(SendBodyError::Body(error)) => return Poll::Ready(Err(error)),
+            Err(SendBodyError::Peer(error)) => debug!("the app takes no more of a request body: {error}"),
+            Ok(()) => {}
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn set_blocked(&mut self, is_blocked: bool) {
+        if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
+            let mut blocked = self.blocked.lock();
+            if blocked.count == 0 {
+                blocked.last_moved = Instant::now();
+            }
+            blocked.count = if is_blocked { blocked.count + 1 } else { blocked.count - 1 };
+        }
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.set_blocked(false);
+    }
+}
