@@ -28,8 +28,8 @@ pub fn parse_everything(bytes: &[u8]) {
     black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
     let _ = black_box(HeadGuard::default().inspect(bytes));
     let mut buffer = bytes.into();
-    if let Ok(Some(mut remaining)) = framing::parse_head(&mut buffer) {
-        assert!(remaining.advance(&buffer) <= buffer.len());
+    if let Ok(Some(mut head)) = framing::parse_head(&mut buffer) {
+        assert!(head.remaining.advance(&buffer) <= buffer.len());
     }
     if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
         Tracker::new(8080).observe(&pod).exits.iter().for_each(|seen| drop(seen.exit.verdict()));

@@ -11,6 +11,9 @@ use std::sync::atomic::{
 use tokio::sync::Notify;
 
 const KIB: usize = 1024;
+const MIB: usize = KIB * KIB;
+/// More than the kernel buffers for a peer that does not read. A socket that has delivered this much has a live reader.
+const KERNEL_BUFFERS: u64 = 6 * MIB as u64;
 
 /// The process's. Its limit is set once, at the start.
 pub static BUDGET: Budget = Budget::new(usize::MAX);
@@ -61,13 +64,19 @@ impl Budget {
         self.used() < self.limit() / 2
     }
 
-    /// The most to read from a socket at once. Large reads cost less CPU for each byte, but a stalled body holds two of
-    /// them. A request is charged for the smallest size, and all large bodies share a fixed allowance beyond that.
-    pub fn read_size(&self) -> usize {
-        let allowance = (self.limit() / 16).min(4096 * KIB);
-        let share = (allowance / self.bulk_bodies.load(Relaxed).max(1)).clamp(16 * KIB, 64 * KIB);
-        // hyper doubles its buffer after a read that fills it.
-        (1 << share.ilog2()) - 1
+    /// The most to read at once from a socket that has delivered `so_far` bytes. Large reads cost less CPU for each byte,
+    /// but a stalled body holds two of them. A request is charged for the smallest size, and all large bodies share a
+    /// fixed allowance beyond that.
+    pub fn read_size(&self, so_far: u64) -> usize {
+        let bodies = self.bulk_bodies.load(Relaxed).max(1);
+        let share = |allowance: usize| (self.limit() / 16).min(allowance) / bodies;
+        let size = if so_far > KERNEL_BUFFERS && bodies <= 64 {
+            share(16 * MIB).clamp(16 * KIB, 256 * KIB)
+        } else {
+            share(4 * MIB).clamp(16 * KIB, 64 * KIB)
+        };
+        // hyper doubles its buffer after a read that fills it, and a segment on loopback is just under 64 KiB.
+        (1 << size.ilog2()) / 128 * 127
     }
 
     /// Counts a body towards `read_size` until the result is dropped.
@@ -180,9 +189,9 @@ mod tests {
     #[test]
     fn reads_shrink_as_large_bodies_multiply() {
         let budget = crate::forever(Budget::new(1 << 30));
-        for (count, kib) in [(0, 64), (64, 64), (65, 32), (129, 16), (10_000, 16)] {
+        for (count, kib) in [(0, [64, 256]), (64, [64, 256]), (65, [32, 32]), (129, [16, 16]), (10_000, [16, 16])] {
             let _bodies: Vec<_> = (0..count).map(|_| budget.bulk_body()).collect();
-            assert_eq!(budget.read_size(), kib * KIB - 1, "{count}");
+            assert_eq!([0, 1 << 30].map(|so_far| budget.read_size(so_far)), kib.map(|kib| kib * 1016), "{count}");
         }
     }
 }

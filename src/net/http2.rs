@@ -101,11 +101,12 @@ pub fn poll_send_body<B: Body<Data = Chunk> + Unpin>(
     body: &mut B,
     stream: &mut SendStream<Chunk>,
 ) -> Poll<Result<(), SendBodyError<B::Error>>> {
+    // Asked first, because a reset drops the queued chunks, and the body would take that as a call for more.
+    if let Poll::Ready(reason) = stream.poll_reset(cx) {
+        return Poll::Ready(Err(h2::Error::from(reason?).into()));
+    }
     loop {
-        let Poll::Ready(next) = Pin::new(&mut *body).poll_frame(cx) else {
-            return Poll::Ready(Err(h2::Error::from(ready!(stream.poll_reset(cx))?).into()));
-        };
-        match next.transpose().map(|frame| frame.map(Frame::into_data)) {
+        match ready!(Pin::new(&mut *body).poll_frame(cx)).transpose().map(|frame| frame.map(Frame::into_data)) {
             Ok(Some(Ok(chunk))) if !body.is_end_stream() => {
                 stream.send_data(chunk, false)?;
                 continue;

@@ -115,7 +115,7 @@ impl AsyncRead for Socket {
         loop {
             ready!(self.stream().poll_read_ready(cx))?;
             // hyper grows its buffer for as long as reads fill it, so this also bounds that buffer.
-            let (mut room, mut read) = ((&mut *buf).limit(BUDGET.read_size()), 0);
+            let (mut room, mut read) = ((&mut *buf).limit(BUDGET.read_size(self.bytes_read())), 0);
             let result = self.stream().try_io(Interest::READABLE, || {
                 read = self.stream().try_read_buf(&mut room)?;
                 // A short read has emptied the socket. Saying so saves the call that would find it empty.

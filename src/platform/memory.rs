@@ -19,10 +19,12 @@ pub fn note_activity() {
 /// By itself glibc gives back only the top of its heap, and does that at once. Buffers that come and go with each
 /// request would then cost their page faults anew, while a burst's memory below them would stay for good.
 pub async fn release_after_activity() {
-    // SAFETY: it takes no pointer, and glibc allows the call from any thread at any time.
+    // SAFETY: they take no pointer, and glibc allows the calls from any thread at any time.
     #[cfg(target_env = "gnu")]
     unsafe {
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
+        // Setting one threshold fixes the other, by default so low that each large buffer would be mapped anew.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
     }
     loop {
         ACTIVITY.notified().await;

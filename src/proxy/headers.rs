@@ -2,12 +2,10 @@
 
 use std::net::SocketAddr;
 
+use bytes::BytesMut;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version,
-    header::{
-        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION,
-        TE, TRANSFER_ENCODING, UPGRADE,
-    },
+    header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, Entry, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     uri::Scheme,
 };
 use hyper::body::Body;
@@ -32,16 +30,20 @@ fn lists(headers: &HeaderMap, name: &HeaderName, item: &str) -> bool {
     items(headers, name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
 }
 
-/// Besides `Connection`. `Trailer` is not among them: hyper writes only the trailers that it announces.
-static HOP_BY_HOP: [HeaderName; 7] = [
-    TE,
-    TRANSFER_ENCODING,
-    UPGRADE,
-    PROXY_AUTHENTICATE,
-    PROXY_AUTHORIZATION,
-    HeaderName::from_static("keep-alive"),
-    HeaderName::from_static("proxy-connection"),
-];
+/// `Trailer` is not among them: hyper writes only the trailers that it announces.
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    )
+}
 
 fn strip_hop_by_hop(headers: &mut HeaderMap) {
     if let Ok(Entry::Occupied(connection)) = headers.try_entry(CONNECTION) {
@@ -55,7 +57,7 @@ fn strip_hop_by_hop(headers: &mut HeaderMap) {
             headers.remove(name);
         }
     }
-    for name in &HOP_BY_HOP {
+    while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
         headers.remove(name);
     }
 }
@@ -102,6 +104,24 @@ pub fn prepare_request<B>(request: &mut Request<B>, client: &HeaderValue) -> Res
     validate(request)?;
     let version = request.version();
     let headers = request.headers_mut();
+    let upgrade = if headers.keys().any(is_hop_by_hop) { renew_hop_by_hop(headers, version) } else { None };
+    if version == Version::HTTP_2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
+        headers.insert(COOKIE, joined(headers.get_all(COOKIE), b"; ")?);
+    }
+    if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
+        && let Some(forwarded) = forwarded::build(headers)
+    {
+        headers.insert(FORWARDED, forwarded);
+    }
+    match headers.try_entry(X_FORWARDED_FOR).map_err(|_| ProxyError::HEAD_TOO_LARGE)? {
+        Entry::Vacant(entry) => drop(entry.insert(client.clone())),
+        Entry::Occupied(mut entry) => drop(entry.insert(joined(entry.iter().chain([client]), b", ")?)),
+    }
+    Ok(upgrade)
+}
+
+/// Replaces a request's hop-by-hop headers with those of the next hop, and returns its offer to switch protocols.
+fn renew_hop_by_hop(headers: &mut HeaderMap, version: Version) -> Option<HeaderValue> {
     // A tunnel to the app's h2c would carry requests past the breaker, so that offer is declined by ignoring it.
     let upgrade = headers.get(UPGRADE).filter(|_| {
         version == Version::HTTP_11 && lists(headers, &CONNECTION, "upgrade") && !lists(headers, &UPGRADE, "h2c")
@@ -116,18 +136,7 @@ pub fn prepare_request<B>(request: &mut Request<B>, client: &HeaderValue) -> Res
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    if version == Version::HTTP_2 {
-        join(headers, COOKIE, b"; ");
-    }
-    if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
-        && let Some(forwarded) = forwarded::build(headers)
-    {
-        headers.insert(FORWARDED, forwarded);
-    }
-    if headers.append(X_FORWARDED_FOR, client.clone()) {
-        join(headers, X_FORWARDED_FOR, b", ");
-    }
-    Ok(upgrade)
+    upgrade
 }
 
 /// Says the host and the framing in the way of the version that the app is sent. Doing it again changes nothing.
@@ -152,13 +161,16 @@ pub fn convert<B: Body>(request: &mut Request<B>, version: Version, app: SocketA
 }
 
 /// Makes one line of a header's lines.
-fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8]) {
-    let lines: Vec<_> = headers.get_all(&name).iter().map(HeaderValue::as_bytes).collect();
-    if lines.len() > 1
-        && let Ok(joined) = HeaderValue::try_from(lines.join(separator))
-    {
-        headers.insert(name, joined);
+fn joined<'a>(lines: impl IntoIterator<Item = &'a HeaderValue>, separator: &[u8]) -> Result<HeaderValue, ProxyError> {
+    let mut text = BytesMut::with_capacity(64);
+    for (index, line) in lines.into_iter().enumerate() {
+        if index > 0 {
+            text.extend_from_slice(separator);
+        }
+        text.extend_from_slice(line.as_bytes());
     }
+    HeaderValue::from_maybe_shared(text.freeze())
+        .map_err(|_| ProxyError::BadRequest(StatusCode::BAD_REQUEST, "malformed header value"))
 }
 
 fn prepare_target_for_http1<B>(request: &mut Request<B>) {

@@ -19,8 +19,9 @@ use crate::net::{
     http2::STREAM_WINDOW,
 };
 
-/// An app that ignores a stream grants it no window. With the default one, we have taken at most this much by then.
-const MAX_COPY_BYTES: usize = 2 * STREAM_WINDOW as usize;
+/// An app that ignores a stream grants it no window. With the default one, we have taken less than this by then: its
+/// window, our own, and the little that a body hands out ahead.
+const MAX_COPY_BYTES: usize = 144 * 1024;
 /// A stalled upload keeps its copy, so all copies together get only this fraction of the budget, and at most 8 MiB.
 const COPIES_DIVISOR: usize = 32;
 static COPIES: Budget = Budget::new(8 * 1024 * 1024);

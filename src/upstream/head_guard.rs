@@ -27,14 +27,15 @@ enum Place {
 }
 
 impl HeadGuard {
-    pub fn inspect(&mut self, bytes: &[u8]) -> Result<(), MalformedFraming> {
-        let mut pieces = bytes.split_inclusive(|&byte| byte == b'\n');
-        while self.place != Place::Body
-            && let Some(piece) = pieces.next()
-        {
-            if !piece.ends_with(b"\n") {
-                self.partial_line.extend_from_slice(piece);
-            } else if self.partial_line.is_empty() {
+    pub fn inspect(&mut self, mut bytes: &[u8]) -> Result<(), MalformedFraming> {
+        while self.place != Place::Body {
+            let Some(end) = memchr::memchr(b'\n', bytes) else {
+                self.partial_line.extend_from_slice(bytes);
+                break;
+            };
+            let piece;
+            (piece, bytes) = bytes.split_at(end + 1);
+            if self.partial_line.is_empty() {
                 self.line(piece)?;
             } else {
                 let start = std::mem::take(&mut self.partial_line);

@@ -20,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{HeaderCase, Repeat, RequestBody, SendError, head_guard::HeadGuard, pool::copy_head};
+use super::{HeaderCase, Repeat, RequestBody, SendError, head_copy::HeadCopy, head_guard::HeadGuard};
 use crate::net::{Descriptor, Socket, body::Source, protocol};
 
 /// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
@@ -28,6 +28,7 @@ pub(super) struct H1Connection {
     sender: SendRequest<RequestBody>,
     pub socket: Socket,
     awaits_head: Arc<AtomicBool>,
+    copy: HeadCopy,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -51,7 +52,7 @@ impl H1Connection {
             }
             drop(descriptor);
         });
-        Ok(Self { sender, socket, awaits_head, _task: AbortOnDropHandle::new(task) })
+        Ok(Self { sender, socket, awaits_head, copy: HeadCopy::default(), _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn send(
@@ -59,10 +60,13 @@ impl H1Connection {
         request: &mut Request<RequestBody>,
         repeat: Repeat,
     ) -> Result<Response<Source>, SendError> {
-        let spare = if repeat == Repeat::Allowed { copy_head(request) } else { Request::default() };
+        let spare = if repeat == Repeat::Allowed { self.copy.save(request) } else { Request::default() };
         self.awaits_head.store(true, Relaxed);
         let mut error = match self.sender.try_send_request(std::mem::replace(request, spare)).await {
-            Ok(response) => return Ok(response.map(Source::Http1)),
+            Ok(response) => {
+                self.copy.clear();
+                return Ok(response.map(Source::Http1));
+            }
             Err(error) => error,
         };
         if let Some(unsent) = error.take_message() {
@@ -74,6 +78,7 @@ impl H1Connection {
         if error.is_parse() || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_guarded) {
             return Err(SendError::Malformed(error.into()));
         }
+        self.copy.restore(request).map_err(|error| SendError::Reset(error.into()))?;
         Err(SendError::Broken(error.into()))
     }
 

@@ -20,7 +20,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{RequestBody, SendError, pool::copy_head};
+use super::{RequestBody, SendError, head_copy::without_headers};
 use crate::net::{
     Descriptor, Socket,
     body::{BodyError, Chunk, Flow, Source},
@@ -108,11 +108,12 @@ impl H2Connection {
         request: &mut Request<RequestBody>,
     ) -> Result<(Response<Source>, Option<AbortOnDropHandle<()>>), SendError> {
         let has_body = !request.body().is_end_stream();
-        let (mut response, stream) =
-            self.sender.clone().send_request(copy_head(request), !has_body).map_err(|error| {
-                self.retire();
-                if error.is_go_away() { SendError::Refused(error.into()) } else { SendError::Unsent(error.into()) }
-            })?;
+        let mut head = without_headers(request);
+        *head.headers_mut() = request.headers().clone();
+        let (mut response, stream) = self.sender.clone().send_request(head, !has_body).map_err(|error| {
+            self.retire();
+            if error.is_go_away() { SendError::Refused(error.into()) } else { SendError::Unsent(error.into()) }
+        })?;
         let body = request.body_mut();
         body.keep_copy();
         let mut upload = has_body.then(|| Upload { stream, blocked: Arc::clone(&self.blocked), is_blocked: false });

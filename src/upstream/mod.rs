@@ -3,6 +3,7 @@
 pub mod admission;
 mod body;
 mod endpoint;
+mod head_copy;
 pub mod head_guard;
 mod http1;
 mod http2;

@@ -81,16 +81,6 @@ pub enum SendError {
     Broken(anyhow::Error),
 }
 
-pub(super) fn copy_head<B: Default>(request: &Request<RequestBody>) -> Request<B> {
-    let mut copy = Request::default();
-    *copy.method_mut() = request.method().clone();
-    *copy.uri_mut() = request.uri().clone();
-    *copy.version_mut() = request.version();
-    *copy.headers_mut() = request.headers().clone();
-    *copy.extensions_mut() = request.extensions().clone();
-    copy
-}
-
 impl Pool {
     pub fn clear(&self) {
         let mut open = self.open.lock();

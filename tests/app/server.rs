@@ -7,6 +7,8 @@
 //! - `doomed` opens its port, takes one connection and dies;
 //! - `port N` ignores `$PORT`.
 //!
+//! With `$GOAWAY_AFTER` it ends each HTTP/2 connection after that many requests, and refuses those that come later.
+//!
 //! It writes what it sees to the file `ledger`.
 
 use std::{
@@ -26,7 +28,11 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto::Builder,
 };
-use tokio::{net::TcpListener, time::sleep};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Notify,
+    time::sleep,
+};
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::server::create_response_with_body, protocol::Role},
@@ -64,12 +70,29 @@ async fn main() {
             std::process::exit(3);
         }
         stream.set_nodelay(true).unwrap();
-        tokio::spawn(async move {
-            let service =
-                hyper::service::service_fn(|request| async { Ok::<_, Infallible>(serve(request, name).await) });
-            Builder::new(TokioExecutor::new()).serve_connection_with_upgrades(TokioIo::new(stream), service).await
-        });
+        tokio::spawn(connection(stream, name));
     }
+}
+
+async fn connection(stream: TcpStream, name: &'static str) {
+    let limit = std::env::var("GOAWAY_AFTER").map_or(usize::MAX, |limit| limit.parse().unwrap());
+    let (streams, is_spent) = (AtomicUsize::new(0), Notify::new());
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        let is_refused = request.version() == http::Version::HTTP_2 && streams.fetch_add(1, SeqCst) >= limit;
+        if is_refused {
+            is_spent.notify_one();
+        }
+        async move {
+            if is_refused { Err(h2::Error::from(h2::Reason::REFUSED_STREAM)) } else { Ok(serve(request, name).await) }
+        }
+    });
+    let builder = Builder::new(TokioExecutor::new());
+    let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        () = is_spent.notified() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
 }
 
 fn text(text: impl Into<Bytes>) -> Body {
@@ -107,6 +130,22 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
             let pieces =
                 (0..argument.parse().unwrap()).map(|_: u32| Ok(Frame::data(Bytes::from_static(&[b'x'; 1024]))));
             return Response::new(StreamBody::new(stream::iter(pieces)).boxed_unsync());
+        }
+        "/messages" => {
+            let messages =
+                (0..argument.parse().unwrap()).map(|_: u32| Ok(Frame::data(Bytes::from_static(b"ten bytes!"))));
+            return Response::new(StreamBody::new(stream::iter(messages)).boxed_unsync());
+        }
+        "/tokens" => {
+            request.into_body().collect().await.unwrap();
+            let tokens = stream::iter(0..20).then(async |_| {
+                sleep(Duration::from_millis(50)).await;
+                Ok(Frame::data("data: token\n\n".into()))
+            });
+            return Response::builder()
+                .header("content-type", argument)
+                .body(StreamBody::new(tokens).boxed_unsync())
+                .unwrap();
         }
         "/ws" => {
             let upgrade = hyper::upgrade::on(&mut request);

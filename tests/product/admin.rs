@@ -120,3 +120,23 @@ async fn logs_are_json_on_request() {
         anteroom.log().lines().take(2).map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!([&lines[0]["level"], &lines[1]["level"], &lines[1]["reason"]], ["INFO", "WARN", "ExitCode1"]);
 }
+
+#[tokio::test]
+async fn the_debug_log_names_the_peer_and_the_cause_and_warnings_are_rate_limited() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--log-level debug").ready().await;
+    for (request, cause) in
+        [("nonsense\r\n\r\n", "the request is not valid HTTP"), ("GET / HTTP/1.1\r\n\r\n", "missing required Host")]
+    {
+        let client = anteroom.raw(request).await;
+        anteroom.until_logged(&format!("{}: answering 400: {cause}", client.0.local_addr().unwrap())).await;
+    }
+    for _ in 0..50 {
+        let got = anteroom.begin("/");
+        drop(app.next().await);
+        assert_eq!(got.await.unwrap().status, 502);
+    }
+    until("a line for each", async || anteroom.log().matches("answering 502").count() == 50).await;
+    assert!(anteroom.log().contains(&format!("a connection to the app at 127.0.0.1:{} has", app.port)));
+    assert!((20..50).contains(&anteroom.log().matches("warning: 502").count()));
+}

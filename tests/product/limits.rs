@@ -73,6 +73,69 @@ async fn queued_streams_with_bodies_do_not_starve_the_running_one() {
 }
 
 #[tokio::test]
+async fn the_limits_on_waiting_and_on_sockets_hold_on_both_protocols() {
+    for version in VERSIONS {
+        for (flags, refusal) in [
+            ("--hold-limit 0", "too many requests are waiting"),
+            ("--hold-timeout 10ms", "the app did not become ready"),
+        ] {
+            let anteroom = Setup::upstream(free_port(), flags).start().await;
+            let said = anteroom.send(version, get("/", &[])).await.unwrap().said();
+            assert!(said.starts_with(&format!("503 {refusal}")), "{said}");
+        }
+        let mut app = App::start();
+        let anteroom = Setup::upstream(app.port, "--concurrency 1 --queue-depth 0").ready().await;
+        let (_running, _seen) = (anteroom.send(version, get("/", &[])), app.next().await);
+        assert_eq!(anteroom.send(version, get("/", &[])).await.unwrap().said(), "503 pending request queue full\n");
+
+        // Of 104 descriptors, clients may take 91.
+        let anteroom =
+            Setup::sidecar(app.port, "--upstream-protocol http1").through("prlimit", &["--nofile=200"]).ready().await;
+        let (mut clients, mut running) = (Vec::new(), Vec::new());
+        for _ in 0..80 {
+            clients.push(anteroom.client(version).await);
+        }
+        let refusal = loop {
+            let mut client = clients.pop().unwrap();
+            let mut got = tokio::spawn(async move { client.fetch(get("/", &[])).await });
+            tokio::select! {
+                seen = app.next() => running.push(seen),
+                got = &mut got => break got.unwrap(),
+            }
+        };
+        assert_eq!(refusal.said(), "503 anteroom has reached its limit of sockets\n");
+    }
+}
+
+#[tokio::test]
+async fn a_target_that_is_too_long_is_refused_on_both_protocols() {
+    use crate::support::frames::*;
+    let app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let target = format!("/{}", "x".repeat(65_534));
+    assert!(
+        anteroom
+            .raw(&format!("GET {target} HTTP/1.1\r\nHost: h\r\n\r\n"))
+            .await
+            .head()
+            .await
+            .starts_with("HTTP/1.1 431")
+    );
+
+    let mut client = anteroom.raw("").await;
+    client.open_http2(65_535).await;
+    // A literal `:path`, whose length of 65,535 is written in HPACK's way.
+    let block = [b"\x82\x86\x01\x01h\x04\x7f\x80\xff\x03", target.as_bytes()].concat();
+    for (index, piece) in block.chunks(16_384).enumerate() {
+        let (kind, flags) = if index == 0 { (HEADERS, END_STREAM) } else { (CONTINUATION, 0) };
+        client.send_frame(kind, flags | if piece.len() < 16_384 { END_HEADERS } else { 0 }, 1, piece).await;
+    }
+    assert_eq!(client.frame_of(RST_STREAM).await.stream, 1);
+    client.ping().await;
+    assert!(app.is_untouched());
+}
+
+#[tokio::test]
 async fn a_burst_of_cancelled_streams_leaves_the_connection_open() {
     let anteroom = Setup::sidecar(free_port(), "--hold-timeout 5m").start().await;
     let mut client = anteroom.client(Version::HTTP_2).await;
@@ -96,6 +159,8 @@ async fn waiters_hold_a_bounded_number_of_bytes() {
     anteroom.until_metric("queue_length", 536).await;
     let refusal = anteroom.raw(&request).await.through("requests\n").await;
     assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("bytes held for waiting"), "{refusal}");
+    let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"x".repeat(250_000))])).await.unwrap();
+    assert_eq!(refusal.said(), "503 anteroom has reached its limit of bytes held for waiting requests\n");
 }
 
 #[tokio::test]

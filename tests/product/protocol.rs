@@ -82,6 +82,8 @@ async fn a_malformed_response_is_a_502() {
         "HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
         "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: unasked\r\n\r\n",
         "HTTP/1.1 200 OK\r\nHalf",
+        "HTTP/1.1 200 OK\r\nContent-Length 2\r\n\r\nab",
+        "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\x01\r\n\r\n0\r\n\r\n",
         &huge,
     ] {
         let got = anteroom.begin("/");
@@ -103,6 +105,27 @@ async fn sloppy_but_unambiguous_messages_are_tidied() {
     assert!(server.head().await.starts_with("GET /?q={%22a%22:1}%3E0 HTTP/1.1"));
     server.write("HTTP/1.1 204 No Content\r\nX-Spaced : a\r\nX-Folded: a\r\n b\r\n\r\n").await;
     assert!(client.head().await.contains("\r\nX-Spaced: a\r\nX-Folded: a b\r\n"));
+}
+
+#[tokio::test]
+async fn a_stray_line_in_a_response_is_dropped_for_traffic_and_for_probes() {
+    let sloppy =
+        "HTTP/1.1 200 OK\r\nScript Notice: undefined index\r\nno colon\r\nX-Kept : 1\r\nContent-Length: 2\r\n\r\nok";
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--probe http:/healthz").start().await;
+    let got = anteroom.begin("/");
+    loop {
+        let mut server = app.next().await;
+        let head = server.head().await;
+        server.write(sloppy).await;
+        if head.starts_with("GET / ") {
+            break;
+        }
+    }
+    let got = got.await.unwrap();
+    let mut names: Vec<_> = got.headers.keys().map(ToString::to_string).collect();
+    names.sort();
+    assert_eq!((got.said(), names.join(" ")), ("200 ok".into(), "content-length date x-kept".into()));
 }
 
 #[tokio::test]

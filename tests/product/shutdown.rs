@@ -136,3 +136,91 @@ async fn a_sidecar_outlives_its_last_tunnel() {
     drop(socket);
     assert_eq!(anteroom.exit_code().await, Some(0));
 }
+
+#[tokio::test]
+async fn a_slow_reader_that_keeps_talking_gets_all_of_a_finished_response() {
+    use crate::support::frames::*;
+    const SIZE: usize = 2 << 20;
+    let setups: [fn(u16) -> Setup; 2] =
+        [|port| Setup::upstream(port, ""), |port| Setup::sidecar(port, "--drain-quiet-period 0")];
+    for (setup, window) in
+        setups.into_iter().flat_map(|setup| [None, Some(65_535), Some(1 << 24)].map(|it| (setup, it)))
+    {
+        let mut app = App::start();
+        let mut anteroom = setup(app.port).ready().await;
+        let mut client = anteroom.raw(if window.is_none() { "GET / HTTP/1.1\r\nHost: h\r\n\r\n" } else { "" }).await;
+        if let Some(window) = window {
+            client.open_http2(window).await;
+            client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, GET).await;
+        }
+        app.next().await.answer(200, &"x".repeat(SIZE));
+        anteroom.signal(Signal::TERM);
+
+        let (mut received, mut last_streams) = (0, Vec::new());
+        let mut pace = tokio::time::interval(Duration::from_millis(5));
+        if window.is_none() {
+            client.head().await;
+            while received < SIZE {
+                pace.tick().await;
+                // The start of a next request, which will not be read.
+                let _ = client.0.try_write(b"G");
+                received += tokio::io::AsyncReadExt::read_exact(&mut client.0, &mut [0; 16_384]).await.unwrap();
+            }
+        } else {
+            while let Some(frame) = client.frame().await {
+                pace.tick().await;
+                if frame.kind == GOAWAY {
+                    last_streams.push(u32::from_be_bytes(frame.payload[..4].try_into().unwrap()));
+                } else if frame.kind == DATA && !frame.payload.is_empty() {
+                    received += frame.payload.len();
+                    client.send_frame(WINDOW_UPDATE, 0, 1, &(frame.payload.len() as u32).to_be_bytes()).await;
+                }
+            }
+            assert_eq!(last_streams, [i32::MAX as u32, 1]);
+        }
+        assert_eq!(received, SIZE, "{window:?}");
+        drop(client);
+        assert_eq!(anteroom.exit_code().await, Some(0));
+    }
+}
+
+#[tokio::test]
+async fn a_stream_of_tokens_outlasts_a_signal_and_a_deploy() {
+    for (version, media_type, is_deploy) in [
+        (Version::HTTP_11, "text/event-stream", false),
+        (Version::HTTP_2, "text/event-stream", true),
+        (Version::HTTP_2, "application/x-ndjson", false),
+    ] {
+        let anteroom = Setup::app("--stop-timeout 100ms --keep-warm 0", "ok").ready().await;
+        let mut client = anteroom.client(version).await;
+        let tokens = client.send(post(&format!("/tokens?{media_type}"), text("prompt"))).await.unwrap();
+        if is_deploy {
+            assert_eq!(anteroom.command("deploy").await.unwrap().0, 0);
+        } else {
+            anteroom.signal(Signal::TERM);
+        }
+        assert_eq!(Got::read(tokens).await.unwrap().text(), "data: token\n\n".repeat(20));
+    }
+}
+
+#[tokio::test]
+async fn the_hook_waits_for_an_event_stream_only_if_it_does_not_answer_a_get() {
+    let mut app = App::start();
+    let anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;
+    let mut streams = Vec::new();
+    for request in [get("/", &[]), post("/", text("prompt"))] {
+        let (mut client, (events, body)) = (anteroom.client(Version::HTTP_11).await, channel());
+        let head = http::Response::builder().header("content-type", "Text/Event-Stream; charset=utf-8");
+        let (response, ()) =
+            tokio::join!(client.send(request), async { app.next().await.respond(head.body(body).unwrap()) });
+        streams.push((response.unwrap(), events));
+    }
+    terminate(&anteroom).await;
+    let hook = hook(&anteroom);
+    for _ in 0..20 {
+        anteroom.status().await;
+    }
+    assert!(!hook.is_finished());
+    streams.pop();
+    assert_eq!(hook.await.unwrap().status, 200);
+}

@@ -1,4 +1,5 @@
-//! Mixed traffic under kills, freezes, deploys and drains, with a ledger on both sides.
+//! Mixed traffic under kills, freezes, deploys and drains, with a ledger on both sides. anteroom has a cap on its
+//! memory, the app sends GOAWAY every few requests, and some clients keep their connections, stall or leave.
 //!
 //! `SOAK_SECONDS` sets how long it runs and `SOAK_SEED` what it does, though not how that interleaves.
 
@@ -73,17 +74,26 @@ async fn websocket(stream: TcpStream) -> Outcome {
     }
 }
 
-async fn request(address: SocketAddr, id: String, rng: &mut Rng) -> Entry {
+async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng: &mut Rng) -> Entry {
     let (began, mut posted) = (Instant::now(), None);
     let outcome = async {
-        let Ok(stream) = TcpStream::connect(address).await else { return Ok(Outcome::Refused) };
-        let kind = rng.u8(0..10);
-        if kind == 0 {
-            return Ok(websocket(stream).await);
+        let kind = rng.u8(0..13);
+        let mut reused = kept.take().filter(|_| kind != 0);
+        if let Some(client) = &mut reused
+            && !client.is_ready().await
+        {
+            reused = None;
         }
-        let mut client = Client::over(stream, VERSIONS[rng.usize(0..2)]).await?;
+        let mut client = match reused {
+            Some(client) => client,
+            None => match TcpStream::connect(address).await {
+                Err(_) => return Ok(Outcome::Refused),
+                Ok(stream) if kind == 0 => return Ok(websocket(stream).await),
+                Ok(stream) => Client::over(stream, VERSIONS[rng.usize(0..2)]).await?,
+            },
+        };
         let (length, path) = (rng.usize(1..200), format!("/post?{id}"));
-        Ok(match kind {
+        let outcome = match kind {
             1 => {
                 let (mut upload, body) = channel();
                 posted = Some((id, None));
@@ -102,13 +112,39 @@ async fn request(address: SocketAddr, id: String, rng: &mut Rng) -> Entry {
                 sleep(Duration::from_millis(rng.u64(0..20))).await;
                 judge(Got::read(response).await, |got| got.bytes.len() == length * 4096)
             }
+            5 => {
+                let response = client.send(get(&format!("/messages?{}", length * 5), &[])).await?;
+                sleep(Duration::from_millis(rng.u64(0..20))).await;
+                judge(Got::read(response).await, |got| got.bytes.len() == length * 50)
+            }
+            6 => {
+                let _stalled = client.send(get("/kibibytes?10000", &[])).await?;
+                sleep(Duration::from_millis(rng.u64(0..50))).await;
+                Outcome::Left
+            }
+            7 => {
+                let ((mut upload, body), stall) = (channel(), Duration::from_millis(rng.u64(0..50)));
+                posted = Some((id, Some(length * 10)));
+                tokio::spawn(async move {
+                    for message in 0..length {
+                        upload.send_data(vec![0; 10].into()).await.ok()?;
+                        if message == length / 2 {
+                            sleep(stall).await;
+                        }
+                    }
+                    Some(())
+                });
+                judge(Got::read(client.send(post(&path, body)).await?).await, |got| got.text().starts_with("soak"))
+            }
             _ => {
                 posted = Some((id, Some(length * 100)));
                 judge(Got::read(client.send(post(&path, text(vec![0; length * 100]))).await?).await, |got| {
                     got.text().starts_with("soak")
                 })
             }
-        })
+        };
+        *kept = Some(client).filter(|_| outcome == Outcome::Served && rng.u8(0..4) > 0);
+        Ok(outcome)
     };
     let outcome = outcome.await.unwrap_or_else(|error: hyper::Error| Outcome::Failed(format!("{error:?}")));
     Entry { post: posted, during: (began, Instant::now()), outcome }
@@ -120,9 +156,9 @@ async fn under_load(address: SocketAddr, rng: &mut Rng, meanwhile: impl Future<O
     let clients = (0..CLIENTS).map(|_| {
         let (mut rng, stop) = (rng.fork(), stop.clone());
         tokio::spawn(async move {
-            let mut ledger = Vec::new();
+            let (mut ledger, mut kept) = (Vec::new(), None);
             while !stop.is_cancelled() {
-                ledger.push(request(address, rng.u128(..).to_string(), &mut rng).await);
+                ledger.push(request(address, rng.u128(..).to_string(), &mut kept, &mut rng).await);
                 sleep(Duration::from_millis(rng.u64(0..8))).await;
             }
             ledger
@@ -187,12 +223,13 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     }
 }
 
-async fn round(rng: &mut Rng) -> usize {
+async fn round(on_disconnect: &str, rng: &mut Rng) -> usize {
     let flags = format!(
-        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz --on-disconnect finish --keep-warm 0 --threads {}",
+        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz --on-disconnect {on_disconnect} --keep-warm 0 --threads {}",
         rng.u8(1..=2)
     );
-    let mut anteroom = Setup::app(&flags, "ok soak").ready().await;
+    let setup = Setup::app(&flags, "ok soak").env("GOAWAY_AFTER", "20");
+    let mut anteroom = setup.through("prlimit", &["--data=134217728"]).ready().await;
     let (descriptors, tasks, heap) = (anteroom.descriptors(), anteroom.metric("tasks").await, anteroom.heap_kib());
     let (mut excused, mut chaos, began) = (Vec::new(), rng.fork(), Instant::now());
     let disturbing = async {
@@ -205,6 +242,7 @@ async fn round(rng: &mut Rng) -> usize {
 
     until("gauges, descriptors, tasks and memory to be back", async || {
         anteroom.metric("queue_length").await + anteroom.metric("requests_in_flight").await == 0.
+            && anteroom.metric("memory_reserved_bytes").await == 0.
             && anteroom.metric("tasks").await <= tasks
             && anteroom.descriptors() <= descriptors
             && anteroom.heap_kib() <= heap + 4096
@@ -244,7 +282,9 @@ async fn the_promises_hold() {
     let setting = |name, default| std::env::var(name).map_or(default, |value: String| value.parse::<u64>().unwrap());
     let (mut rng, began, mut served) = (Rng::with_seed(setting("SOAK_SEED", 1)), Instant::now(), 0);
     while began.elapsed() < Duration::from_secs(setting("SOAK_SECONDS", 8)) {
-        served += round(&mut rng).await;
+        for on_disconnect in ["cancel", "finish"] {
+            served += round(on_disconnect, &mut rng).await;
+        }
     }
     println!("{served} requests were served");
     assert!(served > 0);

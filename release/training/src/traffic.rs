@@ -23,11 +23,15 @@ const HOST: &str = "training.default.example.com";
 const STREAMS: usize = 8;
 
 /// What a browser's request has once an ingress and Knative's activator have handled it.
-const BEHIND_AN_INGRESS: [(&str, &str); 9] = [
+const BEHIND_AN_INGRESS: [(&str, &str); 13] = [
     ("user-agent", "Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/140.0"),
     ("accept", "text/html,application/json;q=0.9,*/*;q=0.8"),
     ("accept-encoding", "gzip, br"),
+    ("accept-language", "fr-CA,fr;q=0.8,en;q=0.5"),
     ("cookie", "theme=dark; visit=3f1c9a0be2d84b67"),
+    ("referer", "https://training.default.example.com/"),
+    ("sec-fetch-dest", "document"),
+    ("priority", "u=0, i"),
     ("forwarded", "for=192.0.2.7;proto=https"),
     ("k-proxy-request", "activator"),
     ("x-forwarded-for", "192.0.2.7, 10.244.0.9"),
@@ -49,7 +53,7 @@ enum Call {
 /// Each call with the number of times that a client makes it.
 type Mix = &'static [(Call, usize)];
 
-const SMALL: Mix = &[(Call::Direct, 50), (Call::Page, 30), (Call::Post, 15), (Call::Stream, 3)];
+const SMALL: Mix = &[(Call::Direct, 20), (Call::Page, 60), (Call::Post, 15), (Call::Stream, 3)];
 const LARGE: Mix = &[(Call::Download, 5), (Call::Upload, 5)];
 
 pub async fn send(proxy: SocketAddr) -> anyhow::Result<()> {

@@ -19,6 +19,12 @@ const MALFORMED: ProxyError = ProxyError::BadRequest(StatusCode::BAD_REQUEST, "t
 const AMBIGUOUS: ProxyError =
     ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the request body's length is malformed or ambiguous");
 
+pub struct ParsedHead {
+    pub headers: usize,
+    /// All of the request, the head included.
+    pub remaining: Remaining,
+}
+
 /// What is left of a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remaining {
@@ -38,7 +44,7 @@ enum Then {
 }
 
 /// Checks the head at the start of the buffer, and escapes its target in place. `None` until all of it has come.
-pub fn parse_head(buffer: &mut BytesMut) -> Result<Option<Remaining>, ProxyError> {
+pub fn parse_head(buffer: &mut BytesMut) -> Result<Option<ParsedHead>, ProxyError> {
     if let Some(escaped) = target::escape(buffer) {
         *buffer = escaped[..].into();
     }
@@ -57,6 +63,8 @@ pub fn parse_head(buffer: &mut BytesMut) -> Result<Option<Remaining>, ProxyError
         return Err(MALFORMED);
     }
 
+    let parsed =
+        |plain, then| Ok(Some(ParsedHead { headers: request.headers.len(), remaining: Remaining { plain, then } }));
     // RFC 9112, section 6.3.
     let values = |name: &'static str| {
         request.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value)
@@ -70,13 +78,13 @@ pub fn parse_head(buffer: &mut BytesMut) -> Result<Option<Remaining>, ProxyError
         }
     }
     let Some(codings) = values("transfer-encoding").next_back() else {
-        return Ok(Some(Remaining { plain: length + body.unwrap_or(0), then: Then::End }));
+        return parsed(length + body.unwrap_or(0), Then::End);
     };
     let last_coding = codings.rsplit(|&byte| byte == b',').next().unwrap_or_default().trim_ascii();
     if request.version != Some(1) || !codings.is_ascii() || !last_coding.eq_ignore_ascii_case(b"chunked") {
         return Err(AMBIGUOUS);
     }
-    Ok(Some(Remaining { plain: length, then: Then::ChunkSize(0) }))
+    parsed(length, Then::ChunkSize(0))
 }
 
 impl Remaining {
@@ -128,7 +136,7 @@ mod tests {
             let request = format!("POST / HTTP/1.1\r\n{rest}");
             let mut buffer = BytesMut::from(format!("{request}GET / HTTP/1.1\r\n\r\n").as_str());
             for size in [1, 5, 1000] {
-                let mut remaining = parse_head(&mut buffer).unwrap().unwrap();
+                let mut remaining = parse_head(&mut buffer).unwrap().unwrap().remaining;
                 let taken: usize = buffer.chunks(size).map(|piece| remaining.advance(piece)).sum();
                 assert_eq!((taken, remaining.is_empty()), (request.len(), true), "{rest:?}");
             }

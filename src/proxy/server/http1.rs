@@ -48,6 +48,8 @@ use crate::{
 
 /// After this long without a request, a connection lets go of hyper and its buffers.
 const SHED_AFTER: Duration = Duration::from_secs(1);
+/// hyper's own limit. With a higher one it allocates for every head, so that is set only where a head needs it.
+const USUAL_HEADERS: usize = 100;
 /// When the server closes, an idle connection may have a request on the way, and a head that has begun may finish.
 const IDLE_GRACE: Duration = Duration::from_millis(100);
 const HEAD_GRACE: Duration = Duration::from_secs(1);
@@ -137,22 +139,20 @@ impl Connection<'_, '_> {
         let mut hyper: Option<Box<http1::Connection<_, _>>> = None;
         loop {
             let shed_at = hyper.is_some().then(|| Instant::now() + SHED_AFTER);
-            match self.next_head(shed_at).await {
-                Some(Ok(())) => {}
-                Some(Err(end)) => return end,
-                None => {
-                    if let Some(mut idle) = hyper.take() {
-                        Pin::new(&mut *idle).graceful_shutdown();
-                        if let Err(error) = poll_fn(|cx| idle.poll_without_shutdown(cx)).await {
-                            return End::Aborted(error.into());
-                        }
-                    }
-                    memory::note_activity();
-                    continue;
+            let headers = match self.next_head(shed_at).await.transpose() {
+                Ok(headers) => headers,
+                Err(end) => return end,
+            };
+            if let Some(mut idle) = hyper.take_if(|_| headers.is_none_or(|count| count > USUAL_HEADERS)) {
+                Pin::new(&mut *idle).graceful_shutdown();
+                if let Err(error) = poll_fn(|cx| idle.poll_without_shutdown(cx)).await {
+                    return End::Aborted(error.into());
                 }
+                memory::note_activity();
             }
+            let Some(headers) = headers else { continue };
             let hyper = hyper.get_or_insert_with(|| {
-                Box::new(builder(shared.server).serve_connection(TokioIo::new(Lent(&shared.stream)), service))
+                Box::new(builder(shared.server, headers).serve_connection(TokioIo::new(Lent(&shared.stream)), service))
             });
             if let Err(end) = self.exchange(hyper).await {
                 return end;
@@ -161,15 +161,15 @@ impl Connection<'_, '_> {
         }
     }
 
-    /// Waits until a valid head has come whole, or gives `None` at `shed_at`.
-    async fn next_head(&mut self, shed_at: Option<Instant>) -> Option<Result<(), End>> {
+    /// Waits until a valid head has come whole and gives the number of its headers, or gives `None` at `shed_at`.
+    async fn next_head(&mut self, shed_at: Option<Instant>) -> Option<Result<usize, End>> {
         let mut closing_since = None;
         poll_fn(|cx| {
             let mut stream = self.shared.stream.lock();
             if let Poll::Ready(head) = stream.poll_head(cx) {
                 self.head_began = None;
                 return Poll::Ready(Some(match head {
-                    Ok(Head::Request) => Ok(()),
+                    Ok(Head::Request { headers }) => Ok(headers),
                     Ok(Head::Http2Preface) => Err(End::Http2Preface),
                     Ok(Head::Refused(error)) => Err(End::Refused(error)),
                     Ok(Head::End) if stream.has_unread() => {
@@ -286,7 +286,7 @@ impl Shared<'_> {
     }
 }
 
-fn builder(server: &Server) -> Builder {
+fn builder(server: &Server, headers: usize) -> Builder {
     let mut builder = Builder::new();
     builder
         // The connection's task minds both the time for a head and a client that leaves.
@@ -294,8 +294,10 @@ fn builder(server: &Server) -> Builder {
         .half_close(true)
         .title_case_headers(true)
         .preserve_header_case(server.settings.header_case == HeaderCase::AsReceived)
-        .max_headers(MAX_HEADERS)
         .max_header_size(MAX_HEAD_BYTES)
         .max_buf_size(MAX_HEAD_BYTES);
+    if headers > USUAL_HEADERS {
+        builder.max_headers(MAX_HEADERS);
+    }
     builder
 }

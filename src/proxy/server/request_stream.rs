@@ -37,7 +37,9 @@ pub struct RequestStream<'a> {
 }
 
 pub enum Head {
-    Request,
+    Request {
+        headers: usize,
+    },
     Http2Preface,
     Refused(ProxyError),
     /// The client has closed its side.
@@ -75,10 +77,10 @@ impl<'a> RequestStream<'a> {
         }
         // Parsing only at a line's end bounds the work for a head that trickles in.
         if (self.checked == 0 || unread[self.checked..].contains(&b'\n') || unread.len() >= MAX_HEAD_BYTES)
-            && let Some(remaining) = framing::parse_head(unread)?
+            && let Some(head) = framing::parse_head(unread)?
         {
-            self.remaining = remaining;
-            return Ok(Some(Head::Request));
+            self.remaining = head.remaining;
+            return Ok(Some(Head::Request { headers: head.headers }));
         }
         self.checked = unread.len();
         // A short head is let through even so, since it may be a probe's.

@@ -82,6 +82,14 @@ impl Client {
         Ok(Self::Http1(sender))
     }
 
+    /// Whether it is still open once the last exchange has ended.
+    pub async fn is_ready(&mut self) -> bool {
+        match self {
+            Self::Http1(sender) => sender.ready().await.is_ok(),
+            Self::Http2(sender) => sender.ready().await.is_ok(),
+        }
+    }
+
     /// Another handle on the same HTTP/2 connection.
     pub fn share(&self) -> Self {
         let Self::Http2(sender) = self else { panic!("only HTTP/2 can be shared") };

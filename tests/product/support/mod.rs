@@ -3,6 +3,7 @@
 mod anteroom;
 mod app;
 mod client;
+pub mod frames;
 mod raw;
 
 use std::{
