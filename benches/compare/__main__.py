@@ -17,6 +17,7 @@ import latency
 import memory
 import reactions
 import scaling
+import stalls
 from contenders import Bench, Figures
 from host import warning_of_steal
 from report import chart, tables
@@ -28,9 +29,11 @@ SECTIONS = {
     "h2c": cpu.h2c,
     "latency": latency.percentiles,
     "scaling": scaling.connections,
-    "threads": cpu.threads,
+    "features": cpu.features,
+    "autoscaler": scaling.reported_concurrency,
     "memory": memory.footprint,
     "stress": memory.stress,
+    "stalls": stalls.peers,
     "start": reactions.start,
     "probing": reactions.probing,
 }
@@ -48,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--binary", type=Path, help="measure this anteroom instead of building one")
+    parser.add_argument("--also", action="append", default=[], metavar="NAME=BINARY", help="another build, for the CPU sections")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of load in each round")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
@@ -69,7 +73,8 @@ def main() -> None:
     figures: Figures = {}
     with tempfile.TemporaryDirectory() as folder:
         go_sidecar = os.environ.get("GO_SIDECAR")
-        bench = Bench(options.binary, go_sidecar, Path(folder), proxy_core, load_core, options.rounds, options.seconds)
+        builds = {name: Path(path).resolve() for name, path in (build.split("=", 1) for build in options.also)}
+        bench = Bench(options.binary, builds, go_sidecar, Path(folder), proxy_core, load_core, options.rounds, options.seconds)
         for name in options.sections or SECTIONS:
             with warning_of_steal(name):
                 measured = SECTIONS[name](bench)

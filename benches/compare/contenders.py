@@ -9,16 +9,37 @@ import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 # A measure's title, then each contender's value.
 Figures = dict[str, dict[str, float]]
+PEERS = ("nginx", "HAProxy")
+# Ends the title of a measure's ratios, where they were taken round by round.
+RATIOS = ", over the better peer"
 
 LIBC = ctypes.CDLL(None)
 PROXY, ORIGIN, ORIGIN_H2, ADMIN = 8012, 8080, 8081, 8023
 EVERY_ADDRESS = "127.0.0.1"
-GET = b"GET / HTTP/1.1\r\nHost: bench\r\n\r\n"
+PAGE = b"x" * 2042 + b"hello\n"
+# With Host, the 15 headers that a browser's request has behind an ingress and Knative's activator.
+HEADERS = [
+    "User-Agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
+    "Accept: text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,*/*;q=0.8",
+    "Accept-Encoding: gzip, deflate, br, zstd",
+    "Accept-Language: en-GB,en;q=0.9,de;q=0.8",
+    f"Cookie: theme=dark; visit=3f1c9a0be2d84b67; session={'5d41402abc4b2a76' * 12}",
+    "Referer: https://bench.default.example.com/catalogue?page=2&sort=name",
+    "Sec-Fetch-Mode: navigate",
+    "Sec-Fetch-Site: same-origin",
+    "Forwarded: for=192.0.2.7;proto=https, for=10.244.0.9",
+    "K-Proxy-Request: activator",
+    "Traceparent: 00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00",
+    "X-Forwarded-For: 192.0.2.7, 10.244.0.9",
+    "X-Forwarded-Proto: https",
+    "X-Request-Id: 0b8f6c1e-52a4-4c1d-9d57-7e0a3b6f2c90",
+]
+GET = "\r\n".join(["GET / HTTP/1.1", "Host: bench", *HEADERS, "", ""]).encode()
 
 NGINX = """
 daemon off; master_process off; user root; pid {name}.pid; error_log stderr crit;
@@ -34,7 +55,7 @@ http {{
 # An upload is read to its end before it is answered, which `return` alone would not do.
 ORIGIN_SERVER = f"""
   listen {ORIGIN} backlog=4096; listen {ORIGIN_H2} http2; sendfile on; client_body_buffer_size 2m;
-  location / {{ return 200 "hello\\n"; }}
+  location / {{ return 200 "{PAGE.decode()}"; }}
   location /large {{ root .; }}
   location /status {{ stub_status; }}
   location /upload {{
@@ -43,18 +64,18 @@ ORIGIN_SERVER = f"""
 """
 # Streams as the others do, rather than spooling bodies to disk.
 PROXY_SERVER = """
-  listen ADDRESS backlog=4096;
+  listen ADDRESS backlog=4096; client_body_buffer_size 64k; proxy_buffer_size 64k; proxy_buffers 8 64k;
   location / {
     proxy_pass http://origin; proxy_set_header Connection ""; proxy_set_header Host $host;
     proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
     proxy_request_buffering off; proxy_max_temp_file_size 0;
   }
 """
-LARGE_BUFFERS = "client_body_buffer_size 64k; proxy_buffers 8 64k;"
 HAPROXY = """
 global
   nbthread 1
   maxconn 9000
+  tune.h2.max-concurrent-streams 250
 listen proxy
   mode http
   option forwardfor
@@ -92,8 +113,9 @@ class Running:
         assert LIBC.clock_getcpuclockid(self.pid, ctypes.byref(clock)) == 0
         return time.clock_gettime(clock.value)
 
-    def rss_mib(self, key: str = "VmRSS") -> float:
-        return int(re.findall(rf"{key}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+    def anonymous_mib(self) -> float:
+        """The rest of its resident memory is its code, which the kernel shares between pods and can evict."""
+        return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
 
 
 def connect(port: int, ip: str = "127.0.0.1") -> socket.socket:
@@ -119,13 +141,14 @@ def ask(connection: socket.socket) -> None:
 @dataclass
 class Bench:
     binary: Path
+    other_builds: Mapping[str, Path]
     go_sidecar: str | None
     folder: Path
     proxy_core: int
     load_core: int
     rounds: int
     seconds: int
-    addresses: Iterator[str] = field(default_factory=lambda: (f"127.0.1.{number}" for number in range(1, 255)))
+    addresses: Iterator[str] = field(default_factory=lambda: (f"127.0.{1 + number // 250}.{1 + number % 250}" for number in range(5000)))
 
     def anteroom(self, *flags: str, app: int = ORIGIN, **variables: str) -> Contender:
         """With the environment of a default Knative install."""
@@ -163,18 +186,27 @@ class Bench:
         path.write_text(HAPROXY.format(ip=ip, port=PROXY, app=app, protocol="proto h2" if app == ORIGIN_H2 else ""))
         return Contender(["haproxy", "-db", "-f", path], ip)
 
+    def builds(self, app: int = ORIGIN) -> dict[str, Contender]:
+        builds = {f"anteroom, {name}": (path, self.anteroom(app=app)) for name, path in self.other_builds.items()}
+        return {name: replace(it, command=[path, *it.command[1:]]) for name, (path, it) in builds.items()}
+
     def everyone(self) -> dict[str, Contender]:
-        return self.sidecars() | {"nginx": self.nginx(), "HAProxy": self.haproxy()}
+        return self.sidecars() | self.builds() | {"nginx": self.nginx(), "HAProxy": self.haproxy()}
 
     @contextmanager
-    def start(self, contender: Contender, cores: set[int] | None = None) -> Iterator[Running]:
+    def start(self, contender: Contender, cores: set[int] | None = None, cgroup: Path | None = None) -> Iterator[Running]:
+        def confine() -> None:
+            os.sched_setaffinity(0, cores or {self.proxy_core})
+            if cgroup:
+                (cgroup / "cgroup.procs").write_text("0")
+
         process = subprocess.Popen(
             contender.command,
             env={"PATH": os.environ["PATH"], **contender.environment},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            preexec_fn=lambda: os.sched_setaffinity(0, cores or {self.proxy_core}),
+            preexec_fn=confine,
         )
         try:
             yield Running(process.pid, contender.ip)

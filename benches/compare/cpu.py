@@ -3,31 +3,40 @@
 import itertools
 import re
 import signal
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
-from contenders import EVERY_ADDRESS, LARGE_BUFFERS, ORIGIN_H2, PROXY_SERVER, Bench, Contender, Figures, Running
+from contenders import EVERY_ADDRESS, HEADERS, ORIGIN_H2, PEERS, RATIOS, Bench, Contender, Figures, Running
 
-PER_REQUEST = "CPU per request (µs)"
-SMALL_POST = "CPU per POST of 100 bytes (µs)"
+AT_200 = "CPU per request at 200 a second (µs)"
+AT_2000 = "CPU per request at 2,000 a second (µs)"
+SATURATED = "CPU per request at saturation (µs)"
 DOWNLOAD = "CPU per 1 MiB response (µs)"
 UPLOAD = "CPU per 1 MiB upload (µs)"
 H2C = "CPU per h2c request (µs)"
 TURN = 0.1
+HEADER_OPTIONS = [option for header in HEADERS for option in ("-H", header)]
 
 # The command that loads a proxy for that many seconds.
 Load = Callable[[Running, int], list[str]]
+# Measures contenders that can run at the same time, once.
+Round = Callable[[Bench, Mapping[str, Contender], Load], dict[str, float]]
 
 
 def wrk(proxy: Running, seconds: int, path: str = "/", connections: int = 64, script: str | None = None) -> list[str]:
-    return ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", *(["-s", script] if script else []), proxy.url(path)]
+    options = [f"-c{connections}", f"-d{seconds}s", "--timeout=60s", *(["-s", script] if script else [])]
+    return ["wrk", "-t1", *options, *HEADER_OPTIONS, proxy.url(path)]
 
 
-def h2load(proxy: Running, seconds: int) -> list[str]:
-    return ["h2load", f"-D{seconds}", "-c8", "-m8", proxy.url()]
+def h2load(*options: str) -> Load:
+    return lambda proxy, seconds: ["h2load", f"-D{seconds}", *options, *HEADER_OPTIONS, proxy.url()]
+
+
+SATURATION = h2load("--h1", "-c64")
 
 
 def successes(output: str) -> int:
@@ -35,14 +44,29 @@ def successes(output: str) -> int:
     return int(re.findall(r"(\d+) (?:requests in|succeeded)", output)[0])
 
 
-def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, seconds: int) -> dict[str, float]:
-    """One round. All but one load generator are stopped at any time, so a machine whose speed drifts hits all alike."""
+def start_all(bench: Bench, contenders: Mapping[str, Contender], stack: ExitStack) -> dict[str, Running]:
+    proxies = {}
+    for name, contender in contenders.items():
+        cores = {bench.proxy_core, bench.load_core} if "--threads=2" in contender.command else None
+        proxies[name] = stack.enter_context(bench.start(contender, cores))
+        proxies[name].connect().close()
+    return proxies
+
+
+def at_once(bench: Bench, contenders: Mapping[str, Contender], load: Load) -> dict[str, float]:
+    """For a paced load. All proxies share the core, so each finds the caches as cold as on a busy node."""
     with ExitStack() as stack:
-        proxies, loads = {}, {}
-        for name, contender in contenders.items():
-            cores = {bench.proxy_core, bench.load_core} if "--threads=2" in contender.command else None
-            proxies[name] = stack.enter_context(bench.start(contender, cores))
-            proxies[name].connect().close()
+        proxies = start_all(bench, contenders, stack)
+        before = {name: proxy.cpu_seconds() for name, proxy in proxies.items()}
+        loads = {name: subprocess.Popen(load(proxy, 2 * bench.seconds), stdout=subprocess.PIPE, text=True) for name, proxy in proxies.items()}
+        counts = {name: successes(generator.communicate()[0]) for name, generator in loads.items()}
+        return {name: (proxy.cpu_seconds() - before[name]) / counts[name] * 1e6 for name, proxy in proxies.items()}
+
+
+def in_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load) -> dict[str, float]:
+    """For saturation. All but one load generator are stopped at any time, so a machine whose speed drifts hits all alike."""
+    with ExitStack() as stack:
+        proxies, loads, seconds = start_all(bench, contenders, stack), {}, bench.seconds
         before = {name: proxy.cpu_seconds() for name, proxy in proxies.items()}
         for name, proxy in proxies.items():
             loads[name] = subprocess.Popen(load(proxy, seconds * len(proxies)), stdout=subprocess.PIPE, text=True)
@@ -59,26 +83,40 @@ def take_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load, se
         return {name: (proxy.cpu_seconds() - before[name]) / counts[name] * 1e6 for name, proxy in proxies.items()}
 
 
-def cost(bench: Bench, contenders: Mapping[str, Contender], load: Load) -> dict[str, float]:
-    """The figures of the round in which the first contender's share of all the cost was the median."""
-    together = {name: contender for name, contender in contenders.items() if contender.ip != EVERY_ADDRESS}
-    groups = [together] + [{name: contender} for name, contender in contenders.items() if name not in together]
+def cost(bench: Bench, title: str, contenders: Mapping[str, Contender], load: Load, measure: Round = in_turns) -> Figures:
+    """The median of the rounds, and the median of each round's own ratio. The order of starting rotates."""
+    together = [name for name, contender in contenders.items() if contender.ip != EVERY_ADDRESS]
+    alone = [[name] for name in contenders if name not in together]
     rounds = []
     with bench.origin():
-        for _ in range(bench.rounds):
-            measured = [take_turns(bench, group, load, bench.seconds) for group in groups]
-            rounds.append({name: value for figures in measured for name, value in figures.items()})
-    rounds.sort(key=lambda figures: figures[next(iter(together))] / sum(figures[name] for name in together))
-    return rounds[len(rounds) // 2]
+        for number in range(bench.rounds):
+            first = number % len(together)
+            groups = [{name: contenders[name] for name in group} for group in [together[first:] + together[:first], *alone]]
+            rounds.append({name: value for group in groups for name, value in measure(bench, group, load).items()})
+    figures = {title: {name: statistics.median(costs[name] for costs in rounds) for name in contenders}}
+    if peers := [name for name in PEERS if name in contenders]:
+        ratios = [{name: costs[name] / min(costs[peer] for peer in peers) for name in costs} for costs in rounds]
+        figures[title + RATIOS] = {name: statistics.median(ratio[name] for ratio in ratios) for name in contenders}
+    return figures
 
 
 def requests(bench: Bench) -> Figures:
-    features = {
-        "anteroom, breaker": bench.anteroom(CONTAINER_CONCURRENCY="100"),
-        "anteroom, Prometheus": bench.anteroom(OBSERVABILITY_CONFIG='{"requestMetrics":{"protocol":"prometheus"}}'),
-        "anteroom, request log": bench.anteroom(OBSERVABILITY_CONFIG='{"enableRequestLog":true}'),
+    return (
+        cost(bench, AT_200, bench.everyone(), h2load("--h1", "-c2", "--rps=100"), at_once)
+        | cost(bench, AT_2000, bench.everyone(), h2load("--h1", "-c8", "--rps=250"), at_once)
+        | cost(bench, SATURATED, bench.everyone(), SATURATION)
+    )
+
+
+def features(bench: Bench) -> Figures:
+    contenders = {
+        "none": bench.anteroom(),
+        "breaker": bench.anteroom(CONTAINER_CONCURRENCY="100"),
+        "Prometheus": bench.anteroom(OBSERVABILITY_CONFIG='{"requestMetrics":{"protocol":"prometheus"}}'),
+        "request log": bench.anteroom(OBSERVABILITY_CONFIG='{"enableRequestLog":true}'),
+        "two threads": bench.anteroom("--threads=2"),
     }
-    return {PER_REQUEST: cost(bench, bench.everyone() | features, wrk)}
+    return cost(bench, "CPU per request at saturation, by feature (µs)", contenders, SATURATION)
 
 
 def posting(bench: Bench, path: str, size: int) -> Load:
@@ -88,19 +126,13 @@ def posting(bench: Bench, path: str, size: int) -> Load:
 
 
 def bodies(bench: Bench) -> Figures:
-    contenders = bench.everyone() | {"nginx, 64 KiB buffers": bench.nginx(PROXY_SERVER + LARGE_BUFFERS)}
-    return {
-        SMALL_POST: cost(bench, bench.everyone(), posting(bench, "/", 100)),
-        DOWNLOAD: cost(bench, contenders, partial(wrk, path="/large")),
-        UPLOAD: cost(bench, contenders, posting(bench, "/upload", 1 << 20)),
-    }
+    return (
+        cost(bench, "CPU per POST of 100 bytes (µs)", bench.everyone(), posting(bench, "/", 100))
+        | cost(bench, DOWNLOAD, bench.everyone(), partial(wrk, path="/large"))
+        | cost(bench, UPLOAD, bench.everyone(), posting(bench, "/upload", 1 << 20))
+    )
 
 
 def h2c(bench: Bench) -> Figures:
-    contenders = bench.sidecars(ORIGIN_H2) | {"HAProxy": bench.haproxy(ORIGIN_H2)}
-    return {H2C: cost(bench, contenders, h2load)}
-
-
-def threads(bench: Bench) -> Figures:
-    contenders = {str(count): bench.anteroom(f"--threads={count}") for count in (1, 2)}
-    return {"CPU per request, by threads (µs)": cost(bench, contenders, wrk)}
+    contenders = bench.sidecars(ORIGIN_H2) | bench.builds(ORIGIN_H2) | {"HAProxy": bench.haproxy(ORIGIN_H2)}
+    return cost(bench, H2C, contenders, h2load("-c8", "-m8"))

@@ -64,7 +64,7 @@ def microseconds(percent: int, times: Iterable[float]) -> float:
 
 
 def percentiles(bench: Bench) -> Figures:
-    peers = {name: contender for name, contender in bench.everyone().items() if contender.ip != EVERY_ADDRESS}
+    peers = {name: contender for name, contender in bench.everyone().items() if contender.ip != EVERY_ADDRESS and "," not in name}
     figures: Figures = defaultdict(dict)
     with bench.origin():
         for rate, at_once in LOADS:

@@ -1,8 +1,10 @@
-"""Resident memory: at rest, for each connection, and under abuse."""
+"""Anonymous memory: at rest, for each connection, and under abuse."""
 
 import base64
 import hashlib
 import json
+import os
+import re
 import resource
 import socket
 import ssl
@@ -11,12 +13,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from contenders import ORIGIN, Bench, Figures, Running, ask
 from cpu import successes, wrk
 
-IDLE = "Idle RSS (MiB)"
+IDLE = "Idle anonymous memory (MiB)"
 SCRIPTED, API = 8082, 6443
+# Seconds for an idle connection to shed its buffers, and for those to go back to the kernel.
+SETTLE = 5
 GIB = 1 << 30
 WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
@@ -41,11 +46,44 @@ def scripted(port: int, serve: Callable[[socket.socket], object]) -> Iterator[No
         listener.shutdown(socket.SHUT_RDWR)
 
 
+def peak_mib(proxy: Running, during: Callable[[], object]) -> float:
+    """The kernel keeps no high-water mark of anonymous memory, so it is sampled."""
+    samples, done = [proxy.anonymous_mib()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            samples.append(proxy.anonymous_mib())
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        during()
+    finally:
+        done.set()
+    return max(*samples, proxy.anonymous_mib())
+
+
+@contextmanager
+def own_cgroup() -> Iterator[Path | None]:
+    """The file with the charge of a new cgroup below ours, as a container has. None if we may not make one."""
+    groups = dict(re.findall(r"^\d+:(memory|):/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE))
+    hierarchy, file = ("memory", "memory.usage_in_bytes") if "memory" in groups else ("", "memory.current")
+    folder = Path("/sys/fs/cgroup", hierarchy, groups.get(hierarchy, ""), f"bench-{os.getpid()}")
+    try:
+        folder.mkdir()
+    except OSError:
+        yield None
+        return
+    try:
+        yield folder / file if (folder / file).exists() else None
+    finally:
+        folder.rmdir()
+
+
 def footprint(bench: Bench) -> Figures:
     figures: Figures = {}
     with bench.origin():
         for name, contender in bench.sidecars().items():
-            with bench.start(contender) as proxy:
+            with own_cgroup() as charge, bench.start(contender, cgroup=charge and charge.parent) as proxy:
                 row: dict[str, float] = {}
                 with proxy.connect() as connection:
                     ask(connection)
@@ -53,16 +91,18 @@ def footprint(bench: Bench) -> Figures:
                 before = proxy.cpu_seconds()
                 time.sleep(5)
                 row["Idle CPU (millicores)"] = (proxy.cpu_seconds() - before) / 5 * 1000
-                row[IDLE] = idle = proxy.rss_mib()
-                successes(subprocess.check_output(wrk(proxy, bench.seconds), text=True))
-                row["Peak RSS under load (MiB)"] = proxy.rss_mib("VmHWM")
+                row[IDLE] = idle = proxy.anonymous_mib()
+                if charge:
+                    row["Idle charge of its cgroup (MiB)"] = int(charge.read_text()) / (1 << 20)
+                row["Peak under load (MiB)"] = peak_mib(proxy, lambda: successes(subprocess.check_output(wrk(proxy, bench.seconds), text=True)))
             for count in (1000, 10_000):
                 with bench.start(contender) as proxy:
                     with ExitStack() as stack:
                         clients(proxy, stack, count, ask)
-                        row[f"RSS for each of {count:,} idle connections (KiB)"] = (proxy.rss_mib() - idle) * 1024 / count
-                    time.sleep(5)
-                    row["RSS 5 s after they have closed (MiB)"] = proxy.rss_mib()
+                        time.sleep(SETTLE)
+                        row[f"For each of {count:,} idle connections (KiB)"] = (proxy.anonymous_mib() - idle) * 1024 / count
+                    time.sleep(SETTLE)
+                    row[f"{SETTLE} s after they have closed (MiB)"] = proxy.anonymous_mib()
             for title, value in row.items():
                 figures.setdefault(title, {})[name] = value
         figures[IDLE]["anteroom, watching its Pod"] = watching(bench)
@@ -93,7 +133,7 @@ def watching(bench: Bench) -> float:
         ask(connection)
         time.sleep(3)
         assert len(watches) == 1
-        return proxy.rss_mib()
+        return proxy.anonymous_mib()
 
 
 def half_sent_heads(proxy: Running, stack: ExitStack) -> None:
@@ -151,9 +191,8 @@ def stress(bench: Bench) -> Figures:
     for title, abuse in abuses.items():
         for name, contender in (bench.sidecars(SCRIPTED) | {"HAProxy": bench.haproxy(SCRIPTED)}).items():
             with bench.start(contender) as proxy, ExitStack() as stack:
-                abuse(proxy, stack)
-                time.sleep(1)
-                figures.setdefault(f"Peak RSS, {title} (MiB)", {})[name] = proxy.rss_mib("VmHWM")
+                peak = peak_mib(proxy, lambda: (abuse(proxy, stack), time.sleep(1)))
+                figures.setdefault(f"Peak with {title} (MiB)", {})[name] = peak
     return figures | overload(bench)
 
 
@@ -163,7 +202,7 @@ def overload(bench: Bench) -> Figures:
     with bench.origin(), bench.start(bench.anteroom(app=ORIGIN, CONTAINER_CONCURRENCY="10")) as proxy:
         proxy.connect().close()
         resource.prlimit(proxy.pid, resource.RLIMIT_DATA, (64 << 20, 64 << 20))
-        slowest = 0.0
+        slowest = peak = 0.0
         with subprocess.Popen(wrk(proxy, bench.seconds, connections=1100), stdout=subprocess.DEVNULL) as load:
             while load.poll() is None:
                 began = time.perf_counter()
@@ -171,8 +210,9 @@ def overload(bench: Bench) -> Figures:
                     connection.sendall(check)
                     assert connection.recv(4096).startswith(b"HTTP/1.1 200")
                 slowest = max(slowest, time.perf_counter() - began)
+                peak = max(peak, proxy.anonymous_mib())
                 time.sleep(0.1)
         return {
-            "Peak RSS, tenfold overload (MiB)": {"anteroom": proxy.rss_mib("VmHWM")},
+            "Peak with a tenfold overload (MiB)": {"anteroom": peak},
             "Slowest health check meanwhile (ms)": {"anteroom": slowest * 1000},
         }

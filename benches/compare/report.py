@@ -3,9 +3,9 @@
 import cpu
 import memory
 import reactions
-from contenders import Figures
+from contenders import PEERS, RATIOS, Figures
 
-CHARTED = [cpu.PER_REQUEST, cpu.H2C, cpu.DOWNLOAD, cpu.UPLOAD, memory.IDLE, reactions.START]
+CHARTED = [cpu.AT_200, cpu.AT_2000, cpu.SATURATED, cpu.H2C, memory.IDLE, reactions.START]
 PROXIES = ["anteroom", "nginx", "HAProxy", "Knative"]
 
 
@@ -13,9 +13,12 @@ def tables(figures: Figures) -> str:
     """Ratios are to the better of nginx and HAProxy, or else to Knative's sidecar."""
     lines = []
     for title, values in figures.items():
-        base = min((values[peer] for peer in ("nginx", "HAProxy") if peer in values), default=values.get("Knative"))
+        if title.endswith(RATIOS):
+            continue
+        base = min((values[peer] for peer in PEERS if peer in values), default=values.get("Knative"))
+        ratios = figures.get(title + RATIOS, {name: value / base for name, value in values.items() if base})
         lines.append(title)
-        lines += [f"  {name:28}{value:10.2f}" + (f"{value / base:8.2f}x" if base else "") for name, value in values.items()]
+        lines += [f"  {name:28}{value:10.2f}" + (f"{ratios[name]:8.2f}x" if ratios else "") for name, value in values.items()]
     return "\n".join(lines)
 
 

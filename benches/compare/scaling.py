@@ -1,17 +1,19 @@
-"""Whether a request costs more when there are many connections."""
+"""Whether a request costs more when there are many connections, and whether all of them are counted."""
 
 import http.client
 import os
 import signal
 import statistics
+import struct
 import subprocess
 import time
+import urllib.request
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 
 from contenders import ORIGIN, Bench, Contender, Figures
-from cpu import successes, wrk
+from cpu import h2load, successes, wrk
 
 # Short enough that no pool's idle connections expire while the others have their turns.
 TURN = 0.1
@@ -82,3 +84,24 @@ def connections(bench: Bench) -> Figures:
         rounds = [steady_cost(bench, cases) for _ in range(bench.rounds)]
     ratios = {name: statistics.median(costs[name] / costs["anteroom, 64"] for costs in rounds) for name in cases}
     return {"CPU per request, by connections (ratio to anteroom's at 64)": ratios}
+
+
+def reported_concurrency(bench: Bench) -> Figures:
+    """What the autoscaler is told while 1,000 requests are outstanding. Some are always with the client or in a socket."""
+    told = {}
+    with bench.origin():
+        for name, contender in bench.sidecars().items():
+            with bench.start(contender) as proxy:
+                proxy.connect().close()
+                with subprocess.Popen(h2load("--h1", "-c1000")(proxy, 8), stdout=subprocess.DEVNULL):
+                    time.sleep(WARM_UP)
+                    samples = []
+                    for _ in range(5):
+                        time.sleep(1)
+                        message = urllib.request.urlopen(f"http://{proxy.ip}:9090/metrics").read()
+                        # Field 2, a double, follows the pod's name.
+                        tag, concurrency = struct.unpack_from("<Bd", message, 2 + message[1])
+                        assert tag == 0x11, message
+                        samples.append(concurrency)
+                told[name] = statistics.median(samples)
+    return {"Concurrency reported with 1,000 requests outstanding": told}

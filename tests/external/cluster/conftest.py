@@ -6,6 +6,10 @@ import pytest
 from cluster import kube
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "release: holds only for the optimised image, which .ci/release builds")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def images() -> None:
     """Naming the image is also the consent to use whichever cluster kubectl points at."""

@@ -1,10 +1,12 @@
 import json
 
+import pytest
+
 from cluster.kube import eventually, kubectl
 from cluster.shapes import APP, SIDECAR, revision, start
 
 
-def test_the_image_is_small_and_runs_with_no_privileges(space, client):
+def test_the_image_runs_with_no_privileges(space, client):
     [pod] = start(space, revision(spec={"shareProcessNamespace": True}))
     assert client.call(f"{pod.ip}:8012").status == 200
 
@@ -15,6 +17,10 @@ def test_the_image_is_small_and_runs_with_no_privileges(space, client):
     mounts = [line.split() for line in pod.run(APP, "/app", "read", f"/proc/{sidecar.pid}/mounts").splitlines()]
     assert ["ro" in options.split(",") for _, point, _, options, *_ in mounts if point == "/"] == [True]
 
+
+@pytest.mark.release
+def test_the_image_is_small(space):
+    [pod] = start(space, revision())
     node, name = pod.get()["spec"]["nodeName"], pod.container(SIDECAR)["image"]
 
     def size():
