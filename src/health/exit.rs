@@ -52,7 +52,7 @@ impl Exit {
     }
 
     /// For a container other than the app's, which the message has to name.
-    pub(super) fn helper_verdict(&self) -> Verdict {
+    pub fn helper_verdict(&self) -> Verdict {
         self.verdict_saying(true)
     }
 

@@ -25,6 +25,15 @@ pub enum StartError {
     Permanent,
 }
 
+impl StartError {
+    pub fn verdict(self, detail: String) -> Verdict {
+        match self {
+            Self::Passing => Verdict::unknown(Reason::RevisionCreationRetrying, detail),
+            Self::Permanent => Verdict::fails(Reason::RevisionFailed, detail),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Event {
     /// The supervisor started a new process.
@@ -43,9 +52,11 @@ pub enum Event {
     ContainerRunning,
     /// kubelet will not restart the app's container before the hold ends.
     LongBackOff,
+    /// It will, whatever was expected before.
+    ShortBackOff,
     RestartCount(u32),
     /// A container other than the app's is down, or none is any more.
-    HelperDown(Option<Exit>),
+    HelperDown(Option<Verdict>),
 }
 
 /// What happens to a request that arrives now.
@@ -87,7 +98,7 @@ pub struct Health {
     hint: Option<String>,
     /// Outlives later attempts until one of them passes its probe.
     failure: Option<Verdict>,
-    helper_down: Option<Exit>,
+    helper_down: Option<Verdict>,
     /// For a supervised app, of the current process; otherwise ever.
     last_pass: Option<SystemTime>,
     spawned: bool,
@@ -158,7 +169,7 @@ impl Health {
                 }
             }
             Event::CannotStart(StartError::Permanent, detail) => {
-                self.fail(Verdict::fails(Reason::RevisionFailed, detail), Phase::Failed);
+                self.fail(StartError::Permanent.verdict(detail), Phase::Failed);
             }
             Event::CannotStart(StartError::Passing, detail) => {
                 self.detail = detail;
@@ -174,11 +185,16 @@ impl Health {
                 self.phase = Phase::Starting;
             }
             Event::LongBackOff if self.phase == Phase::Restarting => self.phase = Phase::Failed,
-            Event::DeadlinePassed(_) | Event::ContainerRunning | Event::LongBackOff => return false,
+            Event::ShortBackOff if self.phase == Phase::Failed && self.has_been_ready() && self.has_exited() => {
+                self.phase = Phase::Restarting;
+            }
+            Event::DeadlinePassed(_) | Event::ContainerRunning | Event::LongBackOff | Event::ShortBackOff => {
+                return false;
+            }
             Event::Hint(hint) => self.hint = hint,
             Event::RestartCount(count) => return std::mem::replace(&mut self.restarts, count) != count,
-            Event::HelperDown(exit) if self.helper_down == exit => return false,
-            Event::HelperDown(exit) => self.helper_down = exit,
+            Event::HelperDown(verdict) if self.helper_down == verdict => return false,
+            Event::HelperDown(verdict) => self.helper_down = verdict,
         }
         true
     }
@@ -200,6 +216,10 @@ impl Health {
 
     fn failure_reason(&self) -> Option<Reason> {
         self.failure.as_ref().and_then(|failure| failure.reason)
+    }
+
+    fn has_exited(&self) -> bool {
+        matches!(self.failure_reason(), Some(Reason::ExitCode(_) | Reason::OomKilled))
     }
 
     /// Why the app is not ready, or `None` when it is.
@@ -232,7 +252,7 @@ impl Health {
             Some(Reason::Unreachable) => Verdict { status: Status::Unknown, ..self.ready() },
             Some(_) => self.ready(),
         };
-        Verdict::worst([app].into_iter().chain(self.helper_down.as_ref().map(Exit::helper_verdict)))
+        Verdict::worst([app].into_iter().chain(self.helper_down.clone()))
     }
 
     pub fn gate(&self) -> Gate {

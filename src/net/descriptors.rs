@@ -10,7 +10,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 /// For listeners, probes, pipes, exporters, and the few connections that are accepted over the limit.
 const RESERVED: usize = 96;
 /// Bounds memory where the system allows a million descriptors or more.
-const MOST: usize = 131_072;
+const MAX_DESCRIPTORS: usize = 131_072;
 
 pub struct Descriptors {
     used: AtomicUsize,
@@ -29,7 +29,7 @@ impl Descriptors {
             let raised = Rlimit { current: inherited.maximum, ..inherited };
             let limit = if setrlimit(Resource::Nofile, raised).is_ok() { raised.current } else { inherited.current };
             let limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
-            let budget = limit.saturating_sub(RESERVED).max(limit / 2).min(MOST);
+            let budget = limit.saturating_sub(RESERVED).max(limit / 2).min(MAX_DESCRIPTORS);
             Descriptors { used: AtomicUsize::new(0), budget, inherited }
         });
         &DESCRIPTORS
@@ -43,6 +43,11 @@ impl Descriptors {
     /// Clients leave an eighth of the budget, or none of them could be connected to the app.
     pub fn for_client(&'static self) -> Option<Descriptor> {
         self.take(self.budget - self.budget / 8)
+    }
+
+    /// A client over the limit may borrow from the first half of that eighth while it is told so.
+    pub fn for_surplus(&'static self) -> Option<Descriptor> {
+        self.take(self.budget - self.budget / 16)
     }
 
     pub fn for_app(&'static self) -> Option<Descriptor> {

@@ -19,7 +19,7 @@ pub use address::{AppAddress, ListenAddress, is_loopback_name};
 pub use descriptors::{Descriptor, Descriptors};
 pub use dial::{DialError, Dialer, loopbacks};
 pub use listen::{listen, listen_everywhere};
-pub use socket::{Socket, keep_alive};
+pub use socket::{Socket, is_closed_by_peer, keep_alive};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 /// The idle time before a TCP keep-alive probe, and between two of them. It is Go's, and finds a dead peer in 2.5 minutes.

@@ -5,10 +5,18 @@ use hyper_util::client::legacy;
 
 /// Bytes in a request or response head, and in a set of trailers.
 pub const MAX_HEAD_BYTES: usize = 256 * 1024;
-/// On HTTP/1.
+/// In a request, and in an HTTP/1 response.
 pub const MAX_HEADERS: usize = 512;
 /// The longest that `http::Uri` can hold.
 pub const MAX_TARGET_BYTES: usize = u16::MAX as usize - 1;
+
+/// What a parsed header takes beside its text. On HTTP/2 one byte on the wire can be a whole header.
+pub const HEADER_OVERHEAD: usize = 128;
+
+/// What parsed headers take in memory.
+pub fn header_footprint(headers: &http::HeaderMap) -> usize {
+    header_bytes(headers) + headers.len() * HEADER_OVERHEAD
+}
 
 pub fn header_bytes(headers: &http::HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum()

@@ -31,6 +31,11 @@ pub fn keep_alive(socket: &impl AsFd) -> io::Result<()> {
     SockRef::from(socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE).with_interval(KEEP_ALIVE))
 }
 
+/// For the error of a write. What the peer sent before it closed can still be read.
+pub fn is_closed_by_peer(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset)
+}
+
 /// Clones share the connection, which closes with the last of them.
 #[derive(Clone)]
 pub struct Socket {

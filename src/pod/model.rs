@@ -2,11 +2,15 @@
 
 use serde::Deserialize;
 
+use super::container::{ContainerStatus, or_empty};
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PodList {
+    #[serde(deserialize_with = "or_empty")]
     pub metadata: Metadata,
-    pub items: Option<Vec<Pod>>,
+    #[serde(deserialize_with = "or_empty")]
+    pub items: Vec<Pod>,
 }
 
 /// One line of a watch.
@@ -23,8 +27,11 @@ pub enum WatchEvent {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Pod {
+    #[serde(deserialize_with = "or_empty")]
     pub metadata: Metadata,
+    #[serde(deserialize_with = "or_empty")]
     pub spec: Spec,
+    #[serde(deserialize_with = "or_empty")]
     pub status: Status,
 }
 
@@ -39,7 +46,9 @@ pub struct Metadata {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
+    #[serde(deserialize_with = "or_empty")]
     pub containers: Vec<Container>,
+    #[serde(deserialize_with = "or_empty")]
     pub init_containers: Vec<Container>,
 }
 
@@ -47,6 +56,7 @@ pub struct Spec {
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: String,
+    #[serde(deserialize_with = "or_empty")]
     pub ports: Vec<Port>,
     pub restart_policy: Option<String>,
 }
@@ -54,49 +64,15 @@ pub struct Container {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Port {
+    pub name: String,
     pub container_port: u16,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
+    #[serde(deserialize_with = "or_empty")]
     pub container_statuses: Vec<ContainerStatus>,
+    #[serde(deserialize_with = "or_empty")]
     pub init_container_statuses: Vec<ContainerStatus>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ContainerStatus {
-    pub name: String,
-    pub state: State,
-    pub last_state: State,
-    pub restart_count: u32,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct State {
-    pub running: Option<serde::de::IgnoredAny>,
-    pub waiting: Option<Waiting>,
-    pub terminated: Option<Terminated>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Waiting {
-    pub reason: String,
-    pub message: String,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Terminated {
-    pub exit_code: i32,
-    pub signal: Option<i32>,
-    pub reason: String,
-    pub message: String,
-    pub started_at: Option<String>,
-    pub finished_at: Option<String>,
-    #[serde(rename = "containerID")]
-    pub container_id: String,
 }

@@ -5,13 +5,17 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::model::{ContainerStatus, Pod, Terminated, Waiting};
-use crate::health::{Exit, StartError};
+use super::{
+    container::{ContainerStatus, Ending, Terminated, WaitCause, Waiting, parse_time},
+    model::{Container, Pod},
+};
+use crate::health::{Exit, Reason, StartError, Verdict};
 
 const OWN_NAMES: [&str; 2] = ["queue-proxy", "anteroom"];
+const KNATIVE_PORT_NAME: &str = "user-port";
 /// An exit shows in `state`, then in `lastState`, and a stale cache may show an older one again.
 const REMEMBERED_EXITS: usize = 4;
-/// kubelet restarts at once the first time, then waits this long and doubles it, until a run lasts ten minutes.
+/// By default kubelet restarts at once the first time, then waits this long and doubles it, until a run lasts ten minutes.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 const MAX_BACK_OFF: Duration = Duration::from_secs(300);
 const STABLE_RUN: Duration = Duration::from_secs(600);
@@ -22,7 +26,8 @@ pub struct PodChanges {
     pub exits: Vec<ContainerExit>,
     pub app: AppState,
     pub restarts: u32,
-    pub helper_down: Option<Exit>,
+    /// What is wrong with another container, if anything.
+    pub helper_down: Option<Verdict>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -47,11 +52,13 @@ pub struct Tracker {
     /// Init containers that keep running, and so are helpers like any other.
     native_sidecars: Vec<String>,
     named: HashMap<String, VecDeque<String>>,
+    /// The last back-off that kubelet stated, with the restart count at that time.
+    stated: Option<(Duration, u32)>,
 }
 
 impl Tracker {
     pub fn new(app_port: u16) -> Self {
-        Self { app_port, app: None, native_sidecars: Vec::new(), named: HashMap::new() }
+        Self { app_port, app: None, native_sidecars: Vec::new(), named: HashMap::new(), stated: None }
     }
 
     pub fn observe(&mut self, pod: &Pod) -> PodChanges {
@@ -60,12 +67,13 @@ impl Tracker {
         let sidecars =
             pod.status.init_container_statuses.iter().filter(|status| self.native_sidecars.contains(&status.name));
         let statuses = pod.status.container_statuses.iter().chain(sidecars);
-        for status in statuses.filter(|status| !OWN_NAMES.contains(&status.name.as_str())) {
+        let statuses: Vec<_> = statuses.filter(|status| !OWN_NAMES.contains(&status.name.as_str())).collect();
+        let mut helpers = Vec::new();
+        for status in statuses {
             let of_app = self.app.as_ref() == Some(&status.name);
-            let ends: Vec<&Terminated> = status.last_state.terminated.iter().chain(&status.state.terminated).collect();
             let named = self.named.entry(status.name.clone()).or_default();
-            for end in ends.iter().filter(|end| !of_app || !never_started(end)) {
-                let id = format!("{} {} {:?}", status.name, end.container_id, end.finished_at);
+            for end in status.ended_runs().filter(|end| is_exit(end, of_app)) {
+                let id = format!("{} {}", status.name, end.id());
                 if !named.contains(&id) {
                     named.push_front(id.clone());
                     named.truncate(REMEMBERED_EXITS);
@@ -73,81 +81,120 @@ impl Tracker {
                 }
             }
             if of_app {
-                (changes.app, changes.restarts) = (app_state(status), status.restart_count);
-            } else if status.state.running.is_none() && changes.helper_down.is_none() {
-                changes.helper_down = ends.last().map(|end| exit(&status.name, end));
+                (changes.app, changes.restarts) = (self.app_state(status), status.restart_count);
+            } else {
+                helpers.extend(helper_trouble(status));
             }
         }
+        changes.helper_down = (!helpers.is_empty()).then(|| Verdict::worst(helpers.into_iter()));
         changes
     }
 
-    /// The app is the container that declares its port, or else the first.
+    fn app_state(&mut self, status: &ContainerStatus) -> AppState {
+        match (&status.state.terminated, &status.state.waiting) {
+            (Some(end), _) => match end.ending() {
+                Ending::NeverStarted(_) => {
+                    AppState::CannotStart(StartError::Permanent, cannot_start(status, &end.reason, &end.message))
+                }
+                Ending::Lost => AppState::Unknown,
+                // Nearly all of a back-off shows as `terminated`, so its length has to be worked out.
+                Ending::Exited(_) | Ending::OomKilled => AppState::BackingOff(self.expected_back_off(status, end)),
+            },
+            (None, Some(waiting)) if waiting.cause() == WaitCause::BackOff => {
+                let stated = waiting.message.strip_prefix("back-off ").and_then(|rest| rest.split(' ').next());
+                let stated = stated.and_then(|it| humantime::parse_duration(it).ok());
+                self.stated = stated.map(|back_off| (back_off, status.restart_count)).or(self.stated);
+                AppState::BackingOff(stated.unwrap_or(FIRST_BACK_OFF))
+            }
+            (None, Some(waiting)) => {
+                start_error(status, waiting).map_or(AppState::Unknown, |(kind, why)| AppState::CannotStart(kind, why))
+            }
+            (None, None) if status.state.running.is_some() => AppState::Running,
+            (None, None) => AppState::Unknown,
+        }
+    }
+
+    /// A kubelet can be set to shorter back-offs, so the next is at most double the last one that it stated.
+    fn expected_back_off(&self, status: &ContainerStatus, end: &Terminated) -> Duration {
+        let stated =
+            self.stated.map(|(stated, restarts)| doubled(stated, status.restart_count.saturating_sub(restarts)));
+        default_back_off(status, end).min(stated.unwrap_or(MAX_BACK_OFF))
+    }
+
+    /// The app is the container that declares its port, or else the first. KServe may put its agent between the two, and
+    /// then gives us the agent's port. The port that Knative names still marks the model.
     fn learn_roles(&mut self, pod: &Pod) {
         if self.app.is_none() {
-            let mut containers =
-                pod.spec.containers.iter().filter(|container| !OWN_NAMES.contains(&container.name.as_str()));
-            let serving =
-                containers.clone().find(|it| it.ports.iter().any(|port| port.container_port == self.app_port));
-            self.app = serving.or(containers.next()).map(|container| container.name.clone());
+            let containers =
+                || pod.spec.containers.iter().filter(|container| !OWN_NAMES.contains(&container.name.as_str()));
+            let named = |it: &&Container| it.ports.iter().any(|port| port.name == KNATIVE_PORT_NAME);
+            let dialled = |it: &&Container| it.ports.iter().any(|port| port.container_port == self.app_port);
+            let app = containers().find(named).or(containers().find(dialled)).or(containers().next());
+            self.app = app.map(|container| container.name.clone());
             let sidecars = pod.spec.init_containers.iter().filter(|it| it.restart_policy.as_deref() == Some("Always"));
             self.native_sidecars = sidecars.map(|container| container.name.clone()).collect();
         }
     }
 }
 
-fn time(text: Option<&String>) -> Option<SystemTime> {
-    humantime::parse_rfc3339_weak(text?).ok()
+/// An app that never started is reported as a start error instead.
+fn is_exit(end: &Terminated, of_app: bool) -> bool {
+    match end.ending() {
+        Ending::Exited(_) | Ending::OomKilled => true,
+        Ending::NeverStarted(_) => !of_app,
+        Ending::Lost => false,
+    }
 }
 
 fn exit(container: &str, end: &Terminated) -> Exit {
     Exit {
         code: end.exit_code,
         signal: end.signal.filter(|&signal| signal > 0).or(Exit::signal_in_code(end.exit_code)),
-        oom_killed: end.reason == "OOMKilled",
-        finished_at: time(end.finished_at.as_ref()).unwrap_or_else(SystemTime::now),
+        oom_killed: end.ending() == Ending::OomKilled,
+        finished_at: end.finished().unwrap_or_else(SystemTime::now),
         container: Some(container.into()),
         output: end.message.clone(),
     }
 }
 
-/// The runtime reports this as exit code 128, though nothing ran.
-fn never_started(end: &Terminated) -> bool {
-    ["StartError", "ContainerCannotRun"].contains(&end.reason.as_str())
+fn cannot_start(status: &ContainerStatus, reason: &str, message: &str) -> String {
+    format!("container {} cannot start: {reason}: {message}", status.name)
 }
 
-fn app_state(status: &ContainerStatus) -> AppState {
-    let cannot_start = |kind, reason: &str, message: &str| {
-        AppState::CannotStart(kind, format!("container {} cannot start: {reason}: {message}", status.name))
+fn start_error(status: &ContainerStatus, waiting: &Waiting) -> Option<(StartError, String)> {
+    let kind = match waiting.cause() {
+        WaitCause::Starting | WaitCause::BackOff => return None,
+        WaitCause::PassingError => StartError::Passing,
+        WaitCause::PermanentError => StartError::Permanent,
     };
-    match (&status.state.terminated, &status.state.waiting) {
-        (Some(end), _) if never_started(end) => cannot_start(StartError::Permanent, &end.reason, &end.message),
-        // Nearly all of a back-off shows as `terminated`, so its length has to be worked out.
-        (Some(end), _) => AppState::BackingOff(expected_back_off(status, end)),
-        (None, Some(Waiting { reason, message })) => match reason.as_str() {
-            "CrashLoopBackOff" => {
-                let stated = message.strip_prefix("back-off ").and_then(|rest| rest.split(' ').next());
-                AppState::BackingOff(stated.and_then(|it| humantime::parse_duration(it).ok()).unwrap_or(FIRST_BACK_OFF))
-            }
-            "" | "ContainerCreating" | "PodInitializing" => AppState::Unknown,
-            "InvalidImageName" | "ErrImageNeverPull" | "RunContainerError" => {
-                cannot_start(StartError::Permanent, reason, message)
-            }
-            _ => cannot_start(StartError::Passing, reason, message),
-        },
-        (None, None) if status.state.running.is_some() => AppState::Running,
-        (None, None) => AppState::Unknown,
-    }
+    Some((kind, cannot_start(status, &waiting.reason, &waiting.message)))
 }
 
-fn expected_back_off(status: &ContainerStatus, end: &Terminated) -> Duration {
+fn helper_trouble(status: &ContainerStatus) -> Option<Verdict> {
+    if let Some((kind, why)) = status.state.waiting.as_ref().and_then(|waiting| start_error(status, waiting)) {
+        return Some(kind.verdict(why));
+    }
+    let end = status.ended_runs().next_back().filter(|_| status.state.running.is_none())?;
+    Some(if end.ending() == Ending::Lost {
+        Verdict::unknown(Reason::Unreachable, format!("kubelet has lost track of container {}", status.name))
+    } else {
+        exit(&status.name, end).helper_verdict()
+    })
+}
+
+fn doubled(time: Duration, times: u32) -> Duration {
+    MAX_BACK_OFF.min(time.saturating_mul(2u32.saturating_pow(times)))
+}
+
+fn default_back_off(status: &ContainerStatus, end: &Terminated) -> Duration {
     let was_stable = |end: &Terminated| {
-        let times = time(end.finished_at.as_ref()).zip(time(end.started_at.as_ref()));
+        let times = end.finished().zip(parse_time(end.started_at.as_deref()));
         times.and_then(|(finished, started)| finished.duration_since(started).ok()).is_some_and(|run| run >= STABLE_RUN)
     };
     match status.restart_count.checked_sub(1) {
         Some(_) if was_stable(end) => Duration::ZERO,
         Some(_) if status.last_state.terminated.as_ref().is_some_and(was_stable) => FIRST_BACK_OFF,
-        Some(doublings) => MAX_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings))),
+        Some(doublings) => doubled(FIRST_BACK_OFF, doublings),
         None => Duration::ZERO,
     }
 }

@@ -23,7 +23,7 @@ use super::{
     tracker::{AppState, ContainerExit, Tracker},
 };
 use crate::{
-    health::{Event, Health, Reason, StartError},
+    health::{Event, Health, Reason, StartError, Verdict},
     monitor::HealthMonitor,
     net::client::{self, Lines},
     probe::Prober,
@@ -74,6 +74,7 @@ struct Watcher<D> {
     explained: watch::Sender<bool>,
     cause_seen: bool,
     last_start_error: Option<StartError>,
+    last_helper_error: Option<Reason>,
     back_off: BackOff,
     /// Kept across outages, so that a missing right is not asked for again with each one.
     not_before: Instant,
@@ -104,6 +105,7 @@ pub async fn watch(
         explained: watch::Sender::new(false),
         cause_seen: false,
         last_start_error: None,
+        last_helper_error: None,
         back_off: BackOff::default(),
         not_before: Instant::now(),
         last_complaint: None,
@@ -177,7 +179,7 @@ impl<D: Fn() -> bool> Watcher<D> {
                 self.api.call(Method::GET, &format!("{pods}&resourceVersion=0"), Bytes::new(), RIGHT).await?;
             let body = timeout(api::TIMEOUT, client::collect(response.body_mut(), MAX_OBJECT_BYTES)).await??.to_bytes();
             let list: PodList = serde_json::from_slice(&body).context("the Pod list is not readable")?;
-            for pod in list.items.iter().flatten() {
+            for pod in &list.items {
                 self.observe(pod).await;
             }
             *version = Some(list.metadata.resource_version);
@@ -234,6 +236,7 @@ impl<D: Fn() -> bool> Watcher<D> {
         match changes.app {
             AppState::Running => self.monitor.report(Event::ContainerRunning),
             AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.monitor.report(Event::LongBackOff),
+            AppState::BackingOff(_) => self.monitor.report(Event::ShortBackOff),
             AppState::CannotStart(kind, why) if !self.monitor.health().is_ready() => {
                 let reason =
                     if kind == StartError::Passing { Reason::RevisionCreationRetrying } else { Reason::RevisionFailed };
@@ -244,6 +247,15 @@ impl<D: Fn() -> bool> Watcher<D> {
                 self.monitor.report(Event::CannotStart(kind, why));
             }
             _ => {}
+        }
+        if let Some(Verdict {
+            reason: Some(reason @ (Reason::RevisionCreationRetrying | Reason::RevisionFailed)),
+            message,
+            ..
+        }) = &changes.helper_down
+            && self.last_helper_error.replace(*reason) != Some(*reason)
+        {
+            publish(format!("helper {reason}"), *reason, message.public().to_owned(), SystemTime::now());
         }
         self.explained.send_replace(self.cause_seen && is_running && changes.helper_down.is_none());
         self.monitor.report(Event::HelperDown(changes.helper_down));

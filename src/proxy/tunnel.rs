@@ -16,7 +16,7 @@ use tracing::debug;
 
 use super::{Exchange, deadline::Alarm};
 use crate::{
-    net::{Descriptors, Io},
+    net::{self, Descriptors, Io},
     telemetry::metrics::Outcome,
     upstream::{self, Lease, Slot},
 };
@@ -53,7 +53,16 @@ impl Tunnel {
 
         let pumping = poll_fn(|cx| {
             let before = (up.moved, down.moved, up.ended, down.ended);
-            let results = [up.poll(cx, client, &mut app)?, down.poll(cx, &mut app, client)?];
+            let sent = match up.poll(cx, client, &mut app) {
+                // The app's last words, such as a close frame with its reason, are still to be read.
+                Poll::Ready(Err(error)) if net::is_closed_by_peer(&error) && !up.unsent.is_empty() => {
+                    debug!("{}: the app takes no more through a tunnel: {error}", peer.address);
+                    (up.unsent, up.closed) = (Bytes::new(), true);
+                    Poll::Ready(())
+                }
+                sent => sent?,
+            };
+            let results = [sent, down.poll(cx, &mut app, client)?];
             state.buffers.charge.set(OVERHEAD + up.unsent.len() + down.unsent.len());
             if (up.moved, down.moved, up.ended, down.ended) != before {
                 state.activity();

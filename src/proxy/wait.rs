@@ -11,7 +11,7 @@ use crate::{
     net::{
         budget::{Budget, Priority},
         http2::STREAM_WINDOW,
-        protocol::header_bytes,
+        protocol::header_footprint,
     },
     upstream::{RequestBody, Router, Slot, Waiter},
 };
@@ -48,7 +48,8 @@ impl Footprint {
     pub fn charge_arrival(request: &Request<RequestBody>, state: &RequestState) -> Result<Self, ProxyError> {
         let unasked = if request.version() == Version::HTTP_2 { STREAM_WINDOW as usize } else { HTTP1_UNASKED };
         let footprint = Self {
-            head: header_bytes(request.headers()) + request.uri().path_and_query().map_or(0, |it| it.as_str().len()),
+            head: header_footprint(request.headers())
+                + request.uri().path_and_query().map_or(0, |it| it.as_str().len()),
             body: request.body().size_hint().exact().map_or(unasked, |size| size.min(unasked as u64) as usize),
             overhead: overhead(request.version()),
             priority: if request.body().is_small() { Priority::Normal } else { Priority::Low },

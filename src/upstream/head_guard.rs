@@ -53,7 +53,7 @@ impl HeadGuard {
             },
             (Place::FinalHeaders, true) => Place::Body,
             (_, true) => Place::StatusLine,
-            _ if is_malformed_framing(line) => return Err(MalformedFraming),
+            _ if is_malformed_framing(line) || hides_framing(line) => return Err(MalformedFraming),
             (place, false) => place,
         };
         Ok(())
@@ -74,6 +74,16 @@ fn is_malformed_framing(line: &[u8]) -> bool {
     })
 }
 
+/// A stray text with no line end takes the next header into its own line, which is then dropped.
+fn hides_framing(line: &[u8]) -> bool {
+    let name = line.split(|&byte| byte == b':').next().unwrap_or_default().trim_ascii_end();
+    let has = |framing: &&[u8]| {
+        let mut places = line.windows(framing.len() + 1);
+        places.any(|it| it.strip_suffix(b":").is_some_and(|it| it.eq_ignore_ascii_case(framing)))
+    };
+    name.contains(&b' ') && FRAMING_HEADERS.iter().any(has)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -84,7 +94,10 @@ mod tests {
             ("Script Notice: undefined index\r\nContent-Length : 2", false),
             ("Content-Length-Hint \x01", false),
             ("Content-Length: 16\r\n\r\nContent-Length 2", false),
+            ("X-Note: no Content-Length: here", false),
             ("Content-Length 2", true),
+            ("Notice in x.phpTransfer-Encoding: chunked", true),
+            ("Script Notice: undefinedContent-Length: 2", true),
             (" Content-Length: 2", true),
             ("transfer-encoding: chunked\x7f", true),
             ("Transfer-Encoding\x0b: chunked", true),

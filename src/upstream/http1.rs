@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::{HeaderCase, Repeat, RequestBody, SendError, head_copy::HeadCopy, head_guard::HeadGuard};
-use crate::net::{Descriptor, Socket, body::Source, protocol};
+use crate::net::{self, Descriptor, Socket, body::Source, protocol};
 
 /// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
 pub(super) struct H1Connection {
@@ -137,7 +137,7 @@ impl AsyncWrite for AppStream {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)) {
-            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+            Err(error) if net::is_closed_by_peer(&error) => {
                 debug!("the app takes no more of a request, but may have answered it: {error}");
                 Poll::Pending
             }

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    io::{self, IoSlice},
     net::SocketAddr,
     pin::Pin,
     sync::{
@@ -16,13 +17,13 @@ use h2::{Reason, SendStream, client::SendRequest};
 use http::{Request, Response};
 use hyper::body::Body;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{io::AsyncWrite, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::{RequestBody, SendError, head_copy::without_headers};
 use crate::net::{
-    Descriptor, Socket,
+    self, Descriptor, Socket,
     body::{BodyError, Chunk, Flow, Source},
     budget::BUDGET,
     http2::{self, Received, SendBodyError},
@@ -59,7 +60,7 @@ impl H2Connection {
             .max_local_error_reset_streams(None)
             .initial_max_send_streams(0)
             .enable_push(false)
-            .handshake(socket.clone())
+            .handshake(tokio::io::join(socket.clone(), AppWriter(socket.clone())))
             .await?;
         poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
             Poll::Ready(result) => Poll::Ready(result.and(Err(Reason::NO_ERROR.into()))),
@@ -158,6 +159,42 @@ impl H2Connection {
             error if error.is_reset() => SendError::Reset(error.into()),
             error => SendError::Broken(error.into()),
         }
+    }
+}
+
+/// An app may answer, or send GOAWAY, and close while we still write. h2 would give up at the failed write, with those
+/// frames still in the socket. So what cannot be written is dropped, and the reads end the connection.
+struct AppWriter(Socket);
+
+impl AsyncWrite for AppWriter {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match ready!(Pin::new(&mut self.0).poll_write_vectored(cx, bufs)) {
+            Err(error) if net::is_closed_by_peer(&error) => {
+                debug!("the app takes no more frames, but may have sent some: {error}");
+                Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()))
+            }
+            result => Poll::Ready(result),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Connections to one replica: a stack of idle HTTP/1 ones, and a few shared HTTP/2 ones.
 
 use std::{
+    pin::pin,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -19,6 +20,8 @@ use crate::{
 
 /// Below the shortest keep-alive of common servers (gunicorn's 2 s), so that a POST never races the app's close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long other requests wait for an HTTP/2 connection that one is opening. It may have reached a worker that hangs.
+const OPENING_TURN: Duration = Duration::from_secs(1);
 const MAX_IDLE: usize = 8192;
 /// How long an upload may go on after its response has ended.
 const LATE_UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -109,11 +112,16 @@ impl Replica {
         if request.version() != Version::HTTP_2 {
             return self.connect_anew(request).await;
         }
-        let _opening = request.body_mut().reading_ahead(self.pool.opening.lock()).await;
-        match self.reuse(request) {
-            Some(lease) => Ok(lease),
-            None => self.connect_anew(request).await,
+        let turn = request.body_mut().reading_ahead(self.pool.opening.lock()).await;
+        if let Some(lease) = self.reuse(request) {
+            return Ok(lease);
         }
+        let mut opening = pin!(self.connect_anew(request));
+        if let Ok(opened) = timeout(OPENING_TURN, &mut opening).await {
+            return opened;
+        }
+        drop(turn);
+        opening.await
     }
 
     pub async fn connect_anew(self: &Arc<Self>, request: &mut Request<RequestBody>) -> Result<Lease, ConnectError> {

@@ -246,3 +246,80 @@ async fn either_protocol_can_be_sent_on_as_the_other() {
         assert_eq!(got.await.unwrap().bytes.len(), 1 << 20);
     }
 }
+
+/// A header from the static table takes one byte on the wire.
+fn with_headers(count: usize) -> Vec<u8> {
+    [GET, &vec![0x90; count]].concat()
+}
+
+#[tokio::test]
+async fn heads_that_are_large_only_once_decoded_are_limited_and_charged() {
+    let anteroom = Setup::upstream(free_port(), "--memory-budget 2Mi").start().await;
+    let mut client = anteroom.raw("").await;
+    client.open_http2(LARGE_WINDOW).await;
+    client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, &with_headers(513)).await;
+    assert_eq!(client.frame_of(DATA).await.payload, b"the request head is too large\n");
+    let heads = (1..100).map(|number| frame(HEADERS, END_HEADERS | END_STREAM, 2 * number + 1, &with_headers(500)));
+    client.send_bytes(&heads.collect::<Vec<_>>().concat()).await;
+    assert_eq!(client.frame_of(DATA).await.payload, b"anteroom has reached its limit of memory for buffers\n");
+
+    let mut unfinished = anteroom.raw("").await;
+    unfinished.open_http2(LARGE_WINDOW).await;
+    unfinished.ping().await;
+    unfinished.send_frame(HEADERS, 0, 1, &with_headers(16_000)).await;
+    assert_eq!(unfinished.frame_of(GOAWAY).await.payload[4..8], 0xb_u32.to_be_bytes());
+}
+
+#[tokio::test]
+async fn idle_connections_are_sent_away_before_they_take_the_memory_that_requests_need() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--memory-budget 2Mi").ready().await;
+    let mut idle = Vec::new();
+    for _ in 0..100 {
+        let mut client = anteroom.raw("").await;
+        client.open_http2(LARGE_WINDOW).await;
+        idle.push(client);
+    }
+    assert_eq!(idle[99].frame_of(GOAWAY).await.payload, [0; 8]);
+    until("half of the budget to be free", async || anteroom.metric("memory_reserved_bytes").await < 1.05e6).await;
+    let got = anteroom.begin("/");
+    app.next().await.answer(200, "");
+    assert_eq!(got.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn what_the_app_said_before_it_closed_on_an_upload_counts() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c").ready().await;
+    for version in VERSIONS.repeat(20) {
+        let got = anteroom.send(version, post("/", text(vec![1; 8 << 20])));
+        let mut connection = accept(&mut app, LARGE_WINDOW).await;
+        connection.frame_of(DATA).await;
+        connection.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, b"\x08\x03413").await;
+        drop(connection);
+        assert_eq!(got.await.unwrap().status, 413, "{version:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_timeout_ends_a_response_whose_last_bytes_wait_for_window() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--timeout 2s").ready().await;
+    let mut client = anteroom.raw("").await;
+    client.open_http2(0).await;
+    client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, GET).await;
+    app.next().await.answer(200, "hi");
+    assert_eq!(client.frame_of(RST_STREAM).await.stream, 1);
+}
+
+#[tokio::test]
+async fn a_connection_on_which_the_app_stays_silent_holds_up_only_its_own_request() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let (_first, _silent) = (anteroom.send(Version::HTTP_2, get("/", &[])), app.next().await);
+    let second = anteroom.send(Version::HTTP_2, get("/", &[]));
+    let mut connection = accept(&mut app, LARGE_WINDOW).await;
+    connection.frame_of(HEADERS).await;
+    connection.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, OK).await;
+    assert_eq!(second.await.unwrap().status, 200);
+}

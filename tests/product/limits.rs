@@ -153,10 +153,10 @@ async fn waiters_hold_a_bounded_number_of_bytes() {
     let anteroom = Setup::upstream(free_port(), "").start().await;
     let request = format!("GET / HTTP/1.1\r\nHost: h\r\nX: {}\r\n\r\n", "x".repeat(250_000));
     let mut clients = Vec::new();
-    for _ in 0..536 {
+    for _ in 0..535 {
         clients.push(anteroom.raw(&request).await);
     }
-    anteroom.until_metric("queue_length", 536).await;
+    anteroom.until_metric("queue_length", 535).await;
     let refusal = anteroom.raw(&request).await.through("requests\n").await;
     assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("bytes held for waiting"), "{refusal}");
     let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"x".repeat(250_000))])).await.unwrap();

@@ -252,3 +252,33 @@ async fn clients_over_the_connection_limit_get_a_503_though_they_are_not_instant
     // One that was closed to make room finds its answer too.
     assert!(idle[100].head().await.starts_with("HTTP/1.1 503"));
 }
+
+#[tokio::test]
+async fn the_apps_last_words_pass_through_a_tunnel_whose_client_is_still_sending() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for _ in 0..5 {
+        let mut client =
+            [anteroom.raw("GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n").await];
+        let mut server = app.next().await;
+        server.write("HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n").await;
+        client[0].head().await;
+        fill(&anteroom, &client).await;
+        // Both must be in the socket before anteroom next looks.
+        anteroom.signal(rustix::process::Signal::STOP);
+        server.write("too much").await;
+        drop(server);
+        anteroom.signal(rustix::process::Signal::CONT);
+        assert_eq!(client[0].rest().await.0, "too much");
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_after_a_stray_newline_frees_its_slot() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let client = anteroom.raw("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\nhi\r\n").await;
+    let _seen = app.next().await;
+    drop(client);
+    anteroom.until_metric("requests_in_flight", 0).await;
+}

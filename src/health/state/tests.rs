@@ -15,6 +15,7 @@ enum Step {
     Missing,
     Deadline,
     BackOff,
+    ShortBackOff,
     Running,
 }
 use Step::*;
@@ -30,6 +31,7 @@ fn take(health: &mut Health, step: Step, epoch: Epoch) {
         Missing => Event::CannotStart(StartError::Permanent, "missing".into()),
         Deadline => Event::DeadlinePassed(Duration::from_secs(1)),
         BackOff => Event::LongBackOff,
+        ShortBackOff => Event::ShortBackOff,
         Running => Event::ContainerRunning,
     };
     health.apply(event, UNIX_EPOCH);
@@ -74,6 +76,8 @@ fn the_health_table_holds_row_by_row() {
         (Supervised, &[Spawn, Pass, Deadline], "True True - go"),
         (Sidecar, &[Pass, Exit, BackOff], "False False ExitCode1 refuse"),
         (Sidecar, &[Pass, Exit, BackOff, Running], "False False ExitCode1 wait"),
+        (Sidecar, &[Pass, Exit, BackOff, ShortBackOff], "False False ExitCode1 wait"),
+        (Sidecar, &[Exit, ShortBackOff], "False False ExitCode1 refuse"),
         (Sidecar, &[Pass, Exit, Pass, BackOff], "True True - go"),
     ];
     for (owner, steps, expected) in table {
@@ -86,7 +90,7 @@ fn a_helper_is_named_and_never_stops_traffic() {
     let mut health = Health::new(AppOwner::Sidecar);
     take(&mut health, Pass, Epoch::default());
     let exit = super::Exit { container: Some("logs".into()), ..super::Exit::sample(2, "disk full") };
-    health.apply(Event::HelperDown(Some(exit)), UNIX_EPOCH);
+    health.apply(Event::HelperDown(Some(exit.helper_verdict())), UNIX_EPOCH);
     assert_eq!(
         health.container_healthy().message.full(),
         "Container failed with: container logs exited with code 2\ndisk full"

@@ -48,7 +48,8 @@ fn a_helper_is_told_from_the_app_and_the_sidecar_is_left_out() {
     let statuses = json!([{"name": "logs", "state": down}, {"name": "queue-proxy", "lastState": down}, {"name": "app", "state": {"running": {}}}]);
     let changes = Tracker::new(8080).observe(&pod(statuses));
     assert_eq!(changes.exits.iter().map(|seen| seen.of_app).collect::<Vec<_>>(), [false]);
-    assert_eq!((changes.helper_down.unwrap().container.unwrap().as_str(), changes.app), ("logs", AppState::Running));
+    assert_eq!(changes.helper_down.unwrap().message.summary(), "container logs exited with code 2");
+    assert_eq!(changes.app, AppState::Running);
 }
 
 #[test]
@@ -67,4 +68,64 @@ fn an_image_that_may_yet_come_is_not_a_failure() {
         };
     let reasons = ["ContainerCreating", "ImagePullBackOff", "InvalidImageName"];
     assert_eq!(reasons.map(kind), [None, Some(StartError::Passing), Some(StartError::Permanent)]);
+}
+
+#[test]
+fn a_stated_back_off_corrects_the_guess_and_bounds_the_next() {
+    let stated =
+        json!({"waiting": {"reason": "CrashLoopBackOff", "message": "back-off 1s restarting failed container"}});
+    let mut tracker = Tracker::new(8080);
+    for (pod, seconds) in [
+        (app(ended(3, 1, "Error", 0), json!({}), 2), 20),
+        (app(stated, ended(3, 1, "Error", 0), 2), 1),
+        (app(ended(4, 1, "Error", 0), ended(3, 1, "Error", 0), 3), 2),
+    ] {
+        assert_eq!(tracker.observe(&pod).app, AppState::BackingOff(Duration::from_secs(seconds)));
+    }
+}
+
+#[test]
+fn a_container_that_kubelet_lost_has_not_exited() {
+    let lost = ended(1, 137, "ContainerStatusUnknown", 0);
+    let statuses = json!([{"name": "app", "state": lost, "lastState": lost}, {"name": "logs", "state": lost}]);
+    let changes = Tracker::new(8080).observe(&pod(statuses));
+    assert_eq!((changes.exits, changes.app), (vec![], AppState::Unknown));
+    assert_eq!(changes.helper_down.unwrap().reason, Some(Reason::Unreachable));
+}
+
+#[test]
+fn a_helper_that_cannot_start_is_reported() {
+    for (waiting, reason) in [
+        ("ImagePullBackOff", Some(Reason::RevisionCreationRetrying)),
+        ("InvalidImageName", Some(Reason::RevisionFailed)),
+        ("ContainerCreating", None),
+    ] {
+        let pod = pod(json!([{"name": "logs", "state": {"waiting": {"reason": waiting}}}]));
+        let verdict = Tracker::new(8080).observe(&pod).helper_down;
+        assert_eq!(verdict.as_ref().and_then(|verdict| verdict.reason), reason);
+        assert!(verdict.is_none_or(|it| it.message.public().contains(&format!("logs cannot start: {waiting}"))));
+    }
+}
+
+#[test]
+fn behind_kserves_agent_the_model_is_the_app() {
+    let containers = json!([
+        {"name": "agent", "ports": [{"name": "agent-port", "containerPort": 9081}]},
+        {"name": "kserve-container", "ports": [{"name": "user-port", "containerPort": 8080}]},
+    ]);
+    let statuses = json!([{"name": "kserve-container", "state": ended(1, 137, "OOMKilled", 0)}]);
+    let pod = json!({"spec": {"containers": containers}, "status": {"containerStatuses": statuses}});
+    assert!(Tracker::new(9081).observe(&serde_json::from_value(pod).unwrap()).exits[0].of_app);
+}
+
+#[test]
+fn null_is_an_empty_list_or_map() {
+    for pod in [
+        json!({"metadata": {"resourceVersion": "7"}, "spec": {"containers": null}, "status": {}}),
+        json!({"spec": {"containers": [{"name": "app", "ports": null}], "initContainers": null}, "status": null}),
+        json!({"status": {"containerStatuses": [{"state": null, "lastState": null}], "initContainerStatuses": null}}),
+    ] {
+        let event = serde_json::from_value(json!({"type": "BOOKMARK", "object": pod}));
+        assert!(matches!(event, Ok(crate::pod::model::WatchEvent::Bookmark(_))), "{event:?}");
+    }
 }

@@ -23,6 +23,8 @@ pub struct HeaderBlocks {
 pub struct Unfinished {
     pub since: Instant,
     pub bytes: usize,
+    /// Those of them that came in whole frames, which h2 has decoded.
+    pub decoded: usize,
 }
 
 impl HeaderBlocks {
@@ -49,14 +51,17 @@ impl HeaderBlocks {
             };
             bytes = &bytes[taken..];
             let is_between_frames = self.payload_left == 0 && self.header.is_empty();
-            self.unfinished.iter_mut().for_each(|head| head.bytes += taken);
+            if let Some(head) = &mut self.unfinished {
+                head.bytes += taken;
+                head.decoded = if is_between_frames { head.bytes } else { head.decoded };
+            }
             self.unfinished.take_if(|_| is_between_frames && !self.continues);
         }
     }
 
     fn begin_frame(&mut self, now: Instant) {
         // Until its type is known, any frame may be a head.
-        self.unfinished.get_or_insert(Unfinished { since: now, bytes: 0 });
+        self.unfinished.get_or_insert(Unfinished { since: now, bytes: 0, decoded: 0 });
         let [high, middle, low, kind, flags, _, _, _, _] = self.header[..] else { return };
         self.payload_left = u32::from_be_bytes([0, high, middle, low]) as usize;
         self.header.clear();

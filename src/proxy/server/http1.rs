@@ -277,8 +277,7 @@ impl Shared<'_> {
             Progress::Finished => None,
             Progress::Subscribed => Some(Duration::ZERO),
             _ if self.server.settings.on_disconnect == OnDisconnect::Finish => None,
-            // It has sent further requests behind this one.
-            _ if stream.has_unread() && !stream.is_mid_request() => None,
+            _ if stream.has_next_request() => None,
             Progress::Waiting => Some(Duration::ZERO),
             _ if state.buffers.request.is_unfinished() => Some(UPLOAD_GRACE),
             _ => Some(Duration::ZERO),

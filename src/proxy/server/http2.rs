@@ -1,11 +1,6 @@
 //! An HTTP/2 connection. Each stream has a task of its own.
 
-use std::{
-    future::poll_fn,
-    sync::Arc,
-    task::{Context, Poll},
-    time::SystemTime,
-};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::SystemTime};
 
 use anyhow::{Context as _, anyhow};
 use h2::{Reason, RecvStream, server::SendResponse};
@@ -25,6 +20,7 @@ use tracing::debug;
 use super::{
     Next, Peer, Server,
     header_blocks::HeaderBlocks,
+    http2_limits::{Exceeded, Limits},
     linger::Input,
     phase::Phase,
     rewind::{READ_AHEAD, Rewind},
@@ -32,11 +28,11 @@ use super::{
 use crate::{
     net::{
         body::{Chunk, Source},
-        budget::{BUDGET, Charge, Priority},
+        budget::Priority,
         http2::{self, Received},
-        protocol::{MAX_HEAD_BYTES, header_bytes},
+        protocol::{MAX_HEAD_BYTES, MAX_HEADERS, header_bytes, header_footprint},
     },
-    proxy::{ProxyError, ProxyRequest, ResponseFuture, deadline::Alarm, error::RefusedStream, state::RequestState},
+    proxy::{ProxyError, ProxyRequest, ResponseFuture, error::RefusedStream, state::RequestState},
 };
 
 pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> Next {
@@ -59,7 +55,7 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
         .handshake(InspectReader::new(io, |bytes| blocks.lock().advance(bytes, Instant::now())));
     let mut connection = timeout(server.settings.head_timeout, handshake).await??;
 
-    let mut heads = HeadLimits { server, blocks: &blocks, charge: BUDGET.charge(), alarm: Alarm::default() };
+    let mut limits = Limits::new(&blocks, server.settings.head_timeout);
     let (mut streams, mut watch) = (JoinSet::new(), server.phases.watch());
     let (mut has_served, mut said_goodbye) = (false, false);
     let refusal = poll_fn(|cx| {
@@ -68,6 +64,7 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
             if let Poll::Ready(accepted) = connection.poll_accept(cx) {
                 let Some((request, respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
                 streams.spawn(begin_stream(server, peer, request, respond));
+                limits.note_stream();
                 has_served = true;
                 continue;
             }
@@ -83,40 +80,17 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
                 connection.graceful_shutdown();
                 continue;
             }
-            return heads.poll_exceeded(cx).map(|error| Ok::<_, h2::Error>(Some(error)));
+            return limits.poll_exceeded(cx, !streams.is_empty()).map(|exceeded| Ok::<_, h2::Error>(Some(exceeded)));
         }
     })
     .await?;
 
     // No other frame can come within a head, so it fails the whole connection. There is no stream yet to answer on.
-    let Some(error) = refusal else { return Ok(()) };
-    connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+    let Some(Exceeded(error, reason)) = refusal else { return Ok(()) };
+    connection.abrupt_shutdown(reason);
     let closing = timeout(server.settings.head_timeout, poll_fn(|cx| connection.poll_closed(cx)));
     closing.await.map_err(anyhow::Error::from).and_then(|closed| Ok(closed?)).with_context(|| error.text())?;
     Err(anyhow!(error.text()))
-}
-
-/// The time and the memory that an unfinished head may take.
-struct HeadLimits<'a> {
-    server: &'static Server,
-    blocks: &'a Mutex<HeaderBlocks>,
-    charge: Charge,
-    alarm: Alarm,
-}
-
-impl HeadLimits<'_> {
-    fn poll_exceeded(&mut self, cx: &mut Context<'_>) -> Poll<ProxyError> {
-        let Some(head) = self.blocks.lock().unfinished() else {
-            self.charge.set(http2::CONNECTION_BYTES);
-            return Poll::Pending;
-        };
-        if head.bytes > READ_AHEAD
-            && self.charge.try_grow(http2::CONNECTION_BYTES + head.bytes, Priority::Normal).is_err()
-        {
-            return Poll::Ready(ProxyError::OUT_OF_MEMORY);
-        }
-        self.alarm.poll_until(cx, head.since + self.server.settings.head_timeout).map(|()| ProxyError::HEAD_TOO_SLOW)
-    }
 }
 
 /// The request enters the stages here, so it is counted before its task first runs.
@@ -127,18 +101,29 @@ fn begin_stream(
     respond: SendResponse<Chunk>,
 ) -> impl Future<Output = ()> + use<> {
     let (head, body) = request.into_parts();
-    let (is_head, is_too_large) = (head.method == Method::HEAD, header_bytes(&head.headers) > MAX_HEAD_BYTES);
+    let is_head = head.method == Method::HEAD;
     let source = Source::Http2(Received::new(body, &head.headers));
     let call = ProxyRequest::begin(Request::from_parts(head, source), peer, server.settings.timeouts);
     let (state, client) = (Arc::clone(&call.exchange.state), peer.address);
-    let response: ResponseFuture = if is_too_large {
-        Box::pin(std::future::ready(Ok(call.exchange.refuse(ProxyError::HEAD_TOO_LARGE))))
-    } else {
-        (server.handler)(call)
+    let response: ResponseFuture = match check_head(&call) {
+        Ok(()) => (server.handler)(call),
+        Err(error) => Box::pin(std::future::ready(Ok(call.exchange.refuse(error)))),
     };
     async move {
         if let Err(error) = serve_stream(response, respond, &state, is_head).await {
             debug!("{client}: a stream has ended early: {error:#}");
+        }
+    }
+}
+
+/// One read can bring hundreds of heads that are large only once decoded, so those are charged before the next is taken.
+fn check_head(call: &ProxyRequest) -> Result<(), ProxyError> {
+    let headers = call.request.headers();
+    match header_footprint(headers) {
+        ..=READ_AHEAD => Ok(()),
+        _ if headers.len() > MAX_HEADERS || header_bytes(headers) > MAX_HEAD_BYTES => Err(ProxyError::HEAD_TOO_LARGE),
+        bytes => {
+            call.exchange.state.buffers.charge.try_grow(bytes, Priority::Normal).map_err(|_| ProxyError::OUT_OF_MEMORY)
         }
     }
 }
@@ -168,9 +153,21 @@ async fn serve_stream(
     }
     let has_body = !is_head && !body.is_end_stream();
     let mut stream = respond.send_response(Response::from_parts(head, ()), !has_body)?;
-    if has_body {
-        let sending = poll_fn(|cx| http2::poll_send_body(cx, &mut body, &mut stream));
-        state.within_deadlines(sending).await.map_err(|timeout| anyhow!("it ran into {timeout}"))??;
+    if !has_body {
+        return Ok(());
     }
-    Ok(())
+    let sending = async {
+        poll_fn(|cx| http2::poll_send_body(cx, &mut body, &mut stream)).await?;
+        // That frees the slot. The last chunk may still wait for window, and holds the request's memory until then.
+        drop(body);
+        // A 504 is past its deadline already, and still has to go out.
+        if state.timed_out().is_none() {
+            poll_fn(|cx| state.buffers.response.poll_written(cx)).await;
+        }
+        anyhow::Ok(())
+    };
+    state.within_deadlines(sending).await.unwrap_or_else(|timeout| {
+        stream.send_reset(Reason::CANCEL);
+        Err(anyhow!("it ran into {timeout}"))
+    })
 }

@@ -4,6 +4,7 @@ pub mod framing;
 mod header_blocks;
 mod http1;
 mod http2;
+mod http2_limits;
 mod linger;
 mod peer;
 mod phase;
@@ -144,10 +145,13 @@ impl Server {
                 ..Peer::new(client, address, Some(socket.clone()))
             };
             let peer = Arc::new(peer);
-            let watched = peer.is_surplus.then(|| Arc::downgrade(&peer));
-            let task = self.tasks.spawn(self.connection(socket, peer, tls.clone(), descriptor));
-            if let Some(peer) = watched {
+            if peer.is_surplus {
                 warn!("there are too many connections, so new requests get 503; raise the limit on open files");
+            }
+            let descriptor = descriptor.or_else(|| Descriptors::get().for_surplus());
+            let on_reserve = descriptor.is_none().then(|| Arc::downgrade(&peer));
+            let task = self.tasks.spawn(self.connection(socket, peer, tls.clone(), descriptor));
+            if let Some(peer) = on_reserve {
                 surplus.add(peer, task, queue_was_empty).await;
             }
         }
@@ -167,7 +171,11 @@ impl Server {
                 Err(error) => return debug!("{}: the TLS handshake failed: {error:#}", peer.address),
             },
         };
-        self.serve_connection(stream, &peer).await;
+        if !peer.is_surplus {
+            self.serve_connection(stream, &peer).await;
+        } else if Box::pin(surplus::stay(&peer, self.serve_connection(stream, &peer))).await.is_none() {
+            surplus::refuse_unasked(&peer);
+        }
         memory::note_activity();
     }
 

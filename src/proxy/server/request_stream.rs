@@ -100,6 +100,11 @@ impl<'a> RequestStream<'a> {
         !self.io.unread.is_empty()
     }
 
+    /// Whether another request has begun behind this one. An empty line after a body is none.
+    pub fn has_next_request(&self) -> bool {
+        !self.is_mid_request() && !self.io.unread.trim_ascii_start().is_empty()
+    }
+
     pub fn is_mid_request(&self) -> bool {
         !self.remaining.is_empty()
     }

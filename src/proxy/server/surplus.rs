@@ -1,6 +1,7 @@
 //! Connections over the limit. Each gets one answer: a probe its usual one, and anything else a 503.
 //!
-//! Only a few descriptors are kept for them. While those are taken, later connections wait in the kernel's queue.
+//! They borrow descriptors that the app does not need, and a few more are reserved. While all are taken, later
+//! connections wait in the kernel's queue.
 
 use std::{collections::VecDeque, sync::Weak, time::Duration};
 
@@ -13,11 +14,13 @@ use tracing::debug;
 use super::Peer;
 use crate::proxy::ProxyError;
 
-/// For each port.
+/// For each port, of the reserved descriptors.
 const MAX_CONNECTIONS: usize = 16;
 /// How long a client has to send its request while others wait. It counts from its arrival in the kernel's queue, so
 /// that a crowd of silent clients delays a probe behind them by this once, which is within kubelet's timeout.
 const GRACE: Duration = Duration::from_millis(500);
+/// Even if nobody waits, so that silent clients give back what they borrowed.
+const MAX_STAY: Duration = Duration::from_secs(30);
 /// Enough to read a request that has already come.
 const TURN: Duration = Duration::from_millis(2);
 
@@ -52,19 +55,35 @@ impl Entry {
         self.grace_ends <= Instant::now() && self.peer.upgrade().is_none_or(|peer| !peer.has_requests())
     }
 
-    /// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request.
     async fn evict(self) {
         let peer = self.peer.upgrade();
         self.task.abort();
-        if self.task.await.is_ok() {
-            return;
+        if let (Err(_), Some(peer)) = (self.task.await, peer) {
+            refuse_unasked(&peer);
         }
-        let Some(peer) = peer else { return };
-        debug!("{}: closing a connection over the limit, to make room for the next", peer.address);
-        if let Some(socket) = peer.socket.as_ref().filter(|socket| !peer.is_tls && socket.bytes_written() == 0)
-            && let Err(error) = socket.stream().try_write(&ProxyError::OUT_OF_CONNECTIONS.to_http1())
-        {
-            debug!("{}: cannot send the 503: {error}", peer.address);
+    }
+}
+
+/// `None` if the connection has outstayed its time. A request that is served, such as the drain hook, is not cut.
+pub async fn stay(peer: &Peer, serving: impl Future<Output = ()>) -> Option<()> {
+    let overdue = async {
+        sleep(MAX_STAY).await;
+        while peer.has_requests() {
+            sleep(MAX_STAY).await;
         }
+    };
+    tokio::select! {
+        () = serving => Some(()),
+        () = overdue => None,
+    }
+}
+
+/// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request.
+pub fn refuse_unasked(peer: &Peer) {
+    debug!("{}: closing a connection over the limit, to make room for the next", peer.address);
+    if let Some(socket) = peer.socket.as_ref().filter(|socket| !peer.is_tls && socket.bytes_written() == 0)
+        && let Err(error) = socket.stream().try_write(&ProxyError::OUT_OF_CONNECTIONS.to_http1())
+    {
+        debug!("{}: cannot send the 503: {error}", peer.address);
     }
 }
