@@ -19,6 +19,7 @@ T = TypeVar("T")
 # Each placeholder in deploy/, and the variable that names the image to test in its place.
 IMAGES = {
     "example.com/anteroom:0.1.0": "TEST_IMAGE",
+    "example.com/anteroom-controller:0.1.0": "TEST_CONTROLLER_IMAGE",
     "example.com/app:1.0.0": "TEST_APP_IMAGE",
     "example.com/app-with-anteroom:1.0.0": "TEST_ENTRYPOINT_IMAGE",
 }

@@ -18,6 +18,8 @@ use std::{
 
 /// Outlives the container. While it exists, a new process does not listen, so a test can study an outage at leisure.
 const STAY_DOWN: &str = "/state/stay-down";
+/// One dot for each start of the container.
+const STARTS: &str = "/state/starts";
 /// Ends a load or a poll whose test has gone away.
 const CLIENT_LIFE: Duration = Duration::from_secs(180);
 
@@ -69,6 +71,13 @@ fn serve() -> io::Result<()> {
     if let Ok(complaint) = env::var("FAIL_AT_START") {
         eprintln!("{complaint}");
         process::exit(1);
+    }
+    if let Ok(starts) = env::var("FAIL_FIRST_STARTS") {
+        let so_far = fs::read_to_string(STARTS).unwrap_or_default();
+        fs::write(STARTS, format!("{so_far}."))?;
+        if so_far.len() < starts.parse().expect("a number of starts") {
+            crash(1);
+        }
     }
     let control = listen("CONTROL_PORT", "9000")?;
     thread::spawn(move || accept(control, obey));

@@ -1,0 +1,127 @@
+//! What should be written for a Revision, given what its replicas say. No I/O.
+
+use std::time::SystemTime;
+
+use crate::{
+    failure::{Failure, Mark},
+    replicas::Summary,
+    resources::{Condition, Revision, Status},
+};
+
+pub const REPLICAS_HEALTHY: &str = "ReplicasHealthy";
+
+/// Whether the controller has watched the pods for a whole recovery period. Before that it cannot know them to have been
+/// sound for one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum History {
+    Partial,
+    Complete,
+}
+
+/// `last` is our condition as the Revision last had it, even if another writer has since erased it.
+pub fn desired(
+    revision: &Revision,
+    last: Option<&Condition>,
+    summary: &Summary,
+    history: History,
+    now: SystemTime,
+) -> Option<Condition> {
+    let is_reported = last.is_some_and(|last| last.status == Status::False);
+    // Knative takes a failed Revision's pods away, and that is no recovery.
+    let was_given_up = summary.total == 0 && revision.condition("Ready").is_some_and(|it| it.status == Status::False);
+    let (status, reason, message) = match &summary.failure {
+        Some(_) if summary.affected == 0 && is_reported => return last.cloned(),
+        Some(failure) => (Status::False, Some(failure.reason.clone()), Some(message(failure, summary))),
+        None if !is_reported || history == History::Partial || was_given_up => return last.cloned(),
+        None => (Status::True, None, None),
+    };
+    let unchanged_since = last.filter(|last| last.status == status).and_then(|last| last.last_transition_time.clone());
+    Some(Condition {
+        kind: REPLICAS_HEALTHY.into(),
+        status,
+        severity: Some("Warning".into()),
+        reason,
+        message,
+        last_transition_time: unchanged_since.or_else(|| Some(humantime::format_rfc3339_seconds(now).to_string())),
+        ..Condition::default()
+    })
+}
+
+fn message(failure: &Failure, summary: &Summary) -> String {
+    let (affected, total) =
+        if summary.affected == 0 { (1, summary.total + 1) } else { (summary.affected, summary.total) };
+    let separator = if failure.detail.is_empty() { "" } else { ": " };
+    format!("{} ({affected} of {total} replicas affected){separator}{}", failure.summary, failure.detail)
+}
+
+/// The value for the label that wakes Knative, if it should be woken. It changes with each further failed start.
+pub fn wake_up(summary: &Summary, fail_after: u32) -> Option<Mark> {
+    let failure = summary.most_failed.as_ref()?;
+    let is_due = summary.ready == 0 && fail_after > 0 && failure.failed_starts >= fail_after;
+    is_due.then(|| Mark::of(&[&failure.id.to_string(), &failure.is_visible_to_knative.to_string()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    use super::*;
+
+    fn failing(affected: usize, ready: usize, failed_starts: u32) -> Summary {
+        let failure = Failure {
+            id: Mark::of(&["a"]),
+            series: Mark::of(&["a"]),
+            reason: "ExitCode1".into(),
+            summary: "Container app of pod a exited with code 1".into(),
+            detail: "no database".into(),
+            finished: None,
+            is_current: true,
+            failed_starts,
+            is_visible_to_knative: true,
+        };
+        Summary { total: 2, ready, affected, failure: Some(failure.clone()), most_failed: Some(failure), expires: None }
+    }
+
+    fn at(second: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(second)
+    }
+
+    #[test]
+    fn it_is_absent_until_a_failure_and_true_only_after_a_whole_period_was_watched() {
+        let (revision, sound) = (Revision::default(), Summary { total: 2, ready: 2, ..Summary::default() });
+        assert_eq!(desired(&revision, None, &sound, History::Complete, at(0)), None);
+        let first = desired(&revision, None, &failing(1, 1, 1), History::Partial, at(1)).unwrap();
+        let expected = "Container app of pod a exited with code 1 (1 of 2 replicas affected): no database";
+        assert_eq!((&first.status, first.message.as_deref()), (&Status::False, Some(expected)));
+        let next = |summary, history| desired(&revision, Some(&first), summary, history, at(2)).unwrap();
+        let (both, departed) = (failing(2, 0, 1), failing(0, 2, 1));
+        assert_eq!(next(&both, History::Complete).last_transition_time, first.last_transition_time);
+        assert_eq!(next(&departed, History::Complete), first);
+        assert_eq!(next(&sound, History::Partial), first);
+        let recovered = next(&sound, History::Complete);
+        assert_eq!((recovered.status, recovered.reason), (Status::True, None));
+        assert_eq!(recovered.last_transition_time.as_deref(), Some("1970-01-01T00:00:02Z"));
+    }
+
+    #[test]
+    fn having_no_pods_is_a_recovery_unless_knative_has_given_up() {
+        let reported = desired(&Revision::default(), None, &failing(1, 1, 1), History::Complete, at(1));
+        for (ready, expected) in [("True", Status::True), ("False", Status::False)] {
+            let revision = json!({"status": {"conditions": [{"type": "Ready", "status": ready}]}});
+            let revision = serde_json::from_value(revision).unwrap();
+            let condition = desired(&revision, reported.as_ref(), &Summary::default(), History::Complete, at(2));
+            assert_eq!(condition.unwrap().status, expected);
+        }
+    }
+
+    #[test]
+    fn knative_is_woken_only_with_no_replica_ready_and_enough_failed_starts() {
+        for (ready, failed_starts, fail_after, is_woken) in
+            [(0, 2, 2, true), (0, 3, 2, true), (0, 1, 2, false), (1, 9, 2, false), (0, 9, 0, false)]
+        {
+            assert_eq!(wake_up(&failing(1, ready, failed_starts), fail_after).is_some(), is_woken);
+        }
+    }
+}

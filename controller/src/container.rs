@@ -1,0 +1,1 @@
+../../src/pod/container.rs

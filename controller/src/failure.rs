@@ -1,0 +1,103 @@
+//! What a pod's status says has gone wrong. No I/O.
+
+use std::time::SystemTime;
+
+use md5::{Digest, Md5};
+
+use crate::{
+    container::{ContainerStatus, Ending, Terminated, WaitCause},
+    resources::{Pod, Role},
+};
+
+/// kubelet's own limit on a termination message.
+const MAX_DETAIL_BYTES: usize = 4096;
+
+/// A digest that is the same in every process and release, so that it can be left in the cluster as a mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark([u8; 8]);
+
+impl Mark {
+    pub fn of(parts: &[&str]) -> Self {
+        let digest = Md5::digest(parts.join("\n"));
+        Self(std::array::from_fn(|index| digest[index]))
+    }
+
+    pub fn shard(self, shards: usize) -> usize {
+        usize::from(self.0[0]) % shards
+    }
+}
+
+impl std::fmt::Display for Mark {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub id: Mark,
+    /// The same for all failures of one container with one reason.
+    pub series: Mark,
+    pub reason: String,
+    /// Names the pod and the container, and holds none of the app's output.
+    pub summary: String,
+    /// The termination message, or kubelet's for a container that cannot start.
+    pub detail: String,
+    /// `None` for a container that cannot start.
+    pub finished: Option<SystemTime>,
+    /// Whether its container has not run since.
+    pub is_current: bool,
+    /// The runs of its container that have ended so far.
+    pub failed_starts: u32,
+    /// Whether `lastState` has an exit, which is the only place where Knative looks for one.
+    pub is_visible_to_knative: bool,
+}
+
+/// For each container, oldest first.
+pub fn failures(pod: &Pod) -> Vec<Failure> {
+    pod.containers().flat_map(|(status, role)| of_container(pod, status, role)).collect()
+}
+
+fn of_container(pod: &Pod, status: &ContainerStatus, role: Role) -> Vec<Failure> {
+    let (name, uid) =
+        (pod.metadata.name.as_deref().unwrap_or_default(), pod.metadata.uid.as_deref().unwrap_or_default());
+    let is_failure = |end: &Terminated| role == Role::Server || end.ending() != Ending::Exited(0);
+    let is_down = status.state.running.is_none() && status.state.terminated.as_ref().is_none_or(is_failure);
+    let has_ended = status.ended_runs().any(is_failure);
+    let failure = |reason: String, run: &str, what: &str, detail: &str, finished| Failure {
+        id: Mark::of(&[uid, &status.name, &reason, run]),
+        series: Mark::of(&[uid, &status.name, &reason]),
+        reason,
+        summary: format!("Container {} of pod {name} {what}", status.name),
+        detail: detail[detail.ceil_char_boundary(detail.len().saturating_sub(MAX_DETAIL_BYTES))..].to_owned(),
+        finished,
+        is_current: false,
+        failed_starts: status.restart_count.saturating_add(u32::from(is_down && has_ended)),
+        is_visible_to_knative: status.last_state.terminated.is_some(),
+    };
+    let mut failures = Vec::new();
+    for end in status.ended_runs().filter(|end| is_failure(end)) {
+        let what = match end.ending() {
+            Ending::Exited(code) => format!("exited with code {code}"),
+            Ending::OomKilled => "ran out of memory and was killed".to_owned(),
+            Ending::NeverStarted(_) => "could not be started".to_owned(),
+            Ending::Lost => "can no longer be found by kubelet".to_owned(),
+        };
+        failures.push(failure(end.ending().to_string(), &end.id(), &what, &end.message, end.finished()));
+    }
+    if let Some(waiting) = &status.state.waiting {
+        let is_stuck = match waiting.cause() {
+            WaitCause::Starting => false,
+            // kubelet forgets the exit when the dead container is collected.
+            WaitCause::BackOff => !has_ended,
+            WaitCause::PassingError | WaitCause::PermanentError => true,
+        };
+        if is_stuck {
+            failures.push(failure(waiting.reason.clone(), "", "cannot start", &waiting.message, None));
+        }
+    }
+    if let Some(latest) = failures.last_mut() {
+        latest.is_current = is_down;
+    }
+    failures
+}

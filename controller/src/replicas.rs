@@ -1,0 +1,205 @@
+//! The replicas of every Revision, and since when each has been sound. No I/O.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use kube::runtime::reflector::ObjectRef;
+use tokio::time::Instant;
+
+use crate::{
+    failure::{Failure, Mark, failures},
+    resources::{Pod, Revision},
+};
+
+/// A list shows exits of any age. Those this recent may have come while no controller was acting, and still get Events.
+const EVENT_HORIZON: Duration = Duration::from_secs(300);
+/// kubelet marks a pod as not ready within this time of an exit.
+const READINESS_LAG: Duration = Duration::from_secs(5);
+
+pub struct Replicas {
+    recovery_period: Duration,
+    revisions: HashMap<ObjectRef<Revision>, ReplicaSet>,
+    /// Counts the lists, so that a pod which the latest did not show can be told apart.
+    list: u32,
+}
+
+#[derive(Default)]
+struct ReplicaSet {
+    /// By name.
+    pods: HashMap<String, Replica>,
+    /// The latest trouble of a pod that has since gone.
+    departed: Option<Box<Trouble>>,
+}
+
+struct Replica {
+    /// A deleted Revision's pods can outlive it, beside those of a new one with its name.
+    revision_uid: Option<Mark>,
+    list: u32,
+    is_ready: bool,
+    /// The failures that its status showed last time.
+    seen: Vec<Mark>,
+    trouble: Option<Box<Trouble>>,
+}
+
+struct Trouble {
+    failure: Failure,
+    revision_uid: Option<Mark>,
+    /// When it stops counting. `None` until its pod is sound again.
+    expires: Option<Instant>,
+}
+
+/// How the controller came to see a version of a pod.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Watch,
+    /// At this time of day. What the status shows may be long past.
+    List(SystemTime),
+}
+
+/// What a Revision's replicas say now.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub total: usize,
+    pub ready: usize,
+    /// Those that are failing, or were within the recovery period.
+    pub affected: usize,
+    /// The one to report. With none affected, it is that of a pod which has gone.
+    pub failure: Option<Failure>,
+    /// Of the pods that are failing now, the one that has failed most often.
+    pub most_failed: Option<Failure>,
+    /// When this changes by itself.
+    pub expires: Option<Instant>,
+}
+
+impl Replicas {
+    pub fn new(recovery_period: Duration) -> Self {
+        Self { recovery_period, revisions: HashMap::new(), list: 0 }
+    }
+
+    /// Returns the failures that are news.
+    pub fn observe(&mut self, pod: &Pod, source: Source, now: Instant) -> Vec<Failure> {
+        let (Some(revision), Some(name), false) = (pod.revision_ref(), &pod.metadata.name, pod.is_leaving()) else {
+            self.remove(pod, now);
+            return Vec::new();
+        };
+        let pods = &mut self.revisions.entry(revision).or_default().pods;
+        let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Mark::of(&[&uid]));
+        let (seen, mut trouble, source) = match pods.remove(name) {
+            // Whatever a known pod shows anew has happened since we last saw it.
+            Some(known) => (known.seen, known.trouble, Source::Watch),
+            None => (Vec::new(), None, source),
+        };
+        let shown = failures(pod);
+        let is_sound = pod.is_ready() && !shown.iter().any(|failure| failure.is_current);
+        let age = |failure: &Failure| match source {
+            Source::List(time) if !failure.is_current && !has_kept_unready(pod, failure) => {
+                failure.finished.map_or(Duration::MAX, |finished| time.duration_since(finished).unwrap_or_default())
+            }
+            _ => Duration::ZERO,
+        };
+        let is_new = |failure: &&Failure| !seen.contains(&failure.id);
+        let news = shown.iter().filter(is_new).filter(|failure| age(failure) < EVENT_HORIZON).cloned().collect();
+
+        let is_known = |failure: &&Failure| trouble.as_ref().is_some_and(|it| it.failure.id == failure.id);
+        let relevant = shown.iter().filter(|failure| failure.is_current || is_new(failure) || is_known(failure));
+        if let Some(failure) = relevant.max_by_key(|failure| (failure.is_current, failure.finished)) {
+            let left = self.recovery_period.checked_sub(age(failure));
+            let expires = if is_new(&failure) || failure.is_current {
+                left.filter(|_| is_sound).map(|left| now + left)
+            } else {
+                trouble.as_ref().and_then(|known| known.expires)
+            };
+            trouble = left.map(|_| Box::new(Trouble { failure: failure.clone(), revision_uid, expires }));
+        }
+        if let Some(trouble) = trouble.as_mut().filter(|_| is_sound) {
+            trouble.expires.get_or_insert(now + self.recovery_period);
+        }
+        let seen = shown.iter().map(|failure| failure.id).collect();
+        pods.insert(name.clone(), Replica { revision_uid, list: self.list, is_ready: pod.is_ready(), seen, trouble });
+        news
+    }
+
+    pub fn remove(&mut self, pod: &Pod, now: Instant) {
+        if let Some(set) = pod.revision_ref().and_then(|revision| self.revisions.get_mut(&revision))
+            && let Some(replica) = pod.metadata.name.as_ref().and_then(|name| set.pods.remove(name))
+        {
+            set.depart(replica, now + self.recovery_period);
+        }
+    }
+
+    pub fn begin_list(&mut self) {
+        self.list = self.list.wrapping_add(1);
+    }
+
+    /// Removes the pods that the list did not show, and returns their Revisions.
+    pub fn end_list(&mut self, now: Instant) -> Vec<ObjectRef<Revision>> {
+        let mut changed = Vec::new();
+        for (revision, set) in &mut self.revisions {
+            let gone: Vec<_> = set.pods.extract_if(|_, replica| replica.list != self.list).collect();
+            changed.extend((!gone.is_empty()).then(|| revision.clone()));
+            gone.into_iter().for_each(|(_, replica)| set.depart(replica, now + self.recovery_period));
+        }
+        changed
+    }
+
+    /// Lets go of what no longer counts.
+    pub fn prune(&mut self, now: Instant) {
+        self.revisions.retain(|_, set| {
+            for trouble in set.pods.values_mut().map(|replica| &mut replica.trouble).chain([&mut set.departed]) {
+                trouble.take_if(|trouble| !trouble.counts(now));
+            }
+            !set.pods.is_empty() || set.departed.is_some()
+        });
+    }
+
+    pub fn count(&self) -> usize {
+        self.revisions.values().map(|set| set.pods.len()).sum()
+    }
+
+    pub fn summary(&self, revision: &Revision, now: Instant) -> Summary {
+        let Some(set) = self.revisions.get(&ObjectRef::from_obj(revision)) else { return Summary::default() };
+        let uid = revision.metadata.uid.as_ref().map(|uid| Mark::of(&[uid]));
+        let is_its = |labelled: Option<Mark>| labelled.is_none() || labelled == uid;
+        let pods = || set.pods.values().filter(|replica| is_its(replica.revision_uid));
+        let troubles = || pods().filter_map(|replica| replica.trouble.as_deref()).filter(|it| it.counts(now));
+        let departed = set.departed.as_deref().filter(|it| is_its(it.revision_uid) && it.counts(now));
+        // The ids make each choice the same in every process.
+        let newest = troubles().max_by_key(|it| (it.expires.is_none(), it.failure.finished, it.failure.id));
+        let failing = troubles().filter(|trouble| trouble.expires.is_none()).map(|trouble| &trouble.failure);
+        Summary {
+            total: pods().count(),
+            ready: pods().filter(|replica| replica.is_ready).count(),
+            affected: troubles().count(),
+            failure: newest.or(departed).map(|trouble| trouble.failure.clone()),
+            most_failed: failing.max_by_key(|it| (it.failed_starts, it.finished, it.id)).cloned(),
+            expires: troubles().chain(departed).filter_map(|trouble| trouble.expires).min(),
+        }
+    }
+}
+
+impl ReplicaSet {
+    fn depart(&mut self, replica: Replica, expires: Instant) {
+        let Some(mut trouble) = replica.trouble else { return };
+        trouble.expires.get_or_insert(expires);
+        if self.departed.as_ref().is_none_or(|earlier| earlier.expires <= trouble.expires) {
+            self.departed = Some(trouble);
+        }
+    }
+}
+
+impl Trouble {
+    fn counts(&self, now: Instant) -> bool {
+        self.expires.is_none_or(|expires| now < expires)
+    }
+}
+
+/// Whether the pod has not been ready at any time since this exit.
+fn has_kept_unready(pod: &Pod, failure: &Failure) -> bool {
+    let times = pod.readiness_changed().zip(failure.finished);
+    !pod.is_ready() && times.is_some_and(|(changed, finished)| changed <= finished + READINESS_LAG)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,122 @@
+//! The acting replica's work: follow the pods, and reconcile each Revision when it or one of its pods changes.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::{StreamExt, stream};
+use kube::{
+    Api, Client, Resource,
+    core::NamespaceResourceScope,
+    runtime::{
+        Controller, WatchStreamExt, controller,
+        reflector::ObjectRef,
+        watcher::{self, Event, watcher},
+    },
+};
+use tokio::time::{Instant, sleep};
+use tracing::{debug, info, warn};
+
+use crate::{
+    Settings,
+    events::{self, Events},
+    metrics::METRICS,
+    reconcile::Reconciler,
+    replicas::Source,
+    resources::{Pod, REVISION_LABEL, Revision},
+};
+
+/// One page is in memory at a time.
+const PAGE_SIZE: u32 = 250;
+/// Renewing a watch uncovers a connection that has died silently.
+const WATCH_SECONDS: u32 = 120;
+const CONCURRENT_RECONCILES: u16 = 16;
+const PRUNE_EVERY: Duration = Duration::from_secs(10);
+
+/// Works until it is dropped.
+pub async fn run(client: Client, settings: &Settings) {
+    let (events, publishing) = events::start(client.clone(), settings.write_rate);
+    let reconciler = Arc::new(Reconciler::new(client.clone(), settings));
+    let config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
+    let pods = watcher(api::<Pod>(&client, settings), config.clone().labels(REVISION_LABEL)).default_backoff();
+    let mut pods = Box::pin(pods.filter_map(async |event| event.inspect_err(|error| complain("pods", error)).ok()));
+
+    let reconciling = async {
+        // Half a list could show a Revision as having no ready replica.
+        while let Some(event) = pods.next().await {
+            let is_complete = matches!(event, Event::InitDone);
+            apply(event, &reconciler, &events);
+            if is_complete {
+                break;
+            }
+        }
+        let count = reconciler.replicas.lock().count();
+        METRICS.pods.set(count as i64);
+        info!("watching {count} pods");
+
+        let owned = Arc::clone(&reconciler);
+        let controller = Controller::new(api::<Revision>(&client, settings), config)
+            .with_config(controller::Config::default().concurrency(CONCURRENT_RECONCILES))
+            .reconcile_on(pods.flat_map(move |event| stream::iter(apply(event, &owned, &events))));
+        let revisions = controller.store();
+        let pruning = async {
+            loop {
+                sleep(PRUNE_EVERY).await;
+                reconciler.prune(&revisions);
+            }
+        };
+        let results = controller.run(Reconciler::reconcile, Reconciler::retry, Arc::clone(&reconciler));
+        let logging = results.for_each(async |result| match result {
+            Err(controller::Error::QueueError(error)) => complain("Revisions", &error),
+            Err(error) => debug!("{error}"),
+            Ok(_) => {}
+        });
+        tokio::select! {
+            () = logging => {}
+            () = pruning => {}
+        }
+    };
+    tokio::select! {
+        () = reconciling => {}
+        () = publishing => {}
+    }
+}
+
+fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(client: &Client, settings: &Settings) -> Api<K> {
+    match &settings.namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    }
+}
+
+fn complain(what: &str, error: &watcher::Error) {
+    if matches!(error, watcher::Error::WatchError(status) if status.code == 410) {
+        return debug!("the watch of {what} has expired, so they are listed again");
+    }
+    METRICS.watch_errors.inc();
+    warn!("cannot watch {what}, and will try again: {error}");
+}
+
+/// Returns the Revisions that the event concerns.
+fn apply(event: Event<Pod>, reconciler: &Reconciler, events: &Events) -> Vec<ObjectRef<Revision>> {
+    let (mut replicas, now) = (reconciler.replicas.lock(), Instant::now());
+    let (pod, source) = match event {
+        Event::Init => {
+            replicas.begin_list();
+            return Vec::new();
+        }
+        Event::InitDone => return replicas.end_list(now),
+        Event::Delete(pod) => {
+            replicas.remove(&pod, now);
+            return Vec::from_iter(pod.revision_ref());
+        }
+        Event::InitApply(pod) => (pod, Source::List(SystemTime::now())),
+        Event::Apply(pod) => (pod, Source::Watch),
+    };
+    for failure in replicas.observe(&pod, source, now) {
+        METRICS.failures.inc();
+        events.publish(&pod, &failure);
+    }
+    Vec::from_iter(pod.revision_ref())
+}

@@ -1,0 +1,128 @@
+# The optional controller that puts exit reasons on Knative Revisions. See docs/controller.md.
+# Put your own image in place of the one under example.com.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: anteroom-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: anteroom-controller
+  namespace: anteroom-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: anteroom-controller
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [serving.knative.dev]
+    resources: [revisions]
+    verbs: [list, watch]
+  - apiGroups: [serving.knative.dev]
+    resources: [revisions/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [get, create, update]
+  # For the label that wakes Knative. RBAC cannot limit a patch to one label. With --fail-after 0, remove this rule.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: anteroom-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: anteroom-controller
+subjects:
+  - kind: ServiceAccount
+    name: anteroom-controller
+    namespace: anteroom-system
+---
+# The Lease decides which replica acts.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: anteroom-controller-lease
+  namespace: anteroom-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: anteroom-controller-lease
+  namespace: anteroom-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: anteroom-controller-lease
+subjects:
+  - kind: ServiceAccount
+    name: anteroom-controller
+    namespace: anteroom-system
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: anteroom-controller
+  namespace: anteroom-system
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: anteroom-controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: anteroom-controller
+    spec:
+      serviceAccountName: anteroom-controller
+      enableServiceLinks: false
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: anteroom-controller
+      containers:
+        - name: controller
+          image: example.com/anteroom-controller:0.1.0
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: ANTEROOM_LISTEN
+              value: $(POD_IP)
+            - name: ANTEROOM_LEASE_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          ports:
+            - name: metrics
+              containerPort: 8025
+          readinessProbe:
+            httpGet: {path: /healthz, port: metrics}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {cpu: "1", memory: 128Mi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault

@@ -1,0 +1,143 @@
+"""Measures the controller with many simulated pods: `python -m cluster.controller_load BINARY [PODS] [FAILING]`.
+
+It needs a test cluster without Knative, and runs the binary beside it with the manifest's service account.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from cluster.kube import Json, eventually, kubectl, namespace
+from cluster.revisions import GROUP, KNATIVES_CONDITIONS, RUNNING, SYSTEM, exited, install_crd, pod_status, pod_template
+from support import ROOT, free_port, sidecar_environment
+
+PODS_PER_REVISION = 10
+IDLE_SECONDS = 30
+
+
+class Api:
+    """Through `kubectl proxy`, since starting kubectl for each of 20,000 calls would take an hour."""
+
+    def __init__(self, port: int, space: str) -> None:
+        self.pods = f"http://127.0.0.1:{port}/api/v1/namespaces/{space}/pods"
+        self.revisions = f"http://127.0.0.1:{port}/apis/{GROUP}/v1/namespaces/{space}/revisions"
+
+    def call(self, method: str, url: str, body: Json | None = None) -> Json:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = urllib.request.Request(url, body and json.dumps(body).encode() or None, {"Content-Type": kind}, method=method)
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.load(response)
+
+    def watch(self, url: str) -> Iterator[Json]:
+        with urllib.request.urlopen(f"{url}?watch=true") as lines:
+            yield from (json.loads(line)["object"] for line in lines)
+
+
+def in_parallel(work: Callable[[int], object], numbers: Iterable[int]) -> None:
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, numbers))
+
+
+def populate(api: Api, pods: int) -> None:
+    def add_revision(number: int) -> None:
+        api.call("POST", api.revisions, {"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": f"r{number}"}})
+        api.call("PATCH", f"{api.revisions}/r{number}/status", {"status": {"conditions": KNATIVES_CONDITIONS}})
+
+    def add_pod(number: int) -> None:
+        revision = f"r{number // PODS_PER_REVISION}"
+        pod = pod_template({f"{GROUP}/revision": revision, f"{GROUP}/service": revision})
+        pod["metadata"]["name"] = f"p{number}"
+        # The sidecar's variables make up most of a real pod.
+        pod["spec"]["containers"][0]["env"] = [{"name": name, "value": value} for name, value in sidecar_environment(8080).items()]
+        api.call("POST", api.pods, pod)
+        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": pod_status(RUNNING)})
+
+    in_parallel(add_revision, range(pods // PODS_PER_REVISION))
+    in_parallel(add_pod, range(pods))
+
+
+@contextmanager
+def running(command: list[str], **variables: str) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def kubeconfig(folder: str) -> str:
+    rights = (ROOT / "deploy/controller.yaml").read_text().rpartition("---")[0]
+    kubectl("apply", "--filename", "-", stdin=rights)
+    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "--output", "json"))
+    config["users"][0]["user"] = {"token": SYSTEM.kubectl("create", "token", "anteroom-controller").strip()}
+    Path(folder, "config").write_text(json.dumps(config))
+    return f"{folder}/config"
+
+
+def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, failing: int) -> None:
+    def metric(pattern: str) -> float:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
+            return sum(map(float, re.findall(rf"^anteroom_controller_{pattern}\S* (\S+)$", response.read().decode(), re.M)))
+
+    began = time.monotonic()
+    eventually("the list of pods", lambda: metric("pods") == pods)
+    print(f"Start until {pods} pods are listed: {time.monotonic() - began:.1f} s")
+    time.sleep(IDLE_SECONDS)
+    print(f"Writes in {IDLE_SECONDS} idle seconds, the Lease aside: {metric('writes_total'):.0f}")
+
+    failed: dict[str, float] = {}
+    reported: dict[str, float] = {}
+
+    def follow() -> None:
+        for revision in api.watch(api.revisions):
+            if any(it["type"] == "ReplicasHealthy" for it in revision["status"]["conditions"]):
+                reported.setdefault(revision["metadata"]["name"], time.monotonic())
+
+    def fail(number: int) -> None:
+        status = pod_status(exited(1, message="a line of output\n" * 120))
+        failed.setdefault(f"r{number // PODS_PER_REVISION}", time.monotonic())
+        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": status})
+
+    threading.Thread(target=follow, daemon=True).start()
+    time.sleep(3)
+    fail(1)
+    eventually("the first report", lambda: reported)
+    print(f"One failure until its condition: {(reported['r0'] - failed['r0']) * 1000:.0f} ms")
+    began = time.monotonic()
+    in_parallel(fail, range(0, pods, pods // failing))
+    print(f"Writing {failing} failures in {len(failed)} Revisions took: {time.monotonic() - began:.1f} s")
+    eventually("the last report", lambda: len(reported) == len(failed))
+    print(f"The first of them until the last condition: {max(reported.values()) - began:.1f} s")
+    eventually("the last Event", lambda: metric('writes_total{result="success",target="event"') == 2 * (failing + 1))
+    print(f"The first of them until the last Event: {time.monotonic() - began:.1f} s")
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
+    print(f"Peak resident memory: {int(peak) / 1024:.1f} MiB")
+
+
+def main(binary: str, pods: str = "10000", failing: str = "1000") -> None:
+    proxy_port, metrics_port = free_port(), free_port()
+    with ExitStack() as stack:
+        install_crd()
+        stack.callback(kubectl, "delete", "crd", f"revisions.{GROUP}", "--wait=false")
+        api = Api(proxy_port, stack.enter_context(namespace()).name)
+        stack.enter_context(running(["kubectl", "proxy", "--port", str(proxy_port)]))
+        eventually("the proxy", lambda: api.call("GET", api.pods))
+        populate(api, int(pods))
+        config = kubeconfig(stack.enter_context(tempfile.TemporaryDirectory()))
+        command = [binary, "--listen", f"127.0.0.1:{metrics_port}", "--log-level", "warn"]
+        measure(api, stack.enter_context(running(command, KUBECONFIG=config)), metrics_port, int(pods), int(failing))
+        api.call("DELETE", api.pods)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
