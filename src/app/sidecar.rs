@@ -18,10 +18,10 @@ use crate::{
     config::Sidecar,
     forever,
     health::AppOwner,
-    knative::{self, Headers, ProbeAnswers, Readiness, stats::Stats},
+    knative::{self, Headers, ProbeAnswers, Readiness, kserve::AgentErrors, stats::Stats},
     net::{Dialer, loopbacks, tls},
     pod,
-    probe::Handler,
+    probe::{Handler, ServingPort},
     proxy::{self, Proxy, StageLayer, drain::Drain, server::Server},
     revision::StatusStore,
     telemetry::logs,
@@ -62,9 +62,12 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
         side_server(stats.handler(identity.pod.clone()), bind("autoscaler stats", ip, knative::STATS_PORT)?, None),
     ];
-    let context = Context { identity: &identity, variables: &variables, ip, app_port, limits: traffic.limits, admin };
-    let telemetry = Telemetry::start(settings.observability, &context)?;
-    side_servers.extend(telemetry.server);
+    let taken = &[app_port, settings.tls_port];
+    let context =
+        Context { identity: &identity, variables: &variables, ip, app_port, taken, limits: traffic.limits, admin };
+    let telemetry = Telemetry::start(settings.observability, &context);
+    side_servers.extend(&telemetry.servers);
+    let agent_errors = (probing.serving_port == ServingPort::Relay).then(|| forever(AgentErrors(Arc::clone(&prober))));
 
     // The request's stages, outermost first. Whatever stands after the probe answers never sees a probe.
     let stages = ServiceBuilder::new()
@@ -72,10 +75,12 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         .layer(StageLayer::new(forever(ProbeAnswers { readiness, drain })))
         .layer(StageLayer::new(telemetry.log))
         .layer(StageLayer::new(telemetry.metrics))
+        .layer(StageLayer::new(telemetry.revision_metrics))
         // After the log, which shows the trace id that the client sent.
         .layer(StageLayer::new(telemetry.tracer))
         .layer(StageLayer::new(drain))
         .layer(StageLayer::new(stats))
+        .layer(StageLayer::new(agent_errors))
         // Last, since telemetry has the host as it came.
         .layer(StageLayer::new(&Headers::Sidecar));
     let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: None });

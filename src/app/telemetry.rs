@@ -11,13 +11,13 @@ use crate::{
     admin::Admin,
     knative::{
         Identity, Variables,
-        metrics::RequestMetrics,
-        observability::{MetricsExport, Observability},
+        metrics::{RequestMetrics, RevisionMetrics},
+        observability::{Metrics, Observability, PrometheusPort},
         request_log::RequestLog,
         traces::Tracer,
     },
     net::tls,
-    proxy::{document, one_route, server::Server},
+    proxy::{Handler, document, one_route, server::Server},
     telemetry::metrics,
     upstream::Limits,
 };
@@ -33,6 +33,8 @@ pub struct Context<'a> {
     pub variables: &'a Variables,
     pub ip: Option<IpAddr>,
     pub app_port: u16,
+    /// Ports that traffic needs, and that may not be open yet.
+    pub taken: &'a [u16],
     pub limits: Limits,
     pub admin: &'static Admin,
 }
@@ -43,18 +45,17 @@ pub struct Telemetry {
     pub log_with_probes: Option<&'static RequestLog>,
     pub log: Option<&'static RequestLog>,
     pub metrics: Option<&'static RequestMetrics>,
+    pub revision_metrics: Option<&'static RevisionMetrics>,
     pub tracer: Option<&'static Tracer>,
-    pub server: Option<&'static Server>,
+    pub servers: Vec<&'static Server>,
     exporters: TaskTracker,
     stop: CancellationToken,
 }
 
 impl Telemetry {
-    pub fn start(settings: Observability, context: &Context<'_>) -> anyhow::Result<Self> {
+    /// A part that cannot start gives a warning, and the rest go on without it.
+    pub fn start(settings: Observability, context: &Context<'_>) -> Self {
         let (mut telemetry, admin, concurrency) = (Self::default(), context.admin, context.limits.concurrency);
-        if settings.wants_profiling {
-            warn!("runtime.profiling is enabled, but anteroom has no pprof port");
-        }
         if let Some(logging) = settings.request_log {
             let place = if logging.includes_probes { &mut telemetry.log_with_probes } else { &mut telemetry.log };
             *place = RequestLog::new(&logging.template, context.identity);
@@ -65,39 +66,70 @@ impl Telemetry {
             telemetry.tracer = Some(tracer);
             telemetry.exporters.spawn(exporter);
         }
-        let Some(export) = settings.metrics else { return Ok(telemetry) };
-        let recorded = RequestMetrics::new(settings.resource, context.app_port, admin.router, concurrency);
-        telemetry.metrics = Some(recorded);
-        match export {
-            MetricsExport::Push { collector, interval } => {
+        let record = || RequestMetrics::new(settings.resource, context.app_port, admin.router, concurrency);
+        let port = match settings.metrics {
+            None => None,
+            Some(Metrics::OpenCensus(port)) => {
+                telemetry.revision_metrics = Some(RevisionMetrics::new(context.identity, admin.router, concurrency));
+                Some(port)
+            }
+            Some(Metrics::Prometheus(port)) => {
+                telemetry.metrics = Some(record());
+                Some(port)
+            }
+            Some(Metrics::Push { collector, interval }) => {
+                let recorded = *telemetry.metrics.insert(record());
                 telemetry.exporters.spawn(recorded.push(
                     collector,
                     interval,
                     || admin.gather(),
                     telemetry.stop.clone(),
                 ));
+                None
             }
-            MetricsExport::Prometheus { ip, port, tls } => {
-                let secure = |(certificate, auth)| {
-                    tls::acceptor(certificate, tls_policy("METRICS_PROMETHEUS_TLS", context.variables)?, &auth)
-                };
-                let scrape = move || {
-                    document(
-                        metrics::TEXT_CONTENT_TYPE,
-                        metrics::encode(&[recorded.prometheus(), admin.gather()].concat()),
-                    )
-                };
-                let listener = bind("requestMetrics.endpoint", ip.or(context.ip), port)?;
-                telemetry.server =
-                    Some(side_server(one_route("/metrics", scrape), listener, tls.map(secure).transpose()?));
-            }
+        };
+        let (current, older) = (telemetry.metrics, telemetry.revision_metrics);
+        let text = move || {
+            let knatives = current.map(RequestMetrics::prometheus).or_else(|| older.map(RevisionMetrics::prometheus));
+            metrics::encode(&[knatives.unwrap_or_default(), admin.gather()].concat())
+        };
+        if let Some(port) = port {
+            let handler = one_route("/metrics", move || document(metrics::TEXT_CONTENT_TYPE, text()));
+            telemetry.serve("request metrics", port, handler, context);
         }
-        Ok(telemetry)
+        if let Some(merged) = settings.merged_metrics {
+            let port = PrometheusPort { ip: None, port: merged.port, tls: None };
+            telemetry.serve("KServe's merged metrics", port, merged.handler(context.identity, text), context);
+        }
+        telemetry
+    }
+
+    fn serve(
+        &mut self,
+        what: &str,
+        PrometheusPort { ip, port, tls }: PrometheusPort,
+        handler: Handler,
+        context: &Context<'_>,
+    ) {
+        let start = || {
+            anyhow::ensure!(!context.taken.contains(&port), "port {port} is needed for traffic");
+            let secure = |(certificate, auth)| {
+                tls::acceptor(certificate, tls_policy("METRICS_PROMETHEUS_TLS", context.variables)?, &auth)
+            };
+            let tls = tls.map(secure).transpose()?;
+            Ok(side_server(handler, bind(what, ip.or(context.ip), port)?, tls))
+        };
+        match start() {
+            Ok(server) => self.servers.push(server),
+            Err(error) => warn!("{what} are not served: {error:#}"),
+        }
     }
 
     pub async fn flush(&self) {
         self.stop.cancel();
         self.exporters.close();
-        let _ = timeout(FLUSH_TIMEOUT, self.exporters.wait()).await;
+        if timeout(FLUSH_TIMEOUT, self.exporters.wait()).await.is_err() {
+            warn!("the last telemetry could not be exported in time");
+        }
     }
 }

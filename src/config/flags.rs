@@ -1,6 +1,7 @@
 //! The command line. `with_variables` makes every flag an `ANTEROOM_*` variable too.
 
 use std::{
+    ffi::OsStr,
     ffi::OsString,
     num::{NonZeroU16, NonZeroUsize},
     path::PathBuf,
@@ -236,11 +237,19 @@ pub fn variable_for(flag: &str) -> String {
     format!("ANTEROOM_{}", flag.replace('-', "_").to_ascii_uppercase())
 }
 
+/// Kubernetes gives every pod such a variable for each Service: `ANTEROOM_PORT=tcp://10.0.0.1:80` for one named anteroom.
+fn is_service_link(name: &str, value: &OsStr) -> bool {
+    let schemes = ["tcp://", "udp://", "sctp://"];
+    name.ends_with("_PORT") && schemes.iter().any(|scheme| value.as_encoded_bytes().starts_with(scheme.as_bytes()))
+}
+
 /// An empty variable counts as not set, as it does in a manifest or an env file.
 pub fn with_variables(command: Command) -> Command {
     command.mut_subcommands(|subcommand| {
         subcommand.mut_args(|argument| match argument.get_long().map(variable_for) {
-            Some(name) if std::env::var_os(&name).is_none_or(|value| !value.is_empty()) => {
+            Some(name)
+                if std::env::var_os(&name).is_none_or(|value| !value.is_empty() && !is_service_link(&name, &value)) =>
+            {
                 argument.env(name).hide_env(true)
             }
             _ => argument,

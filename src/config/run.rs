@@ -85,7 +85,11 @@ impl App {
         if port.is_none() && upstream.is_none() {
             probe.port = None;
         }
-        let probing = probe::Settings { probes: vec![probe], settle: tuning.settle.unwrap_or_default() };
+        let probing = probe::Settings {
+            probes: vec![probe],
+            settle: tuning.settle.unwrap_or_default(),
+            serving_port: probe::ServingPort::App,
+        };
         let min_scale = NonZeroUsize::new(supervision.min_scale).unwrap_or(NonZeroUsize::MIN);
         let mut command = command.into_iter();
         match (command.next(), upstream) {

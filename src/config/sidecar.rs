@@ -8,7 +8,7 @@ use std::{
 
 use super::{Defaults, Traffic, flags::SidecarFlags};
 use crate::{
-    knative::{self, Environment, Identity, Variables, observability::Observability},
+    knative::{self, Environment, Identity, Variables, kserve, observability::Observability},
     net::tls,
     pod, probe,
     telemetry::logs,
@@ -76,7 +76,11 @@ impl Sidecar {
             tls: (tls.certificate.exists() && tls.key.exists()).then_some(tls),
             admin: flags.admin.unwrap_or_default().or_loopback(ADMIN_PORT),
             app_port,
-            probing: probe::Settings { probes, settle: tuning.settle.unwrap_or_default() },
+            probing: probe::Settings {
+                probes,
+                settle: tuning.settle.unwrap_or_default(),
+                serving_port: kserve::serving_port(user_port),
+            },
             pod: pod::Settings {
                 mode: flags.tuning.pod_watch.unwrap_or_default(),
                 server: variables.get("KUBERNETES_SERVICE_HOST").map(api),
@@ -87,7 +91,7 @@ impl Sidecar {
                 hold_timeout: traffic.limits.hold_timeout,
             },
             traffic,
-            observability: Observability::read(&variables, &identity)?,
+            observability: Observability::read(&variables, &identity, &mut warnings),
             identity,
             variables,
             logs: tuning.logs(logs),

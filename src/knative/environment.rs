@@ -13,6 +13,13 @@ use crate::{
 /// The process's environment, or a test's.
 pub struct Variables(HashMap<String, String>);
 
+/// Which Knative has made the pod, as far as its variables tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    Before1_19,
+    Current,
+}
+
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Variables {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
         Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
@@ -29,6 +36,18 @@ impl Variables {
     /// The controller sets every variable, so empty is how it says "not set".
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub fn release(&self) -> Release {
+        let older = ["SERVING_REQUEST_METRICS_BACKEND", "SERVING_ENABLE_REQUEST_LOG", "TRACING_CONFIG_BACKEND"];
+        let is_older =
+            self.get("OBSERVABILITY_CONFIG").is_none() && older.iter().any(|name| self.0.contains_key(*name));
+        if is_older { Release::Before1_19 } else { Release::Current }
+    }
+
+    /// For a text whose spaces matter.
+    pub fn verbatim(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     fn required(&self, name: &str) -> anyhow::Result<String> {
@@ -93,11 +112,15 @@ impl Environment {
         // Checked, though both directions always stream.
         variables.flag("ENABLE_HTTP_FULL_DUPLEX")?;
         let unless_zero = |seconds: u32| (seconds > 0).then(|| Duration::from_secs(seconds.into()));
-        let timeouts = Timeouts {
+        let mut timeouts = Timeouts {
             total: unless_zero(variables.required_number("REVISION_TIMEOUT_SECONDS")?),
             response_start: variables.parse("REVISION_RESPONSE_START_TIMEOUT_SECONDS")?.and_then(unless_zero),
             idle: variables.parse("REVISION_IDLE_TIMEOUT_SECONDS")?.and_then(unless_zero),
         };
+        if variables.release() == Release::Before1_19 {
+            // There a response that has begun may go on for as long as it likes, and model servers' streams rely on that.
+            timeouts.response_start = timeouts.total.take().into_iter().chain(timeouts.response_start).min();
+        }
         let is_list = variables.flag("ENABLE_MULTI_CONTAINER_PROBES")?;
         let probes = variables.get("SERVING_READINESS_PROBE").map(|json| parse_probes(json, is_list));
         let mut probes = probes.transpose().context("SERVING_READINESS_PROBE")?.unwrap_or_default();

@@ -61,12 +61,34 @@ fn restore_host<B>(request: &mut Request<B>) {
     request.headers_mut().insert(HOST, host);
 }
 
-/// The `kn.route.tag` of metrics and spans.
-pub fn route_tag(call: &ProxyRequest) -> &[u8] {
-    match (call.header(&TAG).unwrap_or_default(), call.header(&DEFAULT_ROUTE)) {
-        (b"", Some(_)) => b"kn:default",
-        (b"", None) => b"kn:disabled",
-        (_, Some(b"true")) => b"kn:undefined",
-        (tag, _) => tag,
+/// Which of a Route's tags a request came by, as the ingress says it.
+#[derive(Clone, Copy)]
+pub enum RouteTag<'a> {
+    /// Routing by tag header is switched off.
+    Disabled,
+    Default,
+    /// It asked for a tag that the Route lacks.
+    Undefined,
+    Named(&'a [u8]),
+}
+
+impl<'a> RouteTag<'a> {
+    pub fn of(call: &'a ProxyRequest) -> Self {
+        match (call.header(&TAG).unwrap_or_default(), call.header(&DEFAULT_ROUTE)) {
+            (b"", Some(_)) => Self::Default,
+            (b"", None) => Self::Disabled,
+            (_, Some(b"true")) => Self::Undefined,
+            (tag, _) => Self::Named(tag),
+        }
+    }
+
+    /// The `kn.route.tag` of metrics and spans.
+    pub fn attribute(self) -> &'a [u8] {
+        match self {
+            Self::Disabled => b"kn:disabled",
+            Self::Default => b"kn:default",
+            Self::Undefined => b"kn:undefined",
+            Self::Named(tag) => tag,
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod environment;
 mod headers;
 mod hook;
+pub mod kserve;
 mod logging;
 pub mod metrics;
 pub mod observability;

@@ -1,4 +1,4 @@
-//! ResponseFuture the probes of kubelet, the activator, the autoscaler and the ingress.
+//! Answering the probes of kubelet, the activator, the autoscaler and the ingress.
 
 use std::sync::Arc;
 

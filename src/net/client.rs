@@ -1,9 +1,13 @@
 //! anteroom's own HTTP requests: probes, API calls, exports and commands.
 
-use std::{error::Error, sync::Arc};
+use std::{
+    error::Error,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
-use http::{Request, Response, Uri, Version};
+use http::{HeaderMap, Request, Response, StatusCode, Uri, Version, header::RETRY_AFTER};
 use http_body_util::{BodyExt, Collected, Full, Limited};
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
@@ -57,6 +61,27 @@ impl Client {
 /// The outermost cause that says more than which step of the client failed.
 pub fn cause(error: &anyhow::Error) -> &dyn Error {
     error.chain().find(|cause| !cause.is::<legacy::Error>()).unwrap_or(error.root_cause())
+}
+
+/// The error of a request that the server has answered.
+#[derive(Debug, thiserror::Error)]
+#[error("HTTP status {}", status.as_u16())]
+pub struct Unsuccessful {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
+}
+
+pub fn check_status<B>(response: &Response<B>) -> Result<(), Unsuccessful> {
+    let (status, retry_after) = (response.status(), retry_after(response.headers()));
+    if status.is_success() { Ok(()) } else { Err(Unsuccessful { status, retry_after }) }
+}
+
+/// It holds seconds or a date.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
+    let until_date =
+        || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    text.parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
 pub async fn collect(body: &mut Incoming, limit: usize) -> anyhow::Result<Collected<Bytes>> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use bytes::{BufMut, Bytes};
 use http::{
-    HeaderMap, Method, Version,
+    HeaderMap, HeaderValue, Method, Version,
     header::{CONTENT_TYPE, TE},
     request,
 };
@@ -12,22 +12,32 @@ use super::client::{self, Client};
 
 const MAX_RESPONSE_BYTES: usize = 16 * 1024;
 
+/// The error of a call that the server has answered.
+#[derive(Debug, thiserror::Error)]
+#[error("gRPC status {code}")]
+pub struct Status {
+    pub code: u32,
+    /// A `google.rpc.Status`, in base64.
+    pub details: Option<HeaderValue>,
+}
+
 /// `head` brings the URL and any metadata. Returns the response's message.
 pub async fn call(client: &Client, head: request::Builder, message: &[u8]) -> anyhow::Result<Bytes> {
     let head = head.method(Method::POST).version(Version::HTTP_2);
     let request = head.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(frame(message)?)?;
     let mut response = client.send(request).await?;
-    ensure!(response.status().is_success(), "HTTP status {}", response.status().as_u16());
+    client::check_status(&response)?;
     let body = client::collect(response.body_mut(), MAX_RESPONSE_BYTES).await?;
     // A call that fails before any message has its status in the head.
     let status = body.trailers().and_then(status).or_else(|| status(response.headers()));
     let status = status.context("the answer has no gRPC status")?;
-    ensure!(status == 0, "gRPC status {status}");
+    ensure!(status.code == 0, status);
     unframe(&body.to_bytes()).map(Bytes::copy_from_slice).context("the answer is not one plain gRPC message")
 }
 
-fn status(headers: &HeaderMap) -> Option<u32> {
-    headers.get("grpc-status")?.to_str().ok()?.parse().ok()
+fn status(headers: &HeaderMap) -> Option<Status> {
+    let code = headers.get("grpc-status")?.to_str().ok()?.parse().ok()?;
+    Some(Status { code, details: headers.get("grpc-status-details-bin").cloned() })
 }
 
 fn frame(message: &[u8]) -> anyhow::Result<Bytes> {

@@ -6,12 +6,15 @@ use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use http::{
     Method, Request, Response, StatusCode, Uri, Version,
-    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT},
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT},
 };
 
 use hyper::body::Incoming;
 
-use crate::net::{client::Client, tls};
+use crate::net::{
+    client::{self, Client},
+    tls,
+};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -80,10 +83,7 @@ impl Api {
                 "the service account may not {right} in namespace {} (403); grant it as in deploy/rbac.yaml",
                 self.namespace
             ))),
-            status => {
-                let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-                Err(ApiError::Status { status, retry_after: seconds.map(Duration::from_secs) })
-            }
+            status => Err(ApiError::Status { status, retry_after: client::retry_after(response.headers()) }),
         }
     }
 }
@@ -104,16 +104,16 @@ pub struct BackOff {
 
 impl BackOff {
     const FIRST: Duration = Duration::from_millis(400);
-    const MOST: Duration = Duration::from_secs(60);
+    const MAX: Duration = Duration::from_secs(60);
     /// Rights may be granted later, so even a refusal is tried again, rarely.
     const MISCONFIGURED: Duration = Duration::from_secs(600);
 
     pub fn next(&mut self, error: &ApiError) -> Duration {
-        let grown = Self::MOST.min(Self::FIRST.saturating_mul(2u32.saturating_pow(self.failures)));
+        let grown = Self::MAX.min(Self::FIRST.saturating_mul(2u32.saturating_pow(self.failures)));
         self.failures = self.failures.saturating_add(1);
         let (floor, range) = match error {
             ApiError::Misconfigured(_) => (Duration::ZERO, Self::MISCONFIGURED),
-            ApiError::Status { retry_after: Some(asked), .. } => (Self::MOST.min(*asked), grown),
+            ApiError::Status { retry_after: Some(asked), .. } => (Self::MAX.min(*asked), grown),
             _ => (Duration::ZERO, grown),
         };
         floor + range.mul_f64(0.5 + fastrand::f64() / 2.)

@@ -8,5 +8,5 @@ mod schedule;
 mod spec;
 
 pub use attempt::accepts;
-pub use prober::{Prober, Settings};
+pub use prober::{Prober, ServingPort, Settings};
 pub use spec::{Handler, Probe};

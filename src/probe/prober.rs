@@ -28,12 +28,22 @@ pub struct Settings {
     /// All must pass. The first is the app's own and sets the pace.
     pub probes: Vec<Probe>,
     pub settle: Duration,
+    pub serving_port: ServingPort,
+}
+
+/// Who listens on the port that requests are sent to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServingPort {
+    App,
+    /// Another proxy, which stays up when the app dies. The app's own port is that of the first probe.
+    Relay,
 }
 
 pub struct Prober {
     probes: Vec<(Probe, Arc<Dialer>)>,
     timing: Timing,
     settle: Duration,
+    serving_port: ServingPort,
     app: Arc<Dialer>,
     monitor: Arc<HealthMonitor>,
     requests_waiting: watch::Receiver<bool>,
@@ -60,6 +70,7 @@ impl Prober {
             probes: settings.probes.iter().map(|probe| (probe.clone(), dialer(probe))).collect(),
             timing,
             settle: settings.settle,
+            serving_port: settings.serving_port,
             app,
             monitor,
             requests_waiting,
@@ -88,6 +99,11 @@ impl Prober {
         let mut attempts = self.attempts.subscribe();
         self.asked.notify_waiters();
         attempts.changed().await.is_ok() && self.monitor.health().is_ready()
+    }
+
+    /// Starts an attempt now, unless one is under way.
+    pub fn ask(&self) {
+        self.asked.notify_waiters();
     }
 
     /// Probes until dropped. A supervisor runs it anew for each process.
@@ -144,18 +160,29 @@ impl Prober {
                 }
                 result => result,
             }
-            .map_err(|failure| Observed { failure, on_app_port: Arc::ptr_eq(dialer, &self.app) })
+            .map_err(|failure| Observed { failure, on_app_port: self.is_on_the_way(dialer) })
         };
         // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
         let elsewhere = self.probes.iter().any(|(_, dialer)| !Arc::ptr_eq(dialer, &self.app));
         if elsewhere
+            && self.serving_port == ServingPort::App
             && availability == Availability::Absent
             && (self.probes.len() > 1 || self.monitor.health().has_been_ready())
         {
             run(&Handler::Tcp, &self.app, self.timing.mode).await?;
         }
         let attempts = self.probes.iter().map(|(probe, dialer)| run(&probe.handler, dialer, probe.timing.mode));
-        join_all(attempts).await.into_iter().collect()
+        join_all(attempts).await.into_iter().collect::<Result<(), _>>()?;
+        if self.serving_port == ServingPort::Relay && availability == Availability::Absent {
+            run(&Handler::Tcp, &self.app, self.timing.mode).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether requests pass through this port, so that none can be served while it is closed.
+    fn is_on_the_way(&self, dialer: &Arc<Dialer>) -> bool {
+        let behind_relay = self.probes.first().filter(|_| self.serving_port == ServingPort::Relay);
+        Arc::ptr_eq(dialer, &self.app) || behind_relay.is_some_and(|(_, first)| Arc::ptr_eq(dialer, first))
     }
 
     fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, availability: Availability) {

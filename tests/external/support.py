@@ -73,6 +73,24 @@ def sidecar_environment(app_port: int, **overrides: str) -> dict[str, str]:
     } | overrides
 
 
+def older_environment(**overrides: str) -> dict[str, str]:
+    """What Knative 1.14 to 1.18 add to that, with their defaults, in place of OBSERVABILITY_CONFIG."""
+    return {
+        "SERVING_REQUEST_METRICS_BACKEND": "prometheus",
+        "SERVING_REQUEST_METRICS_REPORTING_PERIOD_SECONDS": "5",
+        "METRICS_DOMAIN": "knative.dev/internal/serving",
+        "METRICS_COLLECTOR_ADDRESS": "",
+        "SERVING_ENABLE_REQUEST_LOG": "false",
+        "SERVING_ENABLE_PROBE_REQUEST_LOG": "false",
+        "SERVING_REQUEST_LOG_TEMPLATE": "",
+        "TRACING_CONFIG_BACKEND": "none",
+        "TRACING_CONFIG_DEBUG": "false",
+        "TRACING_CONFIG_SAMPLE_RATE": "0.1",
+        "TRACING_CONFIG_ZIPKIN_ENDPOINT": "",
+        "ENABLE_PROFILING": "false",
+    } | overrides
+
+
 @dataclass
 class Proxy:
     process: subprocess.Popen[bytes]

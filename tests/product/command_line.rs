@@ -31,10 +31,6 @@ async fn a_mistake_gives_one_line_before_the_app_is_started() {
         (sidecar().env("ENABLE_HTTP_FULL_DUPLEX", "maybe"), "ENABLE_HTTP_FULL_DUPLEX"),
         (sidecar().env("SERVING_READINESS_PROBE", "[]"), "SERVING_READINESS_PROBE: expected a JSON object"),
         (sidecar().env("SERVING_READINESS_PROBE", &"[".repeat(60_000)), "SERVING_READINESS_PROBE: recursion limit"),
-        (
-            sidecar().env("OBSERVABILITY_CONFIG", r#"{"tracing":{"protocol":"zipkin"}}"#),
-            "OBSERVABILITY_CONFIG: tracing.protocol",
-        ),
     ] {
         let mut anteroom = setup.spawn();
         assert!(matches!(anteroom.exit_code().await, Some(1 | 2)), "{words}");
@@ -59,5 +55,46 @@ fn completions_name_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let output = std::process::Command::new(binary()).args(["completions", shell]).output().unwrap();
         assert!(String::from_utf8(output.stdout).unwrap().contains("queue-depth"), "{shell}");
+    }
+}
+
+#[tokio::test]
+async fn a_mistake_in_telemetry_gives_one_warning_and_traffic_is_served() {
+    let (mut app, taken) = (App::start(), RawApp::start());
+    let prometheus =
+        |port: u16| format!(r#"{{"requestMetrics":{{"protocol":"prometheus","endpoint":"127.0.0.1:{port}"}}}}"#);
+    let (config, tracing) = ("OBSERVABILITY_CONFIG", r#"{"tracing":{"protocol":"stdout"}}"#);
+    for (variables, words) in [
+        (vec![(config, "{")], "OBSERVABILITY_CONFIG: EOF"),
+        (vec![(config, r#"{"tracing":{"protocol":"zipkin"}}"#)], "traces are off"),
+        (vec![(config, r#"{"tracing":{"protocol":"grpc","endpoint":"a b"}}"#)], "is not host:port"),
+        (vec![(config, r#"{"requestMetrics":{"protocol":"x"}}"#)], "request metrics are off"),
+        (vec![(config, &prometheus(taken.port))], "already in use"),
+        (vec![(config, &prometheus(app.port))], "needed for traffic"),
+        (vec![(config, &prometheus(9091)), ("METRICS_PROMETHEUS_TLS_CERT", "/none")], "must both be set"),
+        (vec![(config, tracing), ("OTEL_TRACES_SAMPLER", "parentbased_jaeger_remote")], "parentbased_jaeger_remote"),
+        (vec![(config, tracing), ("OTEL_BSP_SCHEDULE_DELAY", "1s")], "OTEL_BSP_SCHEDULE_DELAY"),
+        (vec![("SERVING_REQUEST_METRICS_BACKEND", "opencensus")], "lacks the opencensus back end"),
+        (vec![("TRACING_CONFIG_BACKEND", "zipkin")], "lacks the zipkin back end"),
+        (vec![("SERVING_ENABLE_REQUEST_LOG", "yes")], "not true or false"),
+        (vec![("AGGREGATE_PROMETHEUS_METRICS_PORT", "http")], "merged metrics are off"),
+    ] {
+        let setup = variables.iter().fold(Setup::sidecar(app.port, ""), |setup, (name, value)| setup.env(name, value));
+        let anteroom = setup.ready().await;
+        let got = anteroom.begin("/");
+        app.next().await.answer(200, "");
+        assert_eq!(got.await.unwrap().status, 200);
+        anteroom.until_logged("Starting queue-proxy").await;
+        let log = anteroom.log();
+        assert!(log.matches("WARNING").count() == 1 && log.contains(words), "{words}: {log}");
+    }
+}
+
+#[tokio::test]
+async fn the_variable_that_kubernetes_sets_for_a_service_named_anteroom_is_ignored() {
+    let app = App::start();
+    for setup in [Setup::sidecar(app.port, ""), Setup::app("", "ok")] {
+        let anteroom = setup.env("ANTEROOM_PORT", "tcp://10.0.0.1:80").ready().await;
+        assert_eq!(anteroom.condition("Ready").await["status"], "True");
     }
 }

@@ -100,3 +100,17 @@ async fn a_busy_tunnel_stays_open_and_a_silent_one_is_closed() {
     assert_eq!(client.rest().await.0, "");
     assert!(last_frame.elapsed() >= Duration::from_secs(2));
 }
+
+#[tokio::test]
+async fn before_knative_1_19_the_revision_timeout_ends_with_the_head() {
+    let mut app = App::start();
+    let setup = Setup::sidecar(app.port, "").env("REVISION_TIMEOUT_SECONDS", "1");
+    let anteroom = setup.env("SERVING_REQUEST_METRICS_BACKEND", "").ready().await;
+    let (streaming, (mut sender, body)) = (anteroom.begin("/"), channel());
+    app.next().await.respond(http::Response::new(body));
+    let (unanswered, _seen) = (anteroom.begin("/"), app.next().await);
+    assert_eq!(unanswered.await.unwrap().status, 504);
+    sender.send_data("late".into()).await.unwrap();
+    drop(sender);
+    assert_eq!(streaming.await.unwrap().said(), "200 late");
+}

@@ -12,13 +12,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     RequestMetrics,
+    families::{self, family, gauge, label},
     series::{Attributes, QUEUE_DEPTH, Unit, Value},
 };
 use crate::{
     knative::semantics::{HTTP, KNATIVE, Scope},
     telemetry::{
         metrics::{Dropped, metrics},
-        otlp::{self, Collector, Exporter, unix_nanos},
+        otlp::{self, Collector, Delivery, Exporter, unix_nanos},
     },
 };
 
@@ -27,9 +28,8 @@ impl RequestMetrics {
         let mut families = Vec::new();
         for (instrument, series) in self.histograms() {
             let series = series.iter().map(|(attributes, histogram)| {
-                let mut metric = proto::Metric::from_label(labels(attributes, instrument.scope()));
-                metric.set_histogram(cumulative(histogram, instrument.unit.bounds()));
-                metric
+                let labels = labels(attributes, instrument.scope());
+                families::histogram(labels, instrument.unit.bounds(), &histogram.counts, histogram.sum)
             });
             let suffix = if matches!(instrument.unit, Unit::Seconds) { "seconds" } else { "bytes" };
             let name = format!("{}.{suffix}", instrument.name);
@@ -57,12 +57,13 @@ impl RequestMetrics {
         own: impl Fn() -> Vec<MetricFamily>,
         stop: CancellationToken,
     ) {
-        let mut exporter = Exporter::new(collector);
+        // An export is not worth retrying once the next is due.
+        let mut exporter = Exporter::new(collector, interval, stop.clone());
         let mut is_last = false;
         while !is_last {
             is_last = tokio::time::timeout(interval, stop.cancelled()).await.is_ok();
             // The values are cumulative, so the next export makes up for a lost one.
-            if !exporter.export(&self.otlp(&own())).await {
+            if exporter.export(&self.otlp(&own())).await != Delivery::Whole {
                 metrics().dropped(Dropped::MetricExport, 1);
             }
         }
@@ -115,17 +116,6 @@ impl RequestMetrics {
     }
 }
 
-fn prometheus_name(name: &str) -> String {
-    name.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
-}
-
-fn label(name: &str, value: String) -> LabelPair {
-    let mut pair = LabelPair::default();
-    pair.set_name(prometheus_name(name));
-    pair.set_value(value);
-    pair
-}
-
 fn labels(attributes: &Attributes, scope: Scope) -> Vec<LabelPair> {
     let own = attributes.iter().map(|(name, value)| match value {
         Value::Text(text) => label(name, text.clone()),
@@ -135,36 +125,6 @@ fn labels(attributes: &Attributes, scope: Scope) -> Vec<LabelPair> {
     let mut labels: Vec<_> = own.chain(scope.map(|(name, value)| label(name, value.into()))).collect();
     labels.sort_by(|a, b| a.name().cmp(b.name()));
     labels
-}
-
-fn family(name: &str, help: &str, kind: MetricType, series: Vec<proto::Metric>) -> MetricFamily {
-    let mut family = MetricFamily::default();
-    family.set_name(prometheus_name(name));
-    family.set_help(help.into());
-    family.set_field_type(kind);
-    family.set_metric(series);
-    family
-}
-
-fn gauge(labels: Vec<LabelPair>, value: f64) -> proto::Metric {
-    let (mut metric, mut gauge) = (proto::Metric::from_label(labels), proto::Gauge::default());
-    gauge.set_value(value);
-    metric.set_gauge(gauge);
-    metric
-}
-
-fn cumulative(histogram: &super::Histogram, bounds: &[f64]) -> proto::Histogram {
-    let buckets = bounds.iter().enumerate().map(|(index, &bound)| {
-        let mut bucket = proto::Bucket::default();
-        bucket.set_upper_bound(bound);
-        bucket.set_cumulative_count(histogram.counts[..=index].iter().sum());
-        bucket
-    });
-    let mut converted = proto::Histogram::default();
-    converted.set_bucket(buckets.collect());
-    converted.set_sample_count(histogram.count());
-    converted.set_sample_sum(histogram.sum);
-    converted
 }
 
 fn key_values(attributes: &Attributes) -> Vec<KeyValue> {

@@ -1,6 +1,8 @@
-//! Knative's request metrics. Requests are recorded in one table, which is turned into series only when it is read.
+//! Knative's request metrics since 1.19. Requests are recorded in one table, which is turned into series only when it is read.
 
 mod export;
+mod families;
+mod opencensus;
 mod series;
 
 use std::{num::NonZeroUsize, time::SystemTime};
@@ -8,8 +10,9 @@ use std::{num::NonZeroUsize, time::SystemTime};
 use http::Version;
 use parking_lot::Mutex;
 
+pub use self::opencensus::RevisionMetrics;
 use super::{
-    headers::route_tag,
+    headers::RouteTag,
     host,
     observability::Resource,
     semantics::{self, Hop, OTHER},
@@ -45,10 +48,6 @@ impl Histogram {
     fn merge(&mut self, other: &Self) {
         self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
         self.sum += other.sum;
-    }
-
-    fn count(&self) -> u64 {
-        self.counts.iter().sum()
     }
 }
 
@@ -111,7 +110,7 @@ impl RequestMetrics {
                 (it.version, it.is_tls, it.method, &*it.host, &*it.tag) == (version, is_tls, method, host, tag)
             })
         };
-        let own = (host(request), route_tag(call));
+        let own = (host(request), RouteTag::of(call).attribute());
         if let Some(index) = find(&groups, own) {
             return index;
         }

@@ -7,6 +7,8 @@ pub struct TraceParent {
     pub trace: u128,
     pub span: u64,
     pub sampled: bool,
+    /// The caller's word that the trace id is random. These two are the only flags defined, and others must be cleared.
+    pub is_random: bool,
 }
 
 impl TraceParent {
@@ -21,11 +23,12 @@ impl TraceParent {
         let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
         // Later versions may add fields.
         let is_valid = version != 0xff && (version != 0 || fields.next().is_none()) && trace != 0 && span != 0;
-        is_valid.then_some(Self { trace, span: span as u64, sampled: flags & 1 == 1 })
+        is_valid.then_some(Self { trace, span: span as u64, sampled: flags & 1 != 0, is_random: flags & 2 != 0 })
     }
 
     pub fn header(&self) -> Option<HeaderValue> {
-        format!("00-{:032x}-{:016x}-{:02x}", self.trace, self.span, u8::from(self.sampled)).try_into().ok()
+        let flags = u8::from(self.sampled) | u8::from(self.is_random) << 1;
+        format!("00-{:032x}-{:016x}-{flags:02x}", self.trace, self.span).try_into().ok()
     }
 }
 
@@ -49,7 +52,7 @@ impl Sampler {
             // By the low half of the id, as OpenTelemetry's SDKs do, so that all hops of a trace agree.
             (Self::Ratio(rate) | Self::ParentOr(rate), _) => (trace as u64 >> 1) < (rate * 2f64.powi(63)) as u64,
         };
-        TraceParent { trace, span: new_span_id(), sampled }
+        TraceParent { trace, span: new_span_id(), sampled, is_random: parent.is_some_and(|parent| parent.is_random) }
     }
 }
 
@@ -73,7 +76,7 @@ mod tests {
 
     #[test]
     fn rates_of_zero_and_one_overrule_the_parent_and_others_follow_it() {
-        let parent = |sampled| Some(TraceParent { trace: u128::MAX, span: 1, sampled });
+        let parent = |sampled| Some(TraceParent { trace: u128::MAX, span: 1, sampled, is_random: false });
         assert!(Sampler::Ratio(1.).child_of(parent(false)).sampled);
         assert!(!Sampler::Ratio(0.).child_of(parent(true)).sampled);
         assert!(Sampler::ParentOr(0.001).child_of(parent(true)).sampled);

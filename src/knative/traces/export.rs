@@ -21,7 +21,7 @@ use crate::{
     telemetry::{
         Sink,
         metrics::{Dropped, metrics},
-        otlp::{self, Exporter},
+        otlp::{self, Delivery, Exporter},
     },
 };
 
@@ -29,7 +29,7 @@ const BATCH: usize = 512;
 
 pub async fn run(settings: Tracing, resource: Resource, mut queue: mpsc::Receiver<Vec<Span>>, stop: CancellationToken) {
     let resource = otlp::resource(&resource);
-    let mut exporter = settings.collector.map(Exporter::new);
+    let mut exporter = settings.collector.map(|collector| Exporter::new(collector, Duration::MAX, stop.clone()));
     while let Some(mut batch) = next_batch(&mut queue, settings.batch_delay, &stop).await {
         let Some(exporter) = &mut exporter else {
             for line in batch.iter().flat_map(|span| printed::line(span, scope(span), &resource.attributes)) {
@@ -44,8 +44,10 @@ pub async fn run(settings: Tracing, resource: Resource, mut queue: mpsc::Receive
         });
         let spans =
             ResourceSpans { resource: Some(resource.clone()), scope_spans: scopes.into(), ..Default::default() };
-        if !exporter.export(&ExportTraceServiceRequest { resource_spans: vec![spans] }).await {
-            metrics().dropped(Dropped::Span, count);
+        match exporter.export(&ExportTraceServiceRequest { resource_spans: vec![spans] }).await {
+            Delivery::Whole => {}
+            Delivery::Partial(rejected) => metrics().dropped(Dropped::Span, rejected.min(count)),
+            Delivery::Failed => metrics().dropped(Dropped::Span, count),
         }
     }
 }

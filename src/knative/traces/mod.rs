@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     header,
-    headers::route_tag,
+    headers::RouteTag,
     host,
     observability::{Resource, Tracing},
     protocol_version,
@@ -67,7 +67,9 @@ impl Stage for Tracer {
         if parent.is_none() {
             call.request.headers_mut().remove(TRACESTATE);
         }
-        call.request.headers_mut().extend(outgoing.header().map(|value| (TRACEPARENT, value)));
+        if let Some(value) = outgoing.header() {
+            call.request.headers_mut().insert(TRACEPARENT, value);
+        }
         if outgoing.sampled {
             let traced = Traced::new(self, &call, parent, outgoing);
             call.exchange.observe(traced);
@@ -108,7 +110,7 @@ impl Traced {
             text("network.peer.address", peer.address.ip().to_string()),
             integer("network.peer.port", peer.address.port()),
             text("network.protocol.version", protocol_version(request.version())),
-            text("kn.route.tag", bounded(route_tag(call))),
+            text("kn.route.tag", bounded(RouteTag::of(call).attribute())),
         ];
         attributes.extend(port.map(|port| integer("server.port", port)));
         attributes.extend(headers.get(USER_AGENT).map(|agent| text("user_agent.original", bounded(agent.as_bytes()))));

@@ -1,5 +1,6 @@
 """Requests, responses, probes, the breaker and timeouts. Started by test_differential.py."""
 
+import select
 import json
 import select
 import string
@@ -11,7 +12,7 @@ from typing import Any
 import pytest
 
 import support
-from differential.sidecars import APP_PORT, Pod, both
+from differential.sidecars import IS_OLDER, APP_PORT, Pod, both
 from differential.wire import OK, Message, ask_http2, receive, request, send
 
 Outcome = tuple[Message, Message | None]
@@ -207,7 +208,7 @@ INTENDED: dict[str, tuple[Action, Aspect, Any, Any]] = {
     "Pragma": (http1("/", "Pragma: no-cache"), at_app("Cache-Control"), ["no-cache"], None),
     "two agents": (http1("/", "User-Agent: a", "User-Agent: b"), at_app("User-Agent"), ["a"], ["a", "b"]),
     "length of 0": (http1("/", "Content-Length: 0", method="DELETE"), at_app("Content-Length"), None, ["0"]),
-    "baggage": (http1("/", "Baggage: a = 1"), at_app("Baggage"), ["a=1"], ["a = 1"]),
+    "baggage": (http1("/", "Baggage: a = 1"), at_app("Baggage"), ["a = 1" if IS_OLDER else "a=1"], ["a = 1"]),
     "h2 cookies": (http2("/", "cookie: a=1", "cookie: b=2"), at_app("cookie"), ["a=1", "b=2"], ["a=1; b=2"]),
     "CONNECT": (http1("h.test:1", method="CONNECT"), status, 200, 501),
     "folded header": (http1("/", "X-A: a\r\n b"), status, 200, 400),
@@ -333,6 +334,22 @@ def test_a_timeout_before_the_head_is_the_same_504(kind):
     ] * 2
 
 
+@pytest.mark.skipif(not IS_OLDER, reason="since 1.19 the timeout covers the body")
+def test_a_response_that_has_begun_outlasts_the_revision_timeout():
+    def scenario(pod):
+        pod.app.reply = response(CHUNKED, "3\r\nabc\r\n", sized=False)
+        with send(pod.address, request("/stall")) as begun:
+            received = b""
+            while not received.endswith(b"abc\r\n"):
+                received += begun.recv(4096)
+            # This one began later, so the first is past its timeout too.
+            assert pod.ask(request("/hold")).status == 504
+            return select.select([begun], [], [], 0)[0]
+
+    assert both(scenario, REVISION_TIMEOUT_SECONDS="1") == ([], [])
+
+
+@pytest.mark.skipif(IS_OLDER, reason="before 1.19 the timeout ends with the head")
 def test_intended_difference_a_timeout_in_a_body_aborts_it():
     action = raw(request("/stall"), response(CHUNKED, "3\r\nabc\r\n", sized=False))
     answers = both(action, REVISION_TIMEOUT_SECONDS="1")

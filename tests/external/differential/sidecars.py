@@ -16,6 +16,7 @@ from differential import wire
 
 T = TypeVar("T")
 APP_PORT = 8080
+IS_OLDER = bool(os.environ.get("GO_SIDECAR_IS_OLDER"))
 
 
 @dataclass
@@ -72,6 +73,8 @@ def anteroom(folder: Path, app: wire.App, environment: dict[str, str]) -> Iterat
 def both(scenario: Callable[[Pod], T], **environment: str) -> tuple[T, T]:
     """Returns the Go sidecar's result and ours. They take turns, since they want the same ports."""
     results = []
+    if IS_OLDER:
+        environment = support.older_environment(**environment)
     for start in (go_sidecar, anteroom):
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -1,4 +1,4 @@
-"""Compares anteroom with Knative's Go sidecar, whose path is in GO_SIDECAR.
+"""Compares anteroom with Knative's Go sidecar, whose path is in GO_SIDECAR. OLDER_GO_SIDECAR names one of 1.14 to 1.18.
 
 That program listens on every interface, so the comparisons run in a network namespace that has only loopback.
 """
@@ -13,11 +13,21 @@ import pytest
 import support
 
 
-@pytest.mark.skipif(not os.environ.get("GO_SIDECAR"), reason="GO_SIDECAR names no Go sidecar")
-@pytest.mark.parametrize("module", ["compare_traffic.py", "compare_telemetry.py"])
-def test_anteroom_differs_from_the_go_sidecar_only_as_intended(module):
+@pytest.mark.parametrize(
+    ("variable", "module"),
+    [
+        ("GO_SIDECAR", "compare_traffic.py"),
+        ("GO_SIDECAR", "compare_telemetry.py"),
+        ("OLDER_GO_SIDECAR", "compare_traffic.py"),
+        ("OLDER_GO_SIDECAR", "compare_older_telemetry.py"),
+    ],
+)
+def test_anteroom_differs_from_the_go_sidecar_only_as_intended(variable, module):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} names no Go sidecar")
     variables = {
-        "GO_SIDECAR": str(Path(os.environ["GO_SIDECAR"]).resolve(strict=True)),
+        "GO_SIDECAR": str(Path(os.environ[variable]).resolve(strict=True)),
+        "GO_SIDECAR_IS_OLDER": "true" if variable == "OLDER_GO_SIDECAR" else "",
         "TEST_BINARY": str(support.BINARY),
         "OUTER_NETWORK": os.readlink("/proc/self/ns/net"),
     }

@@ -2,9 +2,11 @@
 
 import ssl
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -23,13 +25,32 @@ Metrics = metrics_service_pb2.ExportMetricsServiceRequest
 Traces = trace_service_pb2.ExportTraceServiceRequest
 
 
+@dataclass(frozen=True)
+class Refusal:
+    http_status: int
+    grpc_code: grpc.StatusCode
+    # Seconds. gRPC says them in a RetryInfo.
+    retry_after: int | None = None
+
+    def grpc_details(self) -> bytes:
+        def field(number: int, value: bytes) -> bytes:
+            return bytes([number << 3 | 2, len(value)]) + value
+
+        delay = field(1, bytes([8, self.retry_after or 0]))
+        return field(3, field(1, b"type.googleapis.com/google.rpc.RetryInfo") + field(2, delay))
+
+
 class Collector:
-    """It takes exports without answering while `answering` is clear."""
+    """It takes exports without answering while `answering` is clear. Traces meet the `refusals` first, one each."""
 
     def __init__(self, port: int) -> None:
         self.port = port
         self.exports: list[Metrics | Traces] = []
         self.headers: dict[str, str] = {}
+        self.refusals: list[Refusal] = []
+        self.rejected_spans = 0
+        # The time and the client's address of each attempt to send traces.
+        self.attempts: list[tuple[float, object]] = []
         self.answering = threading.Event()
         self.answering.set()
 
@@ -38,11 +59,24 @@ class Collector:
         self.exports.append(export)
         self.answering.wait()
 
-    def Export(self, request: Metrics | Traces, context: grpc.ServicerContext) -> Any:
-        self.take(request, context.invocation_metadata())
-        if isinstance(request, Metrics):
+    def refusal(self, export: Metrics | Traces, peer: object) -> Refusal | None:
+        if isinstance(export, Metrics):
+            return None
+        self.attempts.append((time.monotonic(), peer))
+        return self.refusals.pop(0) if self.refusals else None
+
+    def response(self, export: Metrics | Traces) -> Any:
+        if isinstance(export, Metrics):
             return metrics_service_pb2.ExportMetricsServiceResponse()
-        return trace_service_pb2.ExportTraceServiceResponse()
+        return trace_service_pb2.ExportTraceServiceResponse(partial_success={"rejected_spans": self.rejected_spans})
+
+    def Export(self, request: Metrics | Traces, context: grpc.ServicerContext) -> Any:
+        if refusal := self.refusal(request, context.peer()):
+            if refusal.retry_after is not None:
+                context.set_trailing_metadata([("grpc-status-details-bin", refusal.grpc_details())])
+            context.abort(refusal.grpc_code, "refused")
+        self.take(request, context.invocation_metadata())
+        return self.response(request)
 
     def spans(self) -> list[Span]:
         resources = [it for export in self.exports if isinstance(export, Traces) for it in export.resource_spans]
@@ -76,12 +110,20 @@ def over_grpc(collector: Collector, pair: tuple[Path, Path] | None) -> Iterator[
 @contextmanager
 def over_http(collector: Collector, pair: tuple[Path, Path] | None) -> Iterator[None]:
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
         def do_POST(self) -> None:
             assert self.headers["Content-Type"] == "application/x-protobuf"
             kind: Any = {"/v1/metrics": Metrics, "/v1/traces": Traces}[self.path]
-            collector.take(kind.FromString(self.rfile.read(int(self.headers["Content-Length"]))), self.headers.items())
+            export = kind.FromString(self.rfile.read(int(self.headers["Content-Length"])))
+            status, extra, body = 200, "", collector.response(export).SerializeToString()
+            if refusal := collector.refusal(export, self.client_address):
+                status, body = refusal.http_status, b"refused"
+                extra = "" if refusal.retry_after is None else f"Retry-After: {refusal.retry_after}\r\n"
+            else:
+                collector.take(export, self.headers.items())
             with suppress(ConnectionError, ssl.SSLError):
-                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                self.wfile.write(f"HTTP/1.1 {status} X\r\n{extra}Content-Length: {len(body)}\r\n\r\n".encode() + body)
 
     with running(ThreadingHTTPServer(("127.0.0.1", collector.port), Handler), pair and server_context(pair)):
         yield

@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/hold":
             self.server.held.release()
             self.server.release.wait()
-        body = json.dumps({name.lower(): value for name, value in self.headers.items()}).encode()
+        body = json.dumps({name.lower(): ", ".join(self.headers.get_all(name, [])) for name in self.headers}).encode()
         with suppress(ConnectionError):
             self.send_response(int(self.path.removeprefix("/status/")) if self.path.startswith("/status/") else 200)
             self.send_header("Content-Length", str(len(body)))

@@ -8,7 +8,7 @@ from datetime import datetime
 import pytest
 
 import support
-from peers.helpers import HEALTH_CHECK, get, observability, output_lines, own_metric, refusal, send, status_of, stop
+from peers.helpers import HEALTH_CHECK, get, observability, output_lines, own_metric, send, status_of, stop
 
 SINCE_1_21 = (
     '{"httpRequest": {"requestMethod": "{{.Request.Method}}", "requestUrl": "{{js .Request.RequestURI}}", '
@@ -132,8 +132,3 @@ def test_a_malformed_zap_configuration_only_warns(tmp_path, app):
         assert get(proxy)[0] == 200
     first = json.loads(proxy.stderr().splitlines()[0])
     assert first["severity"] == "WARNING" and "SERVING_LOGGING_CONFIG" in first["message"]
-
-
-@pytest.mark.parametrize("config", ["{", '{"tracing":{"protocol":"zipkin"}}', '{"requestMetrics":{"protocol":"x"}}'])
-def test_a_bad_observability_configuration_is_named_in_one_line(config):
-    assert "OBSERVABILITY_CONFIG" in refusal(OBSERVABILITY_CONFIG=config)

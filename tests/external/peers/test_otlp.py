@@ -1,15 +1,17 @@
 """Metrics and traces, pushed to a collector."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from grpc import StatusCode
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 import support
-from peers.collector import Collector, attributes, collecting
+from peers.collector import Collector, Refusal, attributes, collecting
 from peers.helpers import (
     HEALTH_CHECK,
     App,
@@ -160,6 +162,9 @@ def test_a_request_that_leaves_while_it_waits_for_readiness_has_the_hold_span_to
         (0.001, "", "01", "01"),
         (0.999, "", "00", "00"),
         (1, "always_off", "01", "00"),
+        (1, "", "03", "03"),
+        (0, "", "03", "02"),
+        (0, "ParentBased_Jaeger_Remote", "01", "01"),
         (0, "parentbased_always_on", "01", "01"),
     ],
 )
@@ -170,7 +175,13 @@ def test_sampling(tmp_path, app, rate, sampler, incoming, outgoing):
     ):
         _, trace, _, flags = seen_by_app(proxy, traceparent=f"00-{TRACE}-{PARENT}-{incoming}")["traceparent"].split("-")
         stop(proxy)
-    assert (trace, flags, bool(collector.spans())) == (TRACE, outgoing, outgoing == "01")
+    assert (trace, flags, bool(collector.spans())) == (TRACE, outgoing, outgoing in ("01", "03"))
+
+
+@pytest.mark.parametrize("incoming", [f"00-{TRACE}-{PARENT}-01", "not valid"])
+def test_the_app_gets_one_traceparent(tmp_path, app, incoming):
+    with support.sidecar(tmp_path, app.port, **observability(tracing={"protocol": "stdout"})) as proxy:
+        assert re.fullmatch("00-[0-9a-f]{32}-[0-9a-f]{16}-01", seen_by_app(proxy, traceparent=incoming)["traceparent"])
 
 
 def test_with_tracing_off_the_context_is_neither_changed_nor_made(tmp_path, app):
@@ -195,19 +206,42 @@ def test_what_is_pending_is_sent_on_exit_and_a_bare_endpoint_means_tls(tmp_path,
 
 
 @protocols
-def test_a_dead_collector_is_counted_logged_once_and_used_when_it_is_back(tmp_path, app, protocol):
+def test_a_dead_collector_is_counted_logged_once_and_gets_the_waiting_spans_when_it_is_back(tmp_path, app, protocol):
     port = support.free_port()
     with exporting(tmp_path, app.port, protocol, port) as proxy:
         proxy.wait_until_ready()
         assert get(proxy)[0] == 200
-        support.wait_for("dropped spans", lambda: own_metric(proxy, "anteroom_dropped_total", kind="span") == 3)
         support.wait_for("lost exports", lambda: own_metric(proxy, "anteroom_dropped_total", kind="metric_export") > 2)
         with collecting(protocol, port=port) as collector:
             get(proxy)
             stop(proxy)
-    assert len(collector.spans()) == 3
+    assert len(collector.spans()) == 6
     assert collector.latest_metrics()["http.server.request.duration"].histogram.data_points[0].count == 2
-    assert proxy.stderr().count("cannot export") == 2, "once for each signal"
+    assert proxy.stderr().count("cannot export") == 1
+
+
+@protocols
+def test_a_passing_refusal_is_retried_on_the_same_connection_after_the_pause_that_it_asks_for(tmp_path, app, protocol):
+    with collecting(protocol) as collector, exporting(tmp_path, app.port, protocol, f"grpc://127.0.0.1:{collector.port}") as proxy:
+        collector.refusals = [Refusal(429, StatusCode.RESOURCE_EXHAUSTED, 2), Refusal(503, StatusCode.UNAVAILABLE)]
+        for count in (1, 2):
+            get(proxy)
+            support.wait_for("the spans", lambda: [span.name for span in collector.spans()].count("GET") == count)
+    times, peers = zip(*collector.attempts)
+    assert len(times) == 4 and times[1] - times[0] >= 2 and len(set(peers)) == 1
+
+
+@protocols
+def test_a_lasting_refusal_and_rejected_spans_are_counted_and_not_sent_again(tmp_path, app, protocol):
+    with collecting(protocol) as collector, exporting(tmp_path, app.port, protocol, collector.port) as proxy:
+        proxy.wait_until_ready()
+        collector.refusals = [Refusal(400, StatusCode.INVALID_ARGUMENT), Refusal(500, StatusCode.RESOURCE_EXHAUSTED)]
+        collector.rejected_spans = 1
+        for dropped in (3, 6, 7):
+            get(proxy)
+            support.wait_for("dropped spans", lambda: own_metric(proxy, "anteroom_dropped_total", kind="span") == dropped)
+        stop(proxy)
+    assert len(collector.attempts) == 3 and "rejected 1 items" in proxy.stderr()
 
 
 def test_a_collector_that_never_answers_stops_neither_requests_nor_the_exit(tmp_path, app):

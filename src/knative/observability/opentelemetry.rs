@@ -1,19 +1,18 @@
-//! `OBSERVABILITY_CONFIG`, and the standard `OTEL_*` variables that win over it.
+//! `OBSERVABILITY_CONFIG`, which Knative sets since 1.19, and the standard `OTEL_*` variables that win over it.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use anyhow::{Context, anyhow, bail};
+use http::{HeaderMap, HeaderName, HeaderValue, Uri, uri::Scheme};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-use super::{Identity, Variables, request_log, traces::Sampler};
+use super::{Metrics, Observability, PROMETHEUS_PORT, PrometheusPort, Reader, RequestLogging, Resource, Tracing};
 use crate::{
+    knative::{Identity, Variables, request_log, traces::Sampler},
     net::{ListenAddress, tls},
     telemetry::otlp::{Collector, Transport},
 };
-
-const PROMETHEUS_PORT: u16 = 9091;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -33,7 +32,7 @@ struct Section {
     endpoint: String,
     sampling_rate: f64,
     /// Nanoseconds.
-    export_interval: u64,
+    export_interval: i64,
 }
 
 #[derive(Default, Deserialize)]
@@ -42,83 +41,56 @@ struct Runtime {
     profiling: String,
 }
 
-pub struct Observability {
-    pub metrics: Option<MetricsExport>,
-    pub tracing: Option<Tracing>,
-    pub request_log: Option<RequestLogging>,
-    pub wants_profiling: bool,
-    pub resource: Resource,
-}
-
-/// OpenTelemetry's attributes of this process.
-pub type Resource = BTreeMap<String, String>;
-
-pub enum MetricsExport {
-    Prometheus { ip: Option<IpAddr>, port: u16, tls: Option<(tls::Identity, tls::ClientAuth)> },
-    Push { collector: Collector, interval: Duration },
-}
-
-pub struct Tracing {
-    /// `None` is standard output.
-    pub collector: Option<Collector>,
-    pub sampler: Sampler,
-    pub batch_delay: Duration,
-}
-
-pub struct RequestLogging {
-    pub template: String,
-    pub includes_probes: bool,
-}
-
 #[derive(Clone, Copy)]
 enum Signal {
     Metrics,
     Traces,
 }
 
-impl Observability {
-    pub fn read(variables: &Variables, identity: &Identity) -> anyhow::Result<Self> {
-        let json = variables.get("OBSERVABILITY_CONFIG").unwrap_or("{}");
-        let document: Document =
-            serde_json::from_str::<Option<_>>(json).context("OBSERVABILITY_CONFIG")?.unwrap_or_default();
-        let (metrics, tracing) = (document.request_metrics.unwrap_or_default(), document.tracing.unwrap_or_default());
-        let template = document.request_log_template.unwrap_or_else(|| request_log::DEFAULT_TEMPLATE.into());
-        Ok(Self {
-            metrics: metrics_export(&metrics, variables)?,
-            tracing: read_tracing(&tracing, variables)?,
-            request_log: (document.enable_request_log && !template.is_empty())
-                .then_some(RequestLogging { template, includes_probes: document.enable_probe_request_log }),
-            wants_profiling: document.runtime.is_some_and(|runtime| runtime.profiling == "enabled"),
-            resource: resource(variables, identity),
-        })
+pub fn read(identity: &Identity, reader: &mut Reader<'_>) -> Observability {
+    let json = reader.variables.get("OBSERVABILITY_CONFIG").unwrap_or("{}");
+    let document = serde_json::from_str(json).context("OBSERVABILITY_CONFIG");
+    let document: Document = reader.or_off("metrics, traces and request logs", document).unwrap_or_default();
+    if document.runtime.is_some_and(|runtime| runtime.profiling == "enabled") {
+        reader.warn_of_profiling("runtime.profiling");
+    }
+    let metrics = read_metrics(&document.request_metrics.unwrap_or_default(), reader);
+    let tracing = read_tracing(&document.tracing.unwrap_or_default(), reader);
+    let template = document.request_log_template.unwrap_or_else(|| request_log::DEFAULT_TEMPLATE.into());
+    Observability {
+        metrics: reader.or_off("request metrics", metrics),
+        tracing: reader.or_off("traces", tracing),
+        request_log: (document.enable_request_log && !template.is_empty())
+            .then_some(RequestLogging { template, includes_probes: document.enable_probe_request_log }),
+        merged_metrics: None,
+        resource: resource(reader.variables, identity),
     }
 }
 
-fn metrics_export(section: &Section, variables: &Variables) -> anyhow::Result<Option<MetricsExport>> {
-    let transport = match section.protocol.as_str() {
+fn read_metrics(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<Option<Metrics>> {
+    let transport = match section.protocol.trim() {
         "" | "none" => return Ok(None),
-        "prometheus" => return prometheus(section, variables).map(Some),
+        "prometheus" => return Ok(Some(Metrics::Prometheus(prometheus(section, reader)?))),
         "grpc" => Transport::Grpc,
         "http/protobuf" => Transport::Http,
         other => bail!(
             "OBSERVABILITY_CONFIG: requestMetrics.protocol {other:?} is not none, prometheus, grpc or http/protobuf"
         ),
     };
-    let interval = variables
-        .parse("OTEL_METRIC_EXPORT_INTERVAL")?
-        .map_or(Duration::from_nanos(section.export_interval), Duration::from_millis);
+    let configured = Duration::from_nanos(section.export_interval.try_into().unwrap_or(0));
+    let interval = reader.parse("OTEL_METRIC_EXPORT_INTERVAL").map_or(configured, Duration::from_millis);
     let interval = if interval.is_zero() { Duration::from_secs(60) } else { interval };
-    Ok(Some(MetricsExport::Push { collector: collector(Signal::Metrics, transport, section, variables)?, interval }))
+    Ok(Some(Metrics::Push { collector: collector(Signal::Metrics, transport, section, reader)?, interval }))
 }
 
-fn prometheus(section: &Section, variables: &Variables) -> anyhow::Result<MetricsExport> {
+fn prometheus(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<PrometheusPort> {
     let endpoint = Some(&section.endpoint).filter(|endpoint| !endpoint.is_empty()).map(|endpoint| endpoint.parse());
     let endpoint: ListenAddress =
         endpoint.transpose().context("OBSERVABILITY_CONFIG: requestMetrics.endpoint")?.unwrap_or_default();
-    let host = variables.parse::<ListenAddress>("METRICS_PROMETHEUS_HOST")?.and_then(|host| host.ip);
-    let port = variables.parse("METRICS_PROMETHEUS_PORT")?.or(endpoint.port).unwrap_or(PROMETHEUS_PORT);
+    let host = reader.parse::<ListenAddress>("METRICS_PROMETHEUS_HOST").and_then(|host| host.ip);
+    let port = reader.parse("METRICS_PROMETHEUS_PORT").or(endpoint.port).unwrap_or(PROMETHEUS_PORT);
 
-    let setting = |name| variables.get(&format!("METRICS_PROMETHEUS_TLS_{name}"));
+    let setting = |name| reader.variables.get(&format!("METRICS_PROMETHEUS_TLS_{name}"));
     let client_auth = match (setting("CLIENT_AUTH").map(str::to_ascii_lowercase).as_deref(), setting("CLIENT_CA_FILE"))
     {
         (None | Some("none"), None) => tls::ClientAuth::None,
@@ -135,44 +107,54 @@ fn prometheus(section: &Section, variables: &Variables) -> anyhow::Result<Metric
         (None, None, tls::ClientAuth::None) => None,
         _ => bail!("METRICS_PROMETHEUS_TLS_CERT and METRICS_PROMETHEUS_TLS_KEY must both be set"),
     };
-    Ok(MetricsExport::Prometheus { ip: host.or(endpoint.ip), port, tls })
+    Ok(PrometheusPort { ip: host.or(endpoint.ip), port, tls })
 }
 
-fn read_tracing(section: &Section, variables: &Variables) -> anyhow::Result<Option<Tracing>> {
-    let collector = match section.protocol.as_str() {
+fn read_tracing(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<Option<Tracing>> {
+    let collector = match section.protocol.trim() {
         "" | "none" => return Ok(None),
         "stdout" => None,
-        "grpc" => Some(collector(Signal::Traces, Transport::Grpc, section, variables)?),
-        "http/protobuf" => Some(collector(Signal::Traces, Transport::Http, section, variables)?),
+        "grpc" => Some(collector(Signal::Traces, Transport::Grpc, section, reader)?),
+        "http/protobuf" => Some(collector(Signal::Traces, Transport::Http, section, reader)?),
         other => bail!("OBSERVABILITY_CONFIG: tracing.protocol {other:?} is not none, grpc, http/protobuf or stdout"),
     };
-    let argument: Option<f64> = variables.parse("OTEL_TRACES_SAMPLER_ARG")?;
-    let sampler = match variables.get("OTEL_TRACES_SAMPLER") {
+    let argument: Option<f64> = reader.parse("OTEL_TRACES_SAMPLER_ARG");
+    let sampler = match reader.variables.get("OTEL_TRACES_SAMPLER") {
         None if collector.is_none() => Sampler::Ratio(1.),
         None => match argument.unwrap_or(section.sampling_rate) {
             rate if 0. < rate && rate < 1. => Sampler::ParentOr(rate),
             rate => Sampler::Ratio(rate),
         },
-        Some(name) => {
-            let rate = match name.trim_start_matches("parentbased_") {
-                "always_on" => 1.,
-                "always_off" => 0.,
-                "traceidratio" => argument.unwrap_or(1.),
-                _ => bail!("OTEL_TRACES_SAMPLER: {name:?} is not a known sampler"),
-            };
-            if name.starts_with("parentbased_") { Sampler::ParentOr(rate) } else { Sampler::Ratio(rate) }
-        }
+        Some(name) => named_sampler(name, argument).unwrap_or_else(|| {
+            reader
+                .warnings
+                .push(format!("OTEL_TRACES_SAMPLER: {name:?} is not known, so parentbased_always_on is used"));
+            Sampler::ParentOr(1.)
+        }),
     };
-    let batch_delay = Duration::from_millis(variables.parse("OTEL_BSP_SCHEDULE_DELAY")?.unwrap_or(1000));
+    let batch_delay = Duration::from_millis(reader.parse("OTEL_BSP_SCHEDULE_DELAY").unwrap_or(1000));
     Ok(Some(Tracing { collector, sampler, batch_delay }))
+}
+
+fn named_sampler(name: &str, argument: Option<f64>) -> Option<Sampler> {
+    let name = name.to_ascii_lowercase();
+    let root = name.strip_prefix("parentbased_");
+    let rate = match root.unwrap_or(&name) {
+        "always_on" => 1.,
+        "always_off" => 0.,
+        "traceidratio" => argument.unwrap_or(1.),
+        _ => return None,
+    };
+    Some(if root.is_some() { Sampler::ParentOr(rate) } else { Sampler::Ratio(rate) })
 }
 
 fn collector(
     signal: Signal,
     transport: Transport,
     section: &Section,
-    variables: &Variables,
+    reader: &mut Reader<'_>,
 ) -> anyhow::Result<Collector> {
+    let variables = reader.variables;
     let (name, http_path, grpc_method) = match signal {
         Signal::Metrics => {
             ("METRICS", "/v1/metrics", "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export")
@@ -184,19 +166,21 @@ fn collector(
     let setting = |setting| names(setting).into_iter().find_map(|name| Some((variables.get(&name)?, name)));
 
     let default = if transport == Transport::Grpc { "localhost:4317" } else { "localhost:4318" };
-    let configured = if section.endpoint.is_empty() { default } else { &section.endpoint };
+    let configured = Some(section.endpoint.trim()).filter(|endpoint| !endpoint.is_empty()).unwrap_or(default);
     let (endpoint, source) = setting("ENDPOINT").unwrap_or((configured, "OBSERVABILITY_CONFIG".into()));
-    let is_insecure = setting("INSECURE").map_or(Ok(false), |(_, name)| variables.flag(&name))?;
-    let scheme = if endpoint.contains("://") {
-        ""
-    } else if is_insecure {
-        "http://"
-    } else {
-        "https://"
+    let is_insecure = setting("INSECURE").is_some_and(|(_, name)| reader.flag(&name));
+    // Go's exporters take any scheme. In Knative's setting all but https mean plain text, and in a variable only http does.
+    let (scheme, place) = match endpoint.split_once("://") {
+        None if is_insecure => (Scheme::HTTP, endpoint),
+        Some((scheme, place)) if scheme.eq_ignore_ascii_case("http") => (Scheme::HTTP, place),
+        Some((scheme, place)) if endpoint == configured && !scheme.eq_ignore_ascii_case("https") => {
+            (Scheme::HTTP, place)
+        }
+        Some((_, place)) => (Scheme::HTTPS, place),
+        None => (Scheme::HTTPS, endpoint),
     };
-    let invalid = || format!("{source}: {endpoint:?} is not host:port or an http or https URL");
-    let base: Uri = format!("{scheme}{endpoint}").parse().with_context(invalid)?;
-    ensure!(matches!(base.scheme_str(), Some("http" | "https")), invalid());
+    let invalid = || format!("{source}: {endpoint:?} is not host:port or a URL");
+    let base: Uri = format!("{scheme}://{place}").parse().with_context(invalid)?;
     let path = match (transport, base.path().trim_end_matches('/')) {
         (Transport::Grpc, _) => grpc_method.into(),
         // The general variable names a base for all signals.
@@ -212,7 +196,8 @@ fn collector(
     if let Some((list, name)) = setting("HEADERS") {
         for (key, value) in pairs(list) {
             let header = HeaderName::try_from(&key).ok().zip(HeaderValue::try_from(value).ok());
-            headers.extend([header.with_context(|| format!("{name}: {key:?} is not a valid header"))?]);
+            let header = header.map(Some).ok_or_else(|| anyhow!("{name}: {key:?} is not a valid header"));
+            headers.extend(reader.or_ignored(header));
         }
     }
     let authorities = setting("CERTIFICATE").map(|(path, _)| path).or(variables.get("SSL_CERT_FILE")).map(Into::into);
@@ -258,11 +243,15 @@ mod tests {
             ("c:4318", ("", ""), "https://c:4318/v1/metrics"),
             ("c:4318", ("OTEL_EXPORTER_OTLP_INSECURE", "true"), "http://c:4318/v1/metrics"),
             ("http://c:9090/api/v1/otlp/v1/metrics", ("", ""), "http://c:9090/api/v1/otlp/v1/metrics"),
+            ("grpc://c:4318 ", ("", ""), "http://c:4318/v1/metrics"),
+            ("HTTPS://c", ("", ""), "https://c/v1/metrics"),
+            ("http://c", (general, "grpc://d"), "https://d/v1/metrics"),
             ("http://c", (general, "http://d/base/"), "http://d/base/v1/metrics"),
             ("http://c", ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "http://d/own"), "http://d/own"),
         ] {
             let section = Section { endpoint: endpoint.into(), ..Section::default() };
-            let collector = collector(Signal::Metrics, Transport::Http, &section, &[variable].into_iter().collect());
+            let mut reader = Reader { variables: &[variable].into_iter().collect(), warnings: &mut Vec::new() };
+            let collector = collector(Signal::Metrics, Transport::Http, &section, &mut reader);
             assert_eq!(collector.unwrap().url, expected);
         }
     }
