@@ -16,7 +16,7 @@ use crate::{
     probe::{Handler, kubernetes},
     proxy::{forwarded, headers, server::framing},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Class, HoldClock, Limits, RequestBody, Route, admission::Admission, head_guard::HeadGuard},
+    upstream::{Class, HoldClock, Limits, Queueing, RequestBody, Route, admission::Admission, head_guard::HeadGuard},
 };
 
 /// Gives the bytes to every parser of ours. None may panic.
@@ -108,14 +108,14 @@ fn admit(waiters: usize) -> Box<dyn FnMut()> {
     let mut admission = Admission::<u8, ()>::new(limits, now);
     admission.publish(Route::Serve(vec![0]), now);
     let arrive = move |admission: &mut Admission<u8, ()>| {
-        if let (ticket, crate::upstream::admission::Decision::Wait) = admission.arrive(now) {
+        if let (ticket, crate::upstream::admission::Decision::Wait) = admission.arrive(Queueing::InTurn, now) {
             admission.enqueue(ticket, ());
         }
     };
     (0..waiters).for_each(|_| arrive(&mut admission));
     Box::new(move || {
         arrive(&mut admission);
-        admission.release(&0, Class::Ordinary);
+        admission.release(&0, Class::Ordinary, Queueing::InTurn);
         black_box(admission.next(|| now));
     })
 }

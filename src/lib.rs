@@ -22,13 +22,13 @@ mod probe;
 mod process;
 
 mod monitor;
-mod platform;
 
 mod telemetry;
 
 mod net;
 
 mod health;
+mod platform;
 
 #[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
@@ -42,4 +42,10 @@ pub use cli::main;
 /// For what is built once and used until the process exits. A plain reference costs a request no reference counting.
 fn forever<T>(value: T) -> &'static T {
     Box::leak(Box::new(value))
+}
+
+/// Runs work that waits for the disk or the kernel on a thread that serves no requests. It goes on if the caller leaves.
+async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    // The runtime is never shut down, so the only error is a panic of the work's.
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use crate::{
-    health::{AppOwner, Availability, Event, Health, Reason},
+    health::{AppOwner, Availability, Event, Health, Reason, Verdict},
     telemetry::metrics::metrics,
 };
 
@@ -57,9 +57,22 @@ impl HealthMonitor {
     }
 
     pub fn report(&self, event: Event) {
+        match &event {
+            Event::Exited(exit) | Event::ExitedEarlier(exit) => {
+                warn!(reason = %exit.reason(), "{}{}: {}", self.prefix, exit.reason(), exit.summary());
+            }
+            Event::Hung(Verdict { reason: Some(reason), message, .. }) => {
+                warn!(%reason, "{}{reason}: {}", self.prefix, message.public());
+            }
+            _ => {}
+        }
+        self.report_unlogged(event);
+    }
+
+    /// For an exit that the log has had just before.
+    pub fn report_unlogged(&self, event: Event) {
         if let Event::Exited(exit) | Event::ExitedEarlier(exit) = &event {
             metrics().exited(exit);
-            warn!(reason = %exit.reason(), "{}{}: {}", self.prefix, exit.reason(), exit.summary());
         }
         let spawned = matches!(event, Event::Spawned);
         let changed = self.health.send_if_modified(|health| {
@@ -88,6 +101,7 @@ impl HealthMonitor {
                 info!("{prefix}the app is ready after {took:?}{open}");
             }
             Some(Reason::ExitCode(_) | Reason::OomKilled | Reason::Deploying) => {}
+            Some(Reason::LivenessProbeFailed | Reason::StartupProbeFailed) => {}
             // A dev server does this on every save.
             Some(Reason::ProbeFailed) if health.availability() == Availability::Absent => {
                 info!("{prefix}the app has closed its port; requests wait");

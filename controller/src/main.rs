@@ -38,7 +38,8 @@ const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOS
 ///
 /// In a pod it uses its service account. Elsewhere it follows KUBECONFIG.
 #[derive(Clone, Parser)]
-#[command(version, after_help = "Example:\n  anteroom-controller --namespace shop --recovery-period 5m")]
+#[command(version = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILD_COMMIT"), ")"))]
+#[command(after_help = "Example:\n  anteroom-controller --namespace shop --recovery-period 5m")]
 struct Settings {
     /// Watch only this namespace [default: all]
     #[arg(long, short, env = "ANTEROOM_NAMESPACE")]

@@ -5,7 +5,7 @@
 
 use std::net::SocketAddr;
 
-use http::{HeaderValue, Request, Uri, header::ORIGIN};
+use http::{HeaderValue, Request, Uri, header::ORIGIN, uri::Scheme};
 
 use crate::{
     net::is_loopback_name,
@@ -28,6 +28,7 @@ impl Viewer {
 
 /// Lets anteroom's error page, and no other page, read the output from the admin port.
 pub struct PageAccess {
+    scheme: Scheme,
     serving_port: u16,
     /// The app's own pages have the error page's origin, but not this key. Any visitor can read it off the error page,
     /// so it is worth nothing without the other checks.
@@ -35,8 +36,8 @@ pub struct PageAccess {
 }
 
 impl PageAccess {
-    pub fn new(serving_port: u16) -> Result<Self, getrandom::Error> {
-        Ok(Self { serving_port, key: format!("{:016x}", getrandom::u64()?) })
+    pub fn new(scheme: Scheme, serving_port: u16) -> Result<Self, getrandom::Error> {
+        Ok(Self { scheme, serving_port, key: format!("{:016x}", getrandom::u64()?) })
     }
 
     /// Where the page asks, unless the admin port shows output to nobody.
@@ -51,9 +52,9 @@ impl PageAccess {
     pub fn allowed_origin<'a, B>(&self, request: &'a Request<B>) -> Option<&'a HeaderValue> {
         let origin = request.headers().get(ORIGIN)?;
         let url = Uri::try_from(origin.as_bytes()).ok()?;
-        let is_ours = url.scheme_str() == Some("http")
+        let is_ours = url.scheme() == Some(&self.scheme)
             && is_loopback_name(url.authority()?.as_str())
-            && url.port_u16().unwrap_or(80) == self.serving_port;
+            && url.port_u16().unwrap_or(if self.scheme == Scheme::HTTPS { 443 } else { 80 }) == self.serving_port;
         (is_ours && request.uri().query() == Some(&self.key)).then_some(origin)
     }
 }

@@ -1,13 +1,15 @@
-//! The JSON of the admin port, which the command line reads back.
+//! The JSON of the admin port and of the control socket, which the command line reads back.
 
-use std::time::SystemTime;
+use std::{ffi::OsString, net::SocketAddr, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::access::Viewer;
 use crate::{
     health::{self, Conditions, Reason, Verdict},
+    process::SpecChanges,
     revision::{RevisionView, Snapshot},
+    upstream::RevisionId,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -20,6 +22,45 @@ pub struct Status {
     /// What an app that runs, but is not ready, has printed lately. A reloader shows its errors nowhere else.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub output: String,
+    /// Where a browser reaches the app. A sidecar has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// The path is no secret: only the socket's owner can use it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_socket: Option<String>,
+}
+
+/// One `anteroom run`, as its control socket describes it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Instance {
+    pub url: String,
+    pub listen: SocketAddr,
+    pub admin: SocketAddr,
+    pub pid: u32,
+    /// Where it was started.
+    pub folder: OsString,
+    pub control_socket: Option<String>,
+}
+
+/// The one line that a client of the control socket sends.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Command {
+    /// Answered by a `Description`.
+    Describe,
+    /// These two are answered by a line for each `DeployEvent`.
+    Deploy(SpecChanges),
+    Rollback(Option<RevisionId>),
+    /// Answered by an empty line. The connection closes when anteroom has exited.
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Description {
+    pub instance: Instance,
+    /// `Ready`, or the reason why not.
+    pub state: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +94,15 @@ pub struct Revision {
     pub percent: u8,
     pub ready_replicas: usize,
     pub conditions: Vec<Condition>,
+    pub created_at: Option<String>,
+    /// The main process of each replica, if anteroom starts them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pids: Option<Vec<i32>>,
+    /// A command can hold secrets, so these two are only for those who may see the output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
 }
 
 fn timestamp(time: SystemTime) -> String {
@@ -74,12 +124,19 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
 }
 
 impl Status {
-    pub fn new(snapshot: &Snapshot, viewer: Viewer) -> Self {
-        let revision = |view: &RevisionView| Revision {
-            name: view.name.clone(),
-            percent: if view.is_routed { 100 } else { 0 },
-            ready_replicas: view.ready_replicas,
-            conditions: conditions(&view.conditions, viewer),
+    pub fn new(snapshot: &Snapshot, instance: Option<&Instance>, viewer: Viewer) -> Self {
+        let revision = |view: &RevisionView| {
+            let spec = view.spec.as_ref().filter(|_| viewer == Viewer::Local);
+            Revision {
+                name: view.name.clone(),
+                percent: if view.is_routed { 100 } else { 0 },
+                ready_replicas: view.ready_replicas,
+                conditions: conditions(&view.conditions, viewer),
+                created_at: Some(timestamp(view.created)),
+                pids: view.spec.as_ref().map(|_| view.pids.iter().map(|pid| pid.as_raw_pid()).collect()),
+                command: spec.map(|spec| spec.words()),
+                folder: spec.map(|spec| spec.folder().display().to_string()),
+            }
         };
         Self {
             conditions: conditions(&snapshot.current.conditions, viewer),
@@ -96,6 +153,8 @@ impl Status {
                 Some(Reason::Deploying | Reason::ProbeFailed) if viewer == Viewer::Local => snapshot.output(),
                 _ => String::new(),
             },
+            url: instance.map(|instance| instance.url.clone()),
+            control_socket: instance.and_then(|instance| instance.control_socket.clone()),
         }
     }
 
@@ -107,6 +166,7 @@ impl Status {
 /// How a deploy or a rollback ended.
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
+    /// Empty when the command was refused, and so changed nothing.
     pub revision: String,
     pub routed: bool,
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -116,15 +176,17 @@ pub struct Outcome {
     /// The message without the app's output.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub summary: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
 }
 
 impl Outcome {
     /// There is no verdict when anteroom stopped first.
-    pub fn new(revision: String, verdict: Option<Verdict>) -> Self {
+    pub fn new(revision: String, verdict: Option<Verdict>, warning: Option<String>) -> Self {
         let Verdict { reason, message, .. } =
             verdict.unwrap_or_else(|| Verdict::fails(Reason::Draining, "anteroom is shutting down"));
         let (routed, reason) = (reason.is_none(), reason.map(|reason| reason.to_string()).unwrap_or_default());
-        Self { revision, routed, reason, message: message.full().into(), summary: message.summary().into() }
+        Self { revision, routed, reason, message: message.full().into(), summary: message.summary().into(), warning }
     }
 }
 

@@ -1,7 +1,11 @@
-//! The admin port: status, metrics, and in `run` the deploy and rollback commands.
+//! The admin port: status, metrics, and in `run` deploys and rollbacks that take no arguments. Commands that can run
+//! other code go by the control socket.
 
 mod access;
 pub mod documents;
+pub mod instances;
+mod progress;
+mod socket;
 
 use std::sync::Arc;
 
@@ -12,21 +16,21 @@ use http::{
 };
 use prometheus::proto::MetricFamily;
 use serde::Serialize;
-use tokio::sync::{broadcast::error::RecvError, mpsc};
 
-pub use self::access::PageAccess;
+pub use self::{access::PageAccess, socket::ControlSocket};
 use self::{
     access::{OUTPUT_PATH, Viewer},
-    documents::{DeployEvent, Outcome, Status},
+    documents::{Instance, Status},
 };
 use crate::{
-    health::Verdict,
-    proxy::{Handler, ProxyRequest, ProxyResponse, document, not_found, plain_text},
-    revision::{Control, Deployment, StatusStore},
+    process::SpecChanges,
+    proxy::{Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
+    revision::{Control, Deployment, Refused, StatusStore},
     telemetry::metrics::{self, metrics},
     upstream::Router,
 };
 
+const NO_REVISIONS: &str = "there are no revisions, because anteroom does not start this app";
 /// A client that accepts this gets a deploy's progress, not only its outcome.
 pub const EVENT_STREAM: &str = "application/x-ndjson";
 
@@ -35,8 +39,9 @@ pub struct Admin {
     pub router: &'static Router,
     /// `None` when anteroom does not run the app.
     pub control: Option<Control>,
-    /// `None` when no error page needs the output from here.
-    pub page_access: Option<PageAccess>,
+    /// These two are `None` in a sidecar.
+    pub pages: Option<(&'static Pages, PageAccess)>,
+    pub instance: Option<Instance>,
 }
 
 impl Admin {
@@ -53,7 +58,9 @@ impl Admin {
         let may_command = viewer == Viewer::Local && !call.request.headers().contains_key(ORIGIN);
         let is_read = matches!(*call.request.method(), Method::GET | Method::HEAD);
         let response = match (call.request.uri().path(), &self.control) {
-            ("/status", _) if is_read => json(StatusCode::OK, &Status::new(&self.store.snapshot(), viewer)),
+            ("/status", _) if is_read => {
+                json(StatusCode::OK, &Status::new(&self.store.snapshot(), self.instance.as_ref(), viewer))
+            }
             ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
             (OUTPUT_PATH, _) if is_read => self.output_for_page(&call, viewer),
             ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
@@ -62,75 +69,53 @@ impl Admin {
                 StatusCode::FORBIDDEN,
                 "commands are taken only from this machine, on a loopback --admin address, and never from a browser\n",
             ),
-            ("/deploy" | "/rollback", None) => {
-                plain_text(StatusCode::NOT_FOUND, "there are no revisions, because anteroom does not start this app\n")
+            ("/deploy" | "/rollback", None) => plain_text(StatusCode::NOT_FOUND, format!("{NO_REVISIONS}\n")),
+            ("/deploy", Some(control)) => {
+                return report(call, control.deploy(SpecChanges::default()).await, Failure::Json).await;
             }
-            ("/deploy", Some(control)) => match control.deploy().await {
-                Some(deployment) => return deploy(call, deployment).await,
-                None => shutting_down(),
-            },
-            ("/rollback", Some(control)) => match control.rollback().await {
-                Some(Ok(name)) => json(StatusCode::OK, &Outcome::new(name, Some(Verdict::holds()))),
-                Some(Err(why)) => plain_text(StatusCode::CONFLICT, format!("{why}\n")),
-                None => shutting_down(),
-            },
+            ("/rollback", Some(control)) => return report(call, control.rollback(None).await, Failure::Text).await,
             _ => not_found(),
         };
         call.answer(response)
     }
 
     fn output_for_page(&self, call: &ProxyRequest, viewer: Viewer) -> Response<Bytes> {
-        let access = self.page_access.as_ref().filter(|_| viewer == Viewer::Local);
-        let Some(origin) = access.and_then(|access| access.allowed_origin(&call.request)) else {
+        let pages = self.pages.as_ref().filter(|_| viewer == Viewer::Local);
+        let Some((pages, origin)) =
+            pages.and_then(|(pages, access)| Some((pages, access.allowed_origin(&call.request)?)))
+        else {
             return plain_text(StatusCode::FORBIDDEN, "this is for anteroom's error page; use /status\n");
         };
-        let mut response = plain_text(StatusCode::OK, self.store.snapshot().output());
+        let mut response = plain_text(StatusCode::OK, pages.diagnose().output);
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
 }
 
-async fn deploy(call: ProxyRequest, deployment: Deployment) -> ProxyResponse {
-    if call.request.headers().get(ACCEPT).is_none_or(|accept| accept != EVENT_STREAM) {
-        let outcome = Outcome::new(deployment.name, deployment.verdict.await.ok());
-        return call
-            .answer(json(if outcome.routed { StatusCode::OK } else { StatusCode::UNPROCESSABLE_ENTITY }, &outcome));
-    }
-    let (events, stream) = mpsc::channel(16);
-    tokio::spawn(narrate(deployment, events));
-    let mut response = Response::new(stream);
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
-    call.exchange.stream(response)
+/// How a route answers when its revision gets no traffic.
+enum Failure {
+    /// 422, with the outcome.
+    Json,
+    /// 409, with the reason.
+    Text,
 }
 
-/// Ends early when the client leaves. The deploy itself goes on.
-async fn narrate(deployment: Deployment, events: mpsc::Sender<Bytes>) -> Option<()> {
-    let Deployment { name, displaces, mut output, mut verdict } = deployment;
-    let send = async |event: DeployEvent| {
-        events.send([serde_json::to_vec(&event).ok()?, b"\n".into()].concat().into()).await.ok()
-    };
-    let printed = |bytes: Bytes| DeployEvent::Output(String::from_utf8_lossy(&bytes).into());
-    send(DeployEvent::Started { revision: name.clone(), displaces }).await?;
-    let mut is_printing = true;
-    let verdict = loop {
-        tokio::select! {
-            biased;
-            verdict = &mut verdict => break verdict.ok(),
-            () = events.closed() => return None,
-            piece = output.recv(), if is_printing => match piece {
-                Ok(bytes) => send(printed(bytes)).await?,
-                Err(RecvError::Lagged(_)) => send(printed("\n[some output was skipped]\n".into())).await?,
-                Err(RecvError::Closed) => is_printing = false,
-            },
-        }
-    };
-    for _ in 0..output.len() {
-        if let Ok(bytes) = output.try_recv() {
-            send(printed(bytes)).await?;
-        }
+async fn report(call: ProxyRequest, begun: Result<Deployment, Refused>, failure: Failure) -> ProxyResponse {
+    if let Err(Refused::ShuttingDown) = begun {
+        return call.answer(plain_text(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"));
     }
-    send(DeployEvent::Outcome(Outcome::new(name, verdict))).await
+    if call.header(&ACCEPT) == Some(EVENT_STREAM.as_bytes()) {
+        let mut response = Response::new(progress::events(begun));
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
+        return call.exchange.stream(response);
+    }
+    let outcome = progress::outcome(begun).await;
+    call.answer(match failure {
+        _ if outcome.routed => json(StatusCode::OK, &outcome),
+        Failure::Json => json(StatusCode::UNPROCESSABLE_ENTITY, &outcome),
+        Failure::Text => plain_text(StatusCode::CONFLICT, format!("{}\n", outcome.summary)),
+    })
 }
 
 fn json(status: StatusCode, body: &impl Serialize) -> Response<Bytes> {
@@ -143,8 +128,4 @@ fn only(methods: &'static str) -> Response<Bytes> {
     let mut response = plain_text(StatusCode::METHOD_NOT_ALLOWED, format!("use {methods}\n"));
     response.headers_mut().insert(ALLOW, HeaderValue::from_static(methods));
     response
-}
-
-fn shutting_down() -> Response<Bytes> {
-    plain_text(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
 }

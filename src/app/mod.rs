@@ -1,9 +1,14 @@
 //! Wiring: each mode turns its settings into a running proxy, and takes it down again.
 
+mod listeners;
 mod run;
+mod shutdown;
 mod sidecar;
 mod signals;
+mod supervised;
+mod systemd;
 mod telemetry;
+mod then;
 
 use std::{
     io,
@@ -28,7 +33,7 @@ use crate::{
         server::{self, Server},
     },
     revision::{StatusStore, follow_external},
-    upstream::{self, Replica, Router},
+    upstream::{self, Replica, RevisionId, Router},
 };
 
 fn block_on(
@@ -50,13 +55,16 @@ fn block_on(
 
 /// `setting` is what the user would change. Without an address it listens on every interface.
 fn bind(setting: &str, ip: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {
+    ip.map_or_else(|| net::listen_everywhere(port), |ip| net::listen((ip, port).into()))
+        .map_err(|error| cannot_listen(setting, ip, port, &error))
+}
+
+fn cannot_listen(setting: &str, ip: Option<IpAddr>, port: u16, error: &io::Error) -> anyhow::Error {
     let place = ip.map_or_else(|| format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
-    ip.map_or_else(|| net::listen_everywhere(port), |ip| net::listen((ip, port).into())).map_err(|error| {
-        match error.kind() {
-            io::ErrorKind::AddrInUse => anyhow!("cannot listen on {place} ({setting}): the address is already in use"),
-            _ => anyhow!("cannot listen on {place} ({setting}): {error}"),
-        }
-    })
+    match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!("cannot listen on {place} ({setting}): the address is already in use"),
+        _ => anyhow!("cannot listen on {place} ({setting}): {error}"),
+    }
 }
 
 /// For a port other than the serving one.
@@ -75,7 +83,12 @@ fn watch_external(
     (router, store): (&'static Router, &'static StatusStore),
 ) -> (Arc<Prober>, Arc<HealthMonitor>) {
     let changed = Arc::new(Notify::new());
-    let replica = Replica::new(dialer, HealthMonitor::new(owner, String::new(), Arc::clone(&changed)), upstream);
+    let replica = Replica::new(
+        RevisionId::FIRST,
+        dialer,
+        HealthMonitor::new(owner, String::new(), Arc::clone(&changed)),
+        upstream,
+    );
     let monitor = Arc::clone(&replica.monitor);
     let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&monitor), router.holding()));
     let probing = Arc::clone(&prober);

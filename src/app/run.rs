@@ -1,249 +1,162 @@
 //! `anteroom run`.
 
 use std::{
-    fs::OpenOptions,
-    io::Write,
     net::{Ipv4Addr, SocketAddr},
-    path::Path,
+    pin::pin,
     process::ExitCode,
-    time::Duration,
 };
 
-use anyhow::{Context, bail, ensure};
-use rustix::process::Signal;
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
-};
+use anyhow::{Context, ensure};
+use http::uri::Scheme;
+use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
-use tracing::{debug, info};
+use tracing::info;
 
-use super::{bind, block_on, side_server, signals::StopSignals, watch_external};
-use crate::{
-    admin::{Admin, PageAccess},
-    config::{App, Run, ShowOutput, Traffic},
-    discovery::ports,
-    forever,
-    health::AppOwner,
-    knative::{Headers, ProbeAnswers, Readiness},
-    process::{Launcher, Terminal},
-    proxy::{self, OutputSource, Pages, Proxy, StageLayer, drain::Drain, server::Server},
-    revision::{Controller, Ending, StatusStore, Watch},
-    telemetry::logs,
-    upstream::{Class, Router},
+use super::{
+    block_on, listeners,
+    shutdown::{Cause, Shutdown},
+    side_server,
+    signals::StopSignals,
+    supervised::{Processes, Supervised, exit_code, supervise},
+    systemd,
+    then::{self, Then},
+    watch_external,
 };
-
-/// Once the app is gone, how long the rest of its streams gets to pass through.
-const LAST_ANSWERS: Duration = Duration::from_secs(5);
-/// With no app to stop, this ends streams and tunnels that would go on for ever.
-const EXTERNAL_STREAMS: Duration = Duration::from_secs(10);
-/// kubelet reads no more of a termination log.
-const TERMINATION_LOG_BYTES: usize = 4096;
+use crate::{
+    admin::{Admin, ControlSocket, PageAccess, documents::Instance},
+    config::{App, Run, ShowOutput},
+    forever,
+    health::{AppOwner, Exit},
+    knative::{Headers, ProbeAnswers, Readiness},
+    net::{self, Dialer, tls},
+    proxy::{self, OutputSource, Pages, Proxy, StageLayer, drain::Drain, forwarded::Https, server::Server},
+    revision::{Ending, StatusStore},
+    telemetry::logs,
+    upstream::{RevisionId, Router},
+};
 
 pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
-    let Run { listen, admin, traffic, app, show_output, logs, threads } = settings;
-    logs::start(logs);
-    block_on(threads, traffic.memory_budget, serve(listen, admin, traffic, app, show_output))
+    let inherited = listeners::inherited()?;
+    block_on(settings.threads, settings.traffic.memory_budget, serve(settings, inherited))
 }
 
-/// The request's stages, outermost first.
-fn stack(
-    traffic: &Traffic,
-    router: &'static Router,
-    store: &'static StatusStore,
-    drain: &'static Drain,
-    output: OutputSource,
-) -> proxy::Handler {
-    let pages = forever(Pages { source: store, output });
-    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: Some(pages) });
-    let stages = ServiceBuilder::new()
-        .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
-        .layer(StageLayer::new(pages))
-        // After those two, since neither probes nor an open error page may put off a shutdown.
-        .layer(StageLayer::new(drain))
-        .layer(StageLayer::new(&Headers::Standalone));
-    proxy::handler(stages.service(proxy))
-}
-
-async fn serve(
-    listen: SocketAddr,
-    admin: SocketAddr,
-    traffic: Traffic,
-    app: App,
-    show_output: ShowOutput,
-) -> anyhow::Result<ExitCode> {
+async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::Result<ExitCode> {
+    let Run { traffic, stop_timeout, progress_deadline, .. } = settings;
+    logs::start(settings.logs);
     let mut signals = StopSignals::listen()?;
-    let listener = bind("--listen", Some(listen.ip()), listen.port())?;
-    let admin_listener = bind("--admin", Some(admin.ip()), admin.port())?;
-    let (listen, admin) = (listener.local_addr()?, admin_listener.local_addr()?);
-    // Dev servers trust the name localhost, and some of them no other.
-    let is_local = listen.ip() == Ipv4Addr::LOCALHOST || listen.ip().is_unspecified();
-    let url = if is_local { format!("http://localhost:{}", listen.port()) } else { format!("http://{listen}") };
-    let (router, store) = (Router::start(traffic.limits), StatusStore::new(Controller::first_name()));
-    let drain = Drain::new(traffic.drain_quiet_period, router);
+    let tls = settings.tls.map(|identity| tls::acceptor(identity, tls::Policy::default(), &tls::ClientAuth::None));
+    let tls = tls.transpose().context("--tls-cert and --tls-key")?;
+    let scheme = if tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+    let is_activated = !inherited.is_empty();
+    let mut serving = inherited.into_iter().map(net::adopt).collect::<Result<Vec<_>, _>>()?;
+    if !is_activated {
+        serving.push(listeners::open("--listen", settings.listen).await?);
+    }
+    let admin_listener = listeners::open("--admin", settings.admin).await?;
+    let (listen, admin) = (serving[0].local_addr()?, admin_listener.local_addr()?);
+    let url = url(&scheme, listen);
+    // A container may have nowhere to put it, and no use for it.
+    let socket = ControlSocket::bind()
+        .inspect_err(|error| info!("`stop`, `list` and `deploy` with arguments will not work: {error:#}"))
+        .ok();
 
-    let (mut supervised, control) = match app {
+    let (router, store) = (Router::start(traffic.limits), StatusStore::new(RevisionId::FIRST.to_string()));
+    let drain = Drain::new(traffic.drain_quiet_period, router);
+    let mut processes = settings.then.is_some().then(Processes::without_keyboard).transpose()?;
+    let mut supervised = match settings.app {
         App::External { dialer, probing } => {
-            let is_us = |address: &SocketAddr| {
-                *address == listen
-                    || (listen.ip().is_unspecified() && address.ip().is_loopback() && address.port() == listen.port())
-            };
-            ensure!(
-                !dialer.candidates().iter().any(is_us),
-                "--upstream is the address that anteroom itself listens on"
-            );
+            ensure!(!leads_to(&dialer, listen), "--upstream is the address that anteroom itself listens on");
             watch_external(dialer, AppOwner::External, traffic.upstream, &probing, (router, store));
-            (None, None)
+            None
         }
-        App::Command { program, arguments, revisions, watch, termination_log } => {
-            if let Some(port) = revisions.port {
-                ensure!(
-                    ports::is_free(port)?,
-                    "port {port} (--port) is already in use, so the app could not listen on it"
-                );
-            }
-            let watch = (!watch.is_empty()).then(|| Watch::new(&watch)).transpose()?;
-            let terminal = Terminal::take().context("cannot take the terminal")?;
-            let launcher = forever(Launcher::new(program, arguments, terminal)?);
-            let cleanup = Cleanup { launcher, terminal };
-            forward_signals(launcher)?;
-            let patience = terminal.map(|_| revisions.stop_timeout);
-            let (controller, control) = Controller::new(revisions, url.clone(), launcher, router, store);
-            if let Some(watch) = watch {
-                tokio::spawn(watch.run(control.clone(), store, launcher));
-            }
-            (Some(Supervised { controller, patience, termination_log, _cleanup: cleanup }), Some(control))
+        App::Command(app) => {
+            let taken = processes.take().map_or_else(Processes::with_keyboard, Ok)?;
+            Some(Supervised::start(
+                *app,
+                processes.insert(taken),
+                url.clone(),
+                (router, store),
+                traffic.limits.hold_timeout,
+            )?)
         }
     };
-    let page_access = PageAccess::new(listen.port()).context("cannot make a key for the error page")?;
-    let output = match show_output {
+
+    let page_access = PageAccess::new(scheme, listen.port()).context("cannot make a key for the error page")?;
+    let output = match settings.show_output {
         ShowOutput::ToEveryone => OutputSource::Response,
         ShowOutput::OnThisMachine => page_access.url(admin).map_or(OutputSource::Nowhere, OutputSource::AdminPort),
     };
-    let server = Server::new(stack(&traffic, router, store, drain, output), traffic.server);
-    server.serve(listener, None);
-    let admin_server = side_server(
-        forever(Admin { store, router, control, page_access: Some(page_access) }).handler(),
-        admin_listener,
-        None,
-    );
+    let pages = forever(Pages { source: store, output, edits: supervised.as_ref().and_then(|it| it.edits) });
+    // The request's stages, outermost first.
+    let stages = ServiceBuilder::new()
+        .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
+        .layer(StageLayer::new(pages))
+        // After those two, since neither probes nor an open error page may fill the log or put off a shutdown.
+        .layer(StageLayer::new(settings.access_log.map(forever)))
+        .layer(StageLayer::new(drain))
+        .layer(StageLayer::new(tls.is_some().then_some(&Https)))
+        .layer(StageLayer::new(&Headers::Standalone));
+    let (on_disconnect, bypass) = (traffic.server.on_disconnect, traffic.bypass);
+    let proxy = Proxy::new(router, proxy::Settings { on_disconnect, pages: Some(pages), bypass });
+    let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
+    serving.into_iter().for_each(|listener| server.serve(listener, tls.clone()));
+
+    let (folder, control_socket) =
+        (std::env::current_dir().unwrap_or_default().into(), socket.as_ref().map(ControlSocket::path));
+    let instance = Instance { url: url.clone(), listen, admin, pid: std::process::id(), folder, control_socket };
+    let control = supervised.as_ref().map(|it| it.control.clone());
+    let routes = forever(Admin { store, router, control, pages: Some((pages, page_access)), instance: Some(instance) });
+    let (admin_server, stop) = (side_server(routes.handler(), admin_listener, None), CancellationToken::new());
+    socket.iter().for_each(|socket| socket.serve(routes, stop.clone()));
+    tokio::spawn(systemd::report(store));
     info!(%listen, %admin, "listening on {url} (status: http://{admin}/status)");
 
-    let mut ending = tokio::select! {
-        () = signals.next() => None,
-        ending = Supervised::run(&mut supervised) => Some(ending),
+    let launcher = processes.as_ref().map(|processes| processes.launcher);
+    let then = settings.then.zip(launcher);
+    let has_script = then.is_some();
+    let then = then.map(|(script, launcher)| Then { script, url, launcher, store, progress_deadline, stop_timeout });
+    let testing = pin!(async { Some(then?.run().await) });
+    let mut cause = tokio::select! {
+        biased;
+        signal = signals.next() => Cause::Signal(signal.as_raw_value()),
+        () = stop.cancelled() => Cause::StopCommand,
+        Some(result) = testing => Cause::Then(result),
+        ending = supervise(&mut supervised) => Cause::App(ending),
     };
-    drain.signal();
-    store.begin_draining();
-    server.discourage_reuse();
-    let patience = supervised.as_ref().and_then(|supervised| supervised.patience);
-    let shutdown = async {
-        if ending.is_none() {
-            say_stopping(router);
-            supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
-            tokio::select! {
-                () = drain.finish() => {}
-                () = sleep(patience.unwrap_or_default()), if patience.is_some() => {}
-                late = Supervised::run(&mut supervised) => ending = Some(late),
-            }
-        }
-        server.close();
-        let streams_ended = match &mut supervised {
-            Some(supervised) => {
-                supervised.controller.stop().await;
-                timeout(LAST_ANSWERS, router.drained(Class::Endless)).await
-            }
-            None => timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await,
-        };
-        if streams_ended.is_err() {
-            debug!("cutting {} response(s) that have not ended", router.running());
-        }
-        server.abort_requests();
-        // Slow clients may still be reading finished responses. The server bounds that wait itself.
-        tokio::select! {
-            () = server.closed() => {}
-            () = sleep(patience.unwrap_or_default()), if patience.is_some() => {}
-        }
-        admin_server.close();
-        let _ = timeout(Duration::from_secs(1), admin_server.closed()).await;
-    };
+
+    let has_started = store.snapshot().current.is_routed;
+    let is_attended = has_script || processes.as_ref().is_some_and(|processes| processes.terminal.is_some());
+    let patience = is_attended.then_some(stop_timeout);
+    let shutdown = Shutdown { server, admin_server, drain, router, store, patience, is_activated };
     tokio::select! {
-        () = shutdown => {}
-        () = signals.next() => return Ok(ExitCode::FAILURE),
+        () = shutdown.run(&mut supervised, &mut cause) => {}
+        _ = signals.next() => return Ok(ExitCode::FAILURE),
     }
-    match (ending, &supervised) {
-        (Some(Ending::AppFailed { code, verdict }), Some(supervised)) => {
-            write_termination_log(&supervised.termination_log, verdict.message.full());
-            Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from))
+    if has_script && has_started {
+        then::tell_of_crashes(&store.snapshot());
+    }
+    match (cause, supervised) {
+        (Cause::Then(result), _) => result,
+        (Cause::App(Ending::AppFailed { verdict, .. }), _) if has_script && !has_started => {
+            Err(then::not_run(&verdict))
         }
-        (Some(Ending::CannotScale), _) => {
-            bail!("--min-scale above 1 needs an app that listens on $PORT, and this one has a port of its own")
-        }
+        // Tests that were cut short have not passed.
+        (Cause::Signal(signal), _) if has_script => Ok(exit_code(Exit::code_for_signal(signal))),
+        (Cause::StopCommand | Cause::App(Ending::AppFailed { .. }), _) if has_script => Ok(ExitCode::FAILURE),
+        (Cause::App(ending), Some(supervised)) => supervised.conclude(ending),
         _ => Ok(ExitCode::SUCCESS),
     }
 }
 
-fn say_stopping(router: &Router) {
-    match router.waiting() + router.running() {
-        0 => info!("stopping"),
-        open => info!("stopping once {open} open request(s) allow it; press Ctrl-C again to quit at once"),
-    }
+/// Dev servers trust the name localhost, and some of them no other.
+fn url(scheme: &Scheme, listen: SocketAddr) -> String {
+    let is_local = listen.ip() == Ipv4Addr::LOCALHOST || listen.ip().is_unspecified();
+    if is_local { format!("{scheme}://localhost:{}", listen.port()) } else { format!("{scheme}://{listen}") }
 }
 
-struct Supervised {
-    controller: Controller,
-    /// How long a person at a terminal is kept waiting by requests that a hung app never answers.
-    patience: Option<Duration>,
-    termination_log: std::path::PathBuf,
-    _cleanup: Cleanup,
-}
-
-impl Supervised {
-    /// Without a command there is nothing that could end anteroom.
-    async fn run(supervised: &mut Option<Self>) -> Ending {
-        match supervised {
-            Some(supervised) => supervised.controller.run().await,
-            None => std::future::pending().await,
-        }
-    }
-}
-
-/// Runs on every way out, a panic included.
-struct Cleanup {
-    launcher: &'static Launcher,
-    terminal: Option<&'static Terminal>,
-}
-
-impl Drop for Cleanup {
-    fn drop(&mut self) {
-        self.launcher.kill_everything();
-        self.terminal.inspect(|terminal| terminal.restore());
-    }
-}
-
-/// As an entrypoint, anteroom gets the signals that an operator means for the app.
-fn forward_signals(launcher: &'static Launcher) -> anyhow::Result<()> {
-    for forwarded in [Signal::USR1, Signal::USR2] {
-        let mut received = signal(SignalKind::from_raw(forwarded.as_raw()))?;
-        tokio::spawn(async move {
-            while received.recv().await.is_some() {
-                launcher.forward(forwarded);
-            }
-        });
-    }
-    Ok(())
-}
-
-/// Keeps the first line, which has the cause, and as much of the end as fits. Outside a container there is no such file.
-fn write_termination_log(path: &Path, message: &str) {
-    let (first, rest) =
-        message.split_at(message.floor_char_boundary(message.find('\n').map_or(0, |end| end + 1).min(256)));
-    let rest = &rest[rest.ceil_char_boundary(rest.len().saturating_sub(TERMINATION_LOG_BYTES - first.len()))..];
-    let written =
-        OpenOptions::new().write(true).truncate(true).open(path).and_then(|mut file| write!(file, "{first}{rest}"));
-    if let Err(error) = written
-        && error.kind() != std::io::ErrorKind::NotFound
-    {
-        tracing::warn!("cannot write {}: {error}", path.display());
-    }
+fn leads_to(dialer: &Dialer, listen: SocketAddr) -> bool {
+    dialer.candidates().iter().any(|address| {
+        *address == listen
+            || (listen.ip().is_unspecified() && address.ip().is_loopback() && address.port() == listen.port())
+    })
 }

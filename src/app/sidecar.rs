@@ -56,7 +56,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     );
     let readiness =
         if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&monitor)) } else { Readiness::Always };
-    let admin = forever(Admin { store, router, control: None, page_access: None });
+    let admin = forever(Admin { store, router, control: None, pages: None, instance: None });
 
     let mut side_servers = vec![
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
@@ -83,7 +83,10 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         .layer(StageLayer::new(agent_errors))
         // Last, since telemetry has the host as it came.
         .layer(StageLayer::new(&Headers::Sidecar));
-    let proxy = Proxy::new(router, proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: None });
+    let proxy = Proxy::new(
+        router,
+        proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: None, bypass: traffic.bypass },
+    );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     if let Some(certificate) = settings.tls {
         let acceptor = tls::acceptor(certificate, tls_policy("QUEUE_PROXY_TLS", &variables)?, &tls::ClientAuth::None)?;
@@ -117,6 +120,6 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     };
     tokio::select! {
         () = shutdown => Ok(ExitCode::SUCCESS),
-        () = signals.next() => Ok(ExitCode::FAILURE),
+        _ = signals.next() => Ok(ExitCode::FAILURE),
     }
 }

@@ -1,5 +1,7 @@
 //! The command line: arguments in, an exit code out.
 
+mod commands;
+mod help;
 mod remote;
 mod status;
 
@@ -12,14 +14,17 @@ use clap::{
 };
 
 use crate::{
+    admin::documents,
     app,
     config::{
         Run, Sidecar, annotations,
-        flags::{self, RunFlags, SidecarFlags},
+        flags::{self, Launch, RunFlags, SidecarFlags},
     },
     knative::Variables,
     net::ListenAddress,
+    process::watchdog,
     telemetry::{Sink, logs},
+    upstream::RevisionId,
 };
 
 const USAGE_ERROR: u8 = 2;
@@ -28,8 +33,8 @@ const USAGE_ERROR: u8 = 2;
 #[derive(Parser)]
 #[command(
     name = "anteroom",
-    version,
-    after_help = "Every flag is also a variable: --queue-depth is ANTEROOM_QUEUE_DEPTH."
+    version = concat!(env!("CARGO_PKG_VERSION"), " (", env!("BUILD_COMMIT"), ")"),
+    after_help = "Example:\n  anteroom run -- npm run dev\n\nEvery flag is also a variable: --queue-depth is ANTEROOM_QUEUE_DEPTH."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -54,17 +59,36 @@ enum Command {
         #[arg(long, value_name = "TIME", value_parser = flags::duration)]
         wait: Option<Duration>,
     },
-    /// Start the same command as a new revision, and wait until it has the traffic or has failed
-    Deploy(Target),
-    /// Route to the previous revision while it is still warm
-    Rollback(Target),
+    /// Start a new revision, and wait until it has the traffic or has failed. What is not given is inherited
+    #[command(override_usage = "anteroom deploy [OPTIONS] [-- COMMAND...]")]
+    Deploy {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        launch: Launch,
+    },
+    /// Give the traffic back to an earlier revision, which is started again if it has stopped
+    Rollback {
+        #[command(flatten)]
+        target: Target,
+        /// Its number, as `status` shows it [default: the one that served before this one]
+        revision: Option<RevisionId>,
+    },
+    /// Let open requests finish, stop the app, and wait for anteroom to exit
+    Stop(Target),
+    /// List this user's running instances
+    List {
+        /// Print JSON
+        #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
 struct Target {
-    /// The proxy's admin address [default: 127.0.0.1:8022]
+    /// The proxy's admin address [default: that of the one started in this folder or above it, else 127.0.0.1:8022]
     #[arg(long, value_name = "ADDR")]
     admin: Option<ListenAddress>,
 }
@@ -73,7 +97,11 @@ struct Target {
 struct Exit(u8, String);
 
 pub fn main() -> ExitCode {
-    let code = execute().unwrap_or_else(|Exit(code, message)| {
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    if let Some(code) = watchdog::run_if_asked(&arguments) {
+        return code;
+    }
+    let code = execute(arguments).unwrap_or_else(|Exit(code, message)| {
         logs::fatal(&message);
         ExitCode::from(code)
     });
@@ -81,8 +109,7 @@ pub fn main() -> ExitCode {
     code
 }
 
-fn execute() -> Result<ExitCode, Exit> {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+fn execute(mut arguments: Vec<OsString>) -> Result<ExitCode, Exit> {
     let (command, matches) = parse(&arguments)?;
     let usage = |error: anyhow::Error| Exit(USAGE_ERROR, format!("{error:#}"));
     let failure = |error: anyhow::Error| Exit(1, format!("{error:#}"));
@@ -107,22 +134,31 @@ fn execute() -> Result<ExitCode, Exit> {
             drop(matches);
             Sidecar::new(*flags, Variables::of_process(), annotations.warnings).and_then(app::sidecar).map_err(failure)
         }
-        Command::Status { target, json, wait } => {
-            remote::block_on(status::status(target.into(), json, wait)).map_err(usage)
+        Command::Status { target, json, wait } => remote::block_on(status::status(target, json, wait)).map_err(usage),
+        Command::Deploy { target, launch } => {
+            let command = documents::Command::Deploy(launch.changes().map_err(usage)?);
+            remote::block_on(commands::change(target, command)).map_err(usage)
         }
-        Command::Deploy(target) => remote::block_on(remote::deploy(target.into())).map_err(usage),
-        Command::Rollback(target) => remote::block_on(remote::rollback(target.into())).map_err(usage),
+        Command::Rollback { target, revision } => {
+            remote::block_on(commands::change(target, documents::Command::Rollback(revision))).map_err(usage)
+        }
+        Command::Stop(target) => remote::block_on(commands::stop(target)).map_err(usage),
+        Command::List { json } => remote::block_on(status::list(json)).map_err(failure),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "anteroom", &mut script);
+            clap_complete::generate(shell, &mut definition(), "anteroom", &mut script);
             print(&String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
     }
 }
 
+pub fn definition() -> clap::Command {
+    help::complete(Cli::command())
+}
+
 fn parse(arguments: &[OsString]) -> Result<(Command, ArgMatches), Exit> {
-    let parsed = flags::with_variables(Cli::command()).try_get_matches_from(arguments);
+    let parsed = flags::with_variables(definition()).try_get_matches_from(arguments);
     parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?.command, matches))).map_err(|error| {
         if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
             error.exit();

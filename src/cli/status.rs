@@ -1,38 +1,100 @@
-//! `anteroom status`.
+//! `anteroom status` and `list`.
 
 use std::{
     process::ExitCode,
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
-use http::Method;
-
-use super::{print, remote::Remote};
+use super::{Target, print};
 use crate::{
-    admin::documents::{Condition, Status},
-    health,
+    admin::{
+        documents::{Condition, Description, Revision, Status},
+        instances,
+    },
+    health::{self, Reason},
+    telemetry::logs,
 };
 
 const POLL: Duration = Duration::from_millis(20);
 
-pub async fn status(remote: Remote, as_json: bool, wait: Option<Duration>) -> anyhow::Result<ExitCode> {
-    let deadline = Instant::now() + wait.unwrap_or_default();
+pub async fn status(target: Target, as_json: bool, wait: Option<Duration>) -> anyhow::Result<ExitCode> {
+    let (deadline, mut starting) = (Instant::now() + wait.unwrap_or_default(), None);
     // A proxy that is not there yet is waited for too, since a script may have only just started it.
     let (status, json) = loop {
-        match fetch(remote).await {
-            Ok((status, json)) if status.is_ready() => break (status, json),
+        let remote = if let Some(remote) = starting { remote } else { target.find().await? };
+        match remote.status().await {
+            Ok((status, json)) if status.is_ready() || has_given_up(&status) => break (status, json),
+            Err(_) if starting.is_some() => {
+                logs::fatal("anteroom exited before the app was ready");
+                return Ok(ExitCode::FAILURE);
+            }
             last if Instant::now() >= deadline => break last?,
-            _ => tokio::time::sleep(POLL).await,
+            // One that drains may be about to be replaced by the one that is waited for.
+            last => starting = last.is_ok_and(|(status, _)| !has_reason(&status, Reason::Draining)).then_some(remote),
         }
+        tokio::time::sleep(POLL).await;
     };
     print(&if as_json { json } else { render(&status) });
     Ok(if status.is_ready() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn fetch(remote: Remote) -> anyhow::Result<(Status, String)> {
-    let (_, json) = remote.fetch(Method::GET, "/status").await?;
-    Ok((serde_json::from_str(&json).ok().with_context(|| remote.absent())?, json))
+fn has_reason(status: &Status, reason: Reason) -> bool {
+    status.conditions.iter().any(|condition| condition.reason == reason.to_string())
+}
+
+/// Whether it has failed in a way that another start will not mend.
+fn has_given_up(status: &Status) -> bool {
+    let has_failed = status.conditions.iter().all(|condition| condition.status == health::Status::False);
+    has_reason(status, Reason::RevisionFailed)
+        || has_reason(status, Reason::ProgressDeadlineExceeded)
+        || has_failed && has_reason(status, Reason::Draining)
+}
+
+pub async fn list(as_json: bool) -> anyhow::Result<ExitCode> {
+    let found = instances::list().await;
+    let rows = found.iter().map(|Description { instance: it, state }| {
+        [it.url.clone(), it.admin.to_string(), it.pid.to_string(), state.clone(), it.folder.display().to_string()]
+    });
+    let objects = found.iter().map(|Description { instance: it, state }| {
+        let folder = it.folder.display().to_string();
+        serde_json::json!({"url": it.url, "admin": it.admin, "pid": it.pid, "state": state, "folder": folder})
+    });
+    print(&match found.len() {
+        _ if as_json => serde_json::to_string_pretty(&objects.collect::<Vec<_>>())? + "\n",
+        0 => "No instance is running\n".into(),
+        _ => table(["URL", "ADMIN", "PID", "STATE", "FOLDER"], rows) + "\n",
+    });
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Cells quote folders and commands, which must not steer the terminal.
+fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = rows.map(|row| row.map(|cell| cell.replace(char::is_control, " ")));
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &[String; N]| {
+        let cells = row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column).min(200)));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn revision_row(revision: &Revision) -> [String; 8] {
+    let created = revision.created_at.as_ref().and_then(|time| humantime::parse_rfc3339(time).ok());
+    let age = created.map(|time| Duration::from_secs(time.elapsed().unwrap_or_default().as_secs()));
+    let age = age.map(|age| humantime::format_duration(age).to_string()).unwrap_or_default();
+    let quoted = |word: &String| if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.clone() };
+    let cells = [
+        revision.name.clone(),
+        format!("{}%", revision.percent),
+        revision.ready_replicas.to_string(),
+        trouble(&revision.conditions).map(|condition| condition.reason.clone()).unwrap_or_default(),
+        age.split(' ').next().unwrap_or_default().into(),
+        revision.pids.iter().flatten().map(i32::to_string).collect::<Vec<_>>().join(","),
+        revision.folder.clone().unwrap_or_default(),
+        revision.command.iter().flatten().map(quoted).collect::<Vec<_>>().join(" "),
+    ];
+    cells.map(|cell| if cell.is_empty() { "-".into() } else { cell })
 }
 
 fn render(status: &Status) -> String {
@@ -40,6 +102,7 @@ fn render(status: &Status) -> String {
     for Condition { name, status, reason, last_transition_time, .. } in &status.conditions {
         lines.push(format!("{name:<17} {:<8} since {last_transition_time}  {reason}", format!("{status:?}")));
     }
+    lines.extend(status.url.iter().map(|url| format!("{:<17} {url}", "URL")));
     lines.push(format!("{:<17} {}", "Restarts", status.restart_count));
     lines.extend(
         status.last_exit.iter().map(|exit| format!("{:<17} code {} at {}", "Last exit", exit.code, exit.finished_at)),
@@ -47,15 +110,9 @@ fn render(status: &Status) -> String {
     lines.extend(explanation(&status.conditions));
     lines.extend((!status.output.is_empty()).then(|| format!("\nRecent output:\n{}", status.output)));
 
-    if let [_, .., newest] = &status.revisions[..] {
-        lines.push("\nREVISION  TRAFFIC  READY  REASON".into());
-        for revision in &status.revisions {
-            let reason = trouble(&revision.conditions).map_or("", |condition| &condition.reason);
-            lines.push(format!(
-                "{:<9} {:>6}%  {:>5}  {reason}",
-                revision.name, revision.percent, revision.ready_replicas
-            ));
-        }
+    if let Some(newest) = status.revisions.last().filter(|it| status.revisions.len() > 1 || it.pids.is_some()) {
+        let titles = ["REVISION", "TRAFFIC", "READY", "REASON", "AGE", "PIDS", "FOLDER", "COMMAND"];
+        lines.push(format!("\n{}", table(titles, status.revisions.iter().map(revision_row))));
         let is_passed_over = newest.percent == 0 && status.revisions.iter().any(|revision| revision.percent > 0);
         if let Some(explanation) = explanation(&newest.conditions).filter(|_| is_passed_over) {
             lines.push(format!("\nRevision {}:{explanation}", newest.name));

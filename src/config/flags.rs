@@ -15,16 +15,13 @@ use crate::{
     net::{AppAddress, ListenAddress},
     pod,
     probe::Handler,
-    proxy::OnDisconnect,
+    proxy::{BypassPath, OnDisconnect},
     revision::{Restart, Strategy},
     upstream::Protocol,
 };
 
 #[derive(Args)]
 pub struct RunFlags {
-    /// The app to start
-    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
-    pub command: Vec<OsString>,
     /// Proxy to an app that something else runs: 3000, host:3000 or http://host:3000
     #[arg(long, value_name = "ADDR")]
     pub upstream: Option<AppAddress>,
@@ -40,12 +37,57 @@ pub struct RunFlags {
     /// Put the app's output in error responses, for everyone who can reach the serving port
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     pub show_output: bool,
+    /// Once the app is ready, run this shell command with $ANTEROOM_URL set, then stop and exit with its code
+    #[arg(long, value_name = "SCRIPT")]
+    pub then: Option<OsString>,
+    /// Serve HTTPS with this PEM certificate chain. A renewed file is picked up within 5 s
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// Write a line for each request to standard output, as text or json [default: off; with no FORMAT, as --log-format]
+    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, hide_possible_values = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "auto")]
+    pub access_log: Option<AccessLogFormat>,
+    #[command(flatten)]
+    pub launch: Launch,
     #[command(flatten)]
     pub probing: Probing,
+    /// Restart the app when this fails three times in a row, checked each second once it is ready. Written as --probe is
+    #[arg(long, value_name = "PROBE", help_heading = "Probes")]
+    pub liveness_probe: Option<Handler>,
     #[command(flatten)]
     pub tuning: Tuning,
     #[command(flatten)]
     pub supervision: Supervision,
+}
+
+#[derive(Args)]
+pub struct Launch {
+    /// The app to start
+    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+    /// The folder to start it in. A symlink is followed anew at each deploy
+    #[arg(long, value_name = "DIR")]
+    pub dir: Option<PathBuf>,
+    /// A variable for the app; may be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub env: Vec<String>,
+    /// A file of NAME=VALUE lines. --env wins over it
+    #[arg(long, value_name = "FILE")]
+    pub env_file: Option<PathBuf>,
+}
+
+/// The aliases are for `ANTEROOM_ACCESS_LOG`.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum AccessLogFormat {
+    #[value(aliases = ["true", "1", "on", "yes"])]
+    Auto,
+    Text,
+    Json,
+    #[value(aliases = ["false", "0", "no"])]
+    Off,
 }
 
 #[derive(Args)]
@@ -57,9 +99,15 @@ pub struct Supervision {
     /// From SIGTERM to SIGKILL when the app is stopped
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     pub stop_timeout: Duration,
-    /// Processes in each revision
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1000), default_value_t = 1)]
+    /// The fewest processes of the app. With 0 it is stopped when idle, and the next request starts it
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=1000), default_value_t = 1)]
     pub min_scale: usize,
+    /// The most processes. One is added when requests wait for a --concurrency slot [default: --min-scale, at least 1]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1000))]
+    pub max_scale: Option<usize>,
+    /// How long a process must have been spare before it is stopped
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "5m")]
+    pub scale_down_delay: Duration,
     /// How long a replaced revision stays ready to take the traffic back
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     pub keep_warm: Duration,
@@ -114,41 +162,45 @@ pub struct SidecarTuning {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Probe")]
+#[command(next_help_heading = "Probes")]
 pub struct Probing {
-    /// accept, tcp, http:/path, https:/path or grpc[:service] [run: accept]
-    #[arg(long, conflicts_with = "probe_file")]
+    /// How to tell that the app is ready: accept, tcp, http:/path, https:/path or grpc[:service]
+    #[arg(long)]
     pub probe: Option<Handler>,
-    /// A Kubernetes probe, as YAML or JSON
+    /// Probes as a Kubernetes manifest has them, in YAML or JSON
     #[arg(long, value_name = "FILE")]
     pub probe_file: Option<PathBuf>,
 }
 
+// The defaults that differ between the modes are added to the help in `cli/help.rs`.
 #[derive(Args)]
 #[command(next_help_heading = "Tuning")]
 pub struct Tuning {
     /// How long the app must keep passing its probe before it first counts as ready [default: 0]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub settle: Option<Duration>,
-    /// Requests that each replica sees at once; 0 is unlimited [run: 0]
+    /// Requests that each replica sees at once; 0 is unlimited
     #[arg(long, value_name = "N")]
     pub concurrency: Option<usize>,
+    /// A path, such as /healthz, whose requests skip the concurrency limit and its queue; may be repeated
+    #[arg(long, value_name = "PATH")]
+    pub bypass: Vec<BypassPath>,
     /// Requests that may wait for a slot [default: 10 x concurrency]
     #[arg(long, value_name = "N")]
     pub queue_depth: Option<usize>,
-    /// How long requests wait for readiness [run: 60s; sidecar: 15s for each outage]
+    /// How long requests wait for readiness
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub hold_timeout: Option<Duration>,
-    /// Requests that may wait for readiness [run: 10000; sidecar: concurrency + queue depth, or 1000]
+    /// Requests that may wait for readiness
     #[arg(long, value_name = "N")]
     pub hold_limit: Option<usize>,
-    /// Limit on a whole request; 0 is off [run: off]
+    /// Limit on a whole request; 0 is off
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
-    /// Limit on the wait for a response to begin [run: off]
+    /// Limit on the wait for a response to begin
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub response_start_timeout: Option<Duration>,
-    /// Limit on a silence in a response or a tunnel [run: off]
+    /// Limit on a silence in a response or a tunnel
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub idle_timeout: Option<Duration>,
     /// Limit on sending a request head, from its first byte [default: 60s]
@@ -163,16 +215,16 @@ pub struct Tuning {
     /// Memory for all requests' buffers, such as 64Mi [default: half of the memory limit, or 1Gi]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_budget: Option<usize>,
-    /// How long no request must arrive before a shutdown goes ahead [run: 0; sidecar: 30s]
+    /// How long no request must arrive before a shutdown goes ahead
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub drain_quiet_period: Option<Duration>,
     /// Worker threads, or auto for up to 4; never more than the CPU limit [default: 1]
     #[arg(long, value_name = "N", value_parser = threads)]
     pub threads: Option<Threads>,
-    /// [run: text]
+    /// The format of anteroom's own log
     #[arg(long, value_enum, ignore_case = true)]
     pub log_format: Option<LogFormat>,
-    /// [default: info]
+    /// The least that is logged
     #[arg(long, value_enum, ignore_case = true)]
     pub log_level: Option<LogLevel>,
 }

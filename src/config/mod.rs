@@ -2,21 +2,22 @@
 
 pub mod annotations;
 pub mod flags;
+mod launch;
 mod run;
 mod sidecar;
 
 use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::Context;
-pub use run::{App, Run, ShowOutput};
+pub use run::{App, Port, Run, ShowOutput, Supervised};
 use rustix::process::{Resource, getrlimit};
 pub use sidecar::Sidecar;
 
 use self::flags::{LogFormat, Probing, Tuning};
 use crate::{
     platform,
-    probe::{Probe, kubernetes},
-    proxy::{Timeouts, server},
+    probe::{Probe, Probes, kubernetes},
+    proxy::{BypassPath, Timeouts, server},
     telemetry::logs,
     upstream::{self, HeaderCase, HoldClock, Limits},
 };
@@ -26,6 +27,7 @@ pub const ADMIN_PORT: u16 = 8022;
 /// What both modes need to serve traffic.
 pub struct Traffic {
     pub limits: Limits,
+    pub bypass: Vec<BypassPath>,
     pub server: server::Settings,
     pub upstream: upstream::Settings,
     pub memory_budget: usize,
@@ -64,6 +66,7 @@ impl Tuning {
                 hold_timeout: self.hold_timeout.unwrap_or(defaults.hold_timeout),
                 hold_clock: defaults.hold_clock,
             },
+            bypass: self.bypass.clone(),
             server: server::Settings {
                 timeouts,
                 head_timeout,
@@ -110,11 +113,16 @@ fn default_memory_budget() -> usize {
 }
 
 impl Probing {
-    fn probe(&self) -> anyhow::Result<Option<Probe>> {
+    fn probes(&self) -> anyhow::Result<Probes> {
         let from_file = self
             .probe_file
             .as_ref()
             .map(|path| kubernetes::read_file(path).with_context(|| format!("--probe-file {}", path.display())));
-        Ok(from_file.transpose()?.or(self.probe.clone().map(Probe::from)))
+        let mut probes = from_file.transpose()?.unwrap_or_default();
+        if let Some(handler) = self.probe.clone() {
+            let earlier = probes.readiness.replace(Probe::from(handler));
+            anyhow::ensure!(earlier.is_none(), "--probe cannot go with a --probe-file that has a readiness probe too");
+        }
+        Ok(probes)
     }
 }

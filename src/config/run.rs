@@ -5,26 +5,55 @@ use std::{ffi::OsString, net::SocketAddr, num::NonZeroUsize, path::PathBuf, time
 use anyhow::{Context, bail, ensure};
 use tracing::level_filters::LevelFilter;
 
-use super::{ADMIN_PORT, Defaults, Traffic, flags::RunFlags};
+use super::{
+    ADMIN_PORT, Defaults, Traffic,
+    flags::{AccessLogFormat, RunFlags, Supervision},
+    launch::working_folder,
+};
 use crate::{
-    net::Dialer,
-    probe::{self, Handler},
-    proxy::Timeouts,
-    revision::{self, Strategy},
+    net::{Dialer, ListenAddress, tls},
+    probe::{self, Handler, Probes, ServingPort},
+    process::{Spec, SpecChanges},
+    proxy::{Timeouts, access_log::AccessLog},
+    revision::{self, Scale, Strategy},
     telemetry::{Sink, logs},
-    upstream::{self, HeaderCase, HoldClock},
+    upstream::{HeaderCase, HoldClock, Protocol},
 };
 
 const SERVING_PORT: u16 = 8012;
 
 pub struct Run {
-    pub listen: SocketAddr,
-    pub admin: SocketAddr,
+    pub listen: Port,
+    pub admin: Port,
+    pub tls: Option<tls::Identity>,
     pub traffic: Traffic,
     pub app: App,
     pub show_output: ShowOutput,
+    pub access_log: Option<AccessLog>,
+    /// A shell command to run once the app is ready, after which anteroom exits.
+    pub then: Option<OsString>,
+    pub stop_timeout: Duration,
+    pub progress_deadline: Duration,
     pub logs: logs::Settings,
     pub threads: NonZeroUsize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Port {
+    Chosen(SocketAddr),
+    /// It gives way to another anteroom.
+    Default(SocketAddr),
+}
+
+impl Port {
+    fn new(given: Option<ListenAddress>, default: u16) -> Self {
+        let given = given.unwrap_or_default();
+        if given.port.is_some() {
+            Self::Chosen(given.or_loopback(default))
+        } else {
+            Self::Default(given.or_loopback(default))
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -34,23 +63,21 @@ pub enum ShowOutput {
 }
 
 pub enum App {
-    External {
-        dialer: Dialer,
-        probing: probe::Settings,
-    },
-    Command {
-        program: OsString,
-        arguments: Vec<OsString>,
-        revisions: revision::Settings,
-        watch: Vec<PathBuf>,
-        termination_log: PathBuf,
-    },
+    External { dialer: Dialer, probing: probe::Settings },
+    Command(Box<Supervised>),
+}
+
+pub struct Supervised {
+    pub spec: Spec,
+    pub revisions: revision::Settings,
+    pub watch: Vec<PathBuf>,
+    pub termination_log: PathBuf,
 }
 
 impl Run {
-    pub fn new(flags: RunFlags) -> anyhow::Result<Self> {
+    pub fn new(mut flags: RunFlags) -> anyhow::Result<Self> {
         let tuning = &flags.tuning;
-        let defaults = Defaults {
+        let mut traffic = tuning.traffic(&Defaults {
             concurrency: 0,
             hold_timeout: Duration::from_secs(60),
             hold_clock: HoldClock::PerRequest,
@@ -58,79 +85,123 @@ impl Run {
             timeouts: Timeouts::default(),
             drain_quiet_period: Duration::ZERO,
             header_case: HeaderCase::AsReceived,
+        });
+        let tls = match (flags.tls_cert.take(), flags.tls_key.take()) {
+            (Some(certificate), Some(key)) => Some(tls::Identity { certificate, key }),
+            (None, None) => None,
+            _ => bail!("--tls-cert and --tls-key go together; give both"),
         };
-        let traffic = tuning.traffic(&defaults);
+        if tls.is_some() && traffic.upstream.protocol == Protocol::Auto {
+            traffic.upstream.protocol = Protocol::H2cForGrpc;
+        }
+        let logs =
+            tuning.logs(logs::Settings { level: LevelFilter::INFO, format: logs::Format::Text, sink: Sink::stderr() });
+        let access_log = match (flags.access_log, &logs.format) {
+            (None | Some(AccessLogFormat::Off), _) => None,
+            (Some(AccessLogFormat::Text), _) | (Some(AccessLogFormat::Auto), logs::Format::Text) => {
+                Some(AccessLog::Text)
+            }
+            (Some(AccessLogFormat::Json | AccessLogFormat::Auto), _) => Some(AccessLog::Json),
+        };
         Ok(Self {
-            listen: flags.listen.unwrap_or_default().or_loopback(SERVING_PORT),
-            admin: flags.admin.unwrap_or_default().or_loopback(ADMIN_PORT),
-            logs: tuning.logs(logs::Settings {
-                level: LevelFilter::INFO,
-                format: logs::Format::Text,
-                sink: Sink::stderr(),
-            }),
+            listen: Port::new(flags.listen, SERVING_PORT),
+            admin: Port::new(flags.admin, ADMIN_PORT),
+            tls,
+            logs,
+            access_log,
             threads: tuning.threads(),
             show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
-            app: App::new(flags, traffic.upstream)?,
+            then: flags.then.take(),
+            stop_timeout: flags.supervision.stop_timeout,
+            progress_deadline: flags.supervision.progress_deadline,
+            app: App::new(flags, &traffic)?,
             traffic,
         })
     }
 }
 
 impl App {
-    fn new(flags: RunFlags, sending: upstream::Settings) -> anyhow::Result<Self> {
-        let RunFlags { command, upstream, port, probing, tuning, supervision, .. } = flags;
-        let port = port.map(u16::from);
-        let mut probe = probing.probe()?.unwrap_or(Handler::Accept.into());
+    fn new(flags: RunFlags, traffic: &Traffic) -> anyhow::Result<Self> {
+        let RunFlags { launch, upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
+        let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
+        let Probes { mut readiness, mut liveness, mut startup } = probing.probes()?;
+        if let Some(handler) = liveness_probe {
+            let earlier = liveness.replace(handler.into());
+            ensure!(earlier.is_none(), "--liveness-probe cannot go with a --probe-file that has a livenessProbe too");
+        }
         // A pasted probe names the port that the app has in its container, and here the app is given another.
         if port.is_none() && upstream.is_none() {
-            probe.port = None;
+            readiness.iter_mut().for_each(|probe| probe.port = None);
+            liveness.iter_mut().chain(&mut startup).for_each(|probe| probe.port = None);
         }
-        let probing = probe::Settings {
-            probes: vec![probe],
+        let probing = |default: Handler, serving_port| probe::Settings {
+            probes: vec![readiness.unwrap_or(default.into())],
             settle: tuning.settle.unwrap_or_default(),
-            serving_port: probe::ServingPort::App,
+            serving_port,
         };
-        let min_scale = NonZeroUsize::new(supervision.min_scale).unwrap_or(NonZeroUsize::MIN);
-        let mut command = command.into_iter();
-        match (command.next(), upstream) {
-            (None, None) => bail!("nothing to proxy to: give a command after --, or --upstream ADDR"),
-            (Some(_), Some(_)) => {
+        let mut changes = launch.changes()?;
+        match (changes.command.is_empty(), upstream) {
+            (true, None) => bail!("nothing to proxy to: give a command after --, or --upstream ADDR"),
+            (false, Some(_)) => {
                 bail!("give either a command or --upstream, not both; for a command's fixed port use --port")
             }
-            (None, Some(upstream)) => {
+            (true, Some(upstream)) => {
                 let misplaced = [
                     ("--watch", !supervision.watch.is_empty()),
-                    ("--min-scale", min_scale.get() > 1),
+                    ("--min-scale", scale.min != 1),
+                    ("--max-scale", scale.max.get() != 1),
                     ("--port", port.is_some()),
+                    ("a liveness or startup probe", liveness.is_some() || startup.is_some()),
+                    ("--dir, --env or --env-file", changes != SpecChanges::default()),
                 ];
                 if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_given)| *is_given) {
                     bail!("{flag} needs a command to start, and cannot go with --upstream");
                 }
-                Ok(Self::External { dialer: Dialer::resolving(upstream).context("--upstream")?, probing })
+                let dialer = Dialer::resolving(upstream).context("--upstream")?;
+                Ok(Self::External { dialer, probing: probing(Handler::Accept, ServingPort::App) })
             }
-            (Some(program), None) => {
+            (false, None) => {
                 ensure!(
-                    port.is_none() || min_scale.get() == 1,
-                    "--min-scale above 1 cannot go with --port: two processes cannot share one port"
+                    port.is_none() || scale.max.get() == 1,
+                    "{} above 1 cannot go with --port: two processes cannot share one port",
+                    scale.flag_above_one()
                 );
                 ensure!(
                     port.is_none() || supervision.strategy != Strategy::Overlap,
                     "--strategy overlap cannot go with --port: two revisions cannot share one port"
                 );
+                if changes.folder.is_none() {
+                    changes.folder = Some(working_folder()?.into());
+                }
+                let serving_port = if port.is_some() { ServingPort::App } else { ServingPort::AppsChoice };
                 let revisions = revision::Settings {
-                    upstream: sending,
-                    probing,
+                    upstream: traffic.upstream,
+                    probing: probing(Handler::AcceptOnce, serving_port),
+                    liveness,
+                    startup,
                     port,
                     restart: supervision.restart,
                     stop_timeout: supervision.stop_timeout,
-                    min_scale,
+                    scale,
                     keep_warm: supervision.keep_warm,
                     progress_deadline: supervision.progress_deadline,
                     strategy: supervision.strategy,
                 };
-                let (watch, termination_log) = (supervision.watch, supervision.termination_log);
-                Ok(Self::Command { program, arguments: command.collect(), revisions, watch, termination_log })
+                let Supervision { watch, termination_log, .. } = supervision;
+                Ok(Self::Command(Box::new(Supervised {
+                    spec: Spec::default().with(changes)?,
+                    revisions,
+                    watch,
+                    termination_log,
+                })))
             }
         }
     }
+}
+
+fn scale(flags: &Supervision, traffic: &Traffic) -> anyhow::Result<Scale> {
+    let (min, max) = (flags.min_scale, flags.max_scale.unwrap_or(flags.min_scale));
+    ensure!(min <= max, "--max-scale {max} is below --min-scale {min}");
+    let max = NonZeroUsize::new(max).unwrap_or(NonZeroUsize::MIN);
+    Ok(Scale { min, max, down_delay: flags.scale_down_delay, concurrency: traffic.limits.concurrency })
 }

@@ -59,7 +59,12 @@ impl Sidecar {
             header_case: HeaderCase::Title,
         });
         let (listen, app_port) = (flags.listen.unwrap_or_default(), flags.port.map_or(user_port, u16::from));
-        let mut probes = flags.probing.probe()?.map_or(probes, |probe| vec![probe]);
+        let given = flags.probing.probes()?;
+        anyhow::ensure!(
+            given.liveness.is_none() && given.startup.is_none(),
+            "--probe-file: in a pod, kubelet runs livenessProbe and startupProbe; put them on the container"
+        );
+        let mut probes = given.readiness.map_or(probes, |probe| vec![probe]);
         for probe in &mut probes {
             probe.port = probe.port.filter(|&port| port != user_port);
         }

@@ -13,6 +13,8 @@ pub enum Status {
 pub enum Reason {
     Deploying,
     ProbeFailed,
+    LivenessProbeFailed,
+    StartupProbeFailed,
     Unreachable,
     ExitCode(i32),
     OomKilled,
@@ -44,6 +46,11 @@ pub struct Message {
 impl Message {
     pub(super) fn new(public: String, with_output: String) -> Self {
         Self { public, with_output: Some(with_output.into()) }
+    }
+
+    /// The app's last output under an explanation.
+    pub fn with_output(public: String, output: &str) -> Self {
+        Self::new(public.clone(), format!("{public}\n{output}").trim_end().into())
     }
 
     /// Safe for anyone to see.

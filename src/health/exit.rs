@@ -15,6 +15,8 @@ pub struct Exit {
     pub code: i32,
     pub signal: Option<i32>,
     pub oom_killed: bool,
+    /// It exited cleanly and left processes behind.
+    pub daemonised: bool,
     pub finished_at: SystemTime,
     /// Known inside a pod only.
     pub container: Option<String>,
@@ -42,13 +44,17 @@ impl Exit {
         match self.signal.map(|signal| signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)) {
             _ if self.oom_killed => format!("{who} ran out of memory and was killed (OOMKilled, exit code {code})"),
             Some(signal) => format!("{who} was killed by {signal} (exit code {code})"),
+            None if self.daemonised => format!(
+                "{who} went into the background as a daemon (its main process exited with code 0), where it cannot be \
+                 supervised; run it in the foreground, without an option such as --daemon or a final &"
+            ),
             None if code == 0 => format!("{who} exited with no error (code 0), but a server has to keep running"),
             None => format!("{who} exited with code {code}"),
         }
     }
 
     pub fn verdict(&self) -> Verdict {
-        self.verdict_saying(self.signal.is_some() || self.oom_killed)
+        self.verdict_saying(self.signal.is_some() || self.oom_killed || self.daemonised)
     }
 
     /// For a container other than the app's, which the message has to name.
@@ -71,7 +77,7 @@ impl Exit {
 impl Exit {
     pub fn sample(code: i32, output: &str) -> Self {
         let (signal, finished_at) = (Self::signal_in_code(code), SystemTime::UNIX_EPOCH);
-        Self { code, signal, oom_killed: false, finished_at, container: None, output: output.into() }
+        Self { code, signal, oom_killed: false, daemonised: false, finished_at, container: None, output: output.into() }
     }
 }
 

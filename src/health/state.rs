@@ -44,6 +44,10 @@ pub enum Event {
     Exited(Exit),
     /// An exit that is over: its successor already serves, or it was not the app's.
     ExitedEarlier(Exit),
+    /// The liveness or startup probe has failed for good, and the process is about to be stopped.
+    Hung(Verdict),
+    /// How that process then ended.
+    Killed(Exit),
     CannotStart(StartError, String),
     DeadlinePassed(Duration),
     /// What a person could do about an app that is not found, such as correcting its port.
@@ -163,7 +167,10 @@ impl Health {
                 self.fail(exit.verdict(), if self.has_been_ready() { Phase::Restarting } else { Phase::Failed });
                 self.last_exit = Some(exit);
             }
-            Event::ExitedEarlier(exit) => {
+            Event::Hung(verdict) => {
+                self.fail(verdict, if self.has_been_ready() { Phase::Restarting } else { Phase::Failed });
+            }
+            Event::ExitedEarlier(exit) | Event::Killed(exit) => {
                 if self.last_exit.as_ref().is_none_or(|last| last.finished_at <= exit.finished_at) {
                     self.last_exit = Some(exit);
                 }

@@ -11,6 +11,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const RESERVED: usize = 96;
 /// Bounds memory where the system allows a million descriptors or more.
 const MAX_DESCRIPTORS: usize = 131_072;
+/// macOS reports no hard limit, but refuses a soft one of infinity. It always allows this many.
+const OPEN_MAX: u64 = 10_240;
 
 pub struct Descriptors {
     used: AtomicUsize,
@@ -26,7 +28,8 @@ impl Descriptors {
     pub fn get() -> &'static Self {
         static DESCRIPTORS: LazyLock<Descriptors> = LazyLock::new(|| {
             let inherited = getrlimit(Resource::Nofile);
-            let raised = Rlimit { current: inherited.maximum, ..inherited };
+            let raised =
+                Rlimit { current: inherited.maximum.or(inherited.current.map(|soft| soft.max(OPEN_MAX))), ..inherited };
             let limit = if setrlimit(Resource::Nofile, raised).is_ok() { raised.current } else { inherited.current };
             let limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
             let budget = limit.saturating_sub(RESERVED).max(limit / 2).min(MAX_DESCRIPTORS);

@@ -10,7 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 use tokio::{
     net::TcpStream,
     task::JoinHandle,
@@ -19,6 +19,7 @@ use tokio::{
 use tracing::{debug, info};
 
 use super::AppAddress;
+use crate::platform;
 
 /// A full accept queue drops our SYN, and the kernel would wait a whole second before sending another.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
@@ -157,8 +158,7 @@ impl Dialer {
 
     async fn try_one(&self, address: SocketAddr, limit: Duration) -> io::Result<TcpStream> {
         let spare = self.spare.lock().remove(&address);
-        let socket =
-            spare.map_or_else(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None), Ok)?;
+        let socket = spare.map_or_else(|| platform::tcp_socket(address), Ok)?;
         // On loopback the outcome is known at once. A second call reports it, and leaves a refused socket fit for reuse.
         let dial = || rustix::net::connect(&socket, &address);
         match dial().or_else(|errno| if errno == Errno::INPROGRESS { dial() } else { Err(errno) }) {
@@ -166,7 +166,8 @@ impl Dialer {
                 finish_connecting(socket, address, limit).await
             }
             Err(errno) => {
-                self.spare.lock().extend((errno == Errno::CONNREFUSED).then_some((address, socket)));
+                let is_reusable = errno == Errno::CONNREFUSED && platform::REFUSED_SOCKETS_ARE_REUSABLE;
+                self.spare.lock().extend(is_reusable.then_some((address, socket)));
                 Err(errno.into())
             }
         }

@@ -18,7 +18,7 @@ use std::time::Duration;
 pub use address::{AppAddress, ListenAddress, is_loopback_name};
 pub use descriptors::{Descriptor, Descriptors};
 pub use dial::{DialError, Dialer, loopbacks};
-pub use listen::{listen, listen_everywhere};
+pub use listen::{adopt, is_taken, listen, listen_everywhere};
 pub use socket::{Socket, is_closed_by_peer, keep_alive};
 use tokio::io::{AsyncRead, AsyncWrite};
 

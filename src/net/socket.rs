@@ -22,6 +22,7 @@ use tokio::{
 };
 
 use super::{KEEP_ALIVE, budget::BUDGET};
+use crate::platform;
 
 /// After this many bytes without a pause, the reader gives other tasks a turn. h2 keeps a record of some hundred bytes
 /// for each frame until the stream's task has taken it, so a megabyte of tiny frames must not be read in one go.
@@ -69,33 +70,26 @@ impl Socket {
 
     /// Resolves once the peer has closed its side or the connection has failed, even behind bytes that nobody has read.
     pub async fn hung_up(&self) {
-        // The socket is not registered for priority data, so this interest is met by a hang-up alone.
-        self.until(Interest::PRIORITY).await;
+        if let Err(error) = platform::hung_up(self.stream()).await {
+            tracing::debug!("cannot watch a connection, so it counts as closed: {error}");
+        }
     }
 
     /// Resolves once the peer has reset the connection, or has stopped answering keep-alive probes.
     pub async fn failed(&self) {
-        self.until(Interest::ERROR).await;
-    }
-
-    async fn until(&self, interest: Interest) {
-        if let Err(error) = self.stream().ready(interest).await {
-            tracing::debug!("cannot watch a connection, so it counts as closed: {error}");
+        if let Err(error) = self.stream().ready(Interest::ERROR).await {
+            tracing::debug!("cannot watch a connection, so it counts as failed: {error}");
         }
     }
 
     /// Whether the peer has neither sent anything nor closed. It asks the kernel, since a busy runtime hears of it late.
     pub fn is_quiet(&self) -> bool {
-        !self.has_event(PollFlags::IN)
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
     /// Whether the peer has not closed, by the kernel's word.
     pub fn is_open(&self) -> bool {
-        !self.has_event(PollFlags::RDHUP)
-    }
-
-    fn has_event(&self, events: PollFlags) -> bool {
-        poll(&mut [PollFd::new(self, events)], Some(&Timespec::default())) != Ok(0)
+        !platform::has_peer_closed(self.stream())
     }
 
     /// Makes the coming close a reset, which no peer can take for the end of a message.

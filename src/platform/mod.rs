@@ -1,32 +1,71 @@
-//! Everything that only Linux has: `/proc`, cgroups, `prctl`, and glibc's allocator.
+//! What differs between systems. `linux` asks `/proc`, cgroups and `prctl`. `portable` has the same functions on crates
+//! that work on macOS too, and the feature of that name selects it on Linux, for the tests.
 
-mod cgroup;
+#[cfg_attr(all(target_os = "linux", not(feature = "portable")), path = "linux/mod.rs")]
+#[cfg_attr(not(all(target_os = "linux", not(feature = "portable"))), path = "portable.rs")]
+mod system;
+
 pub mod memory;
-mod processes;
-mod sockets;
 
-use std::{io, os::unix::process::CommandExt, process::Command};
+use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt, process::Command};
 
-pub use cgroup::{memory_limit, oom_kills};
-pub use processes::{Process, descendants, ignores_signal};
-use rustix::process::{self, Resource, Rlimit, Signal};
-pub use sockets::{Listener, is_accepted, listeners, unacknowledged_bytes};
+use rustix::process::{self, Pid, Resource, Rlimit};
+pub use system::{
+    REFUSED_SOCKETS_ARE_REUSABLE, adopt_orphans, descendants, has_peer_closed, hung_up, ignores_signal, is_accepted,
+    listeners, memory_limit, oom_kills, processes, set_process_name, tcp_socket, unacknowledged_bytes,
+};
 
-/// Orphaned descendants become our children instead of init's, so that none can slip away.
-pub fn adopt_orphans() -> io::Result<()> {
-    Ok(process::set_child_subreaper(Some(process::getpid()))?)
+/// A process may vanish at any point, so what cannot be read of it just counts as not there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Option<Pid>,
+    pub session: Option<Pid>,
 }
 
-/// Gives the child a session of its own, so that keys and signals meant for anteroom do not reach it, and has the
-/// kernel kill it if anteroom is killed. `terminal` is the standard descriptor, if any, that is its terminal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub address: SocketAddr,
+    /// Differs between two sockets that have the same address one after the other, where the system can tell.
+    pub identity: u64,
+}
+
+/// Those of `all` that `belongs` picks, with everything below them.
+fn with_descendants(all: Vec<Process>, belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let (mut found, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(belongs);
+    let mut next = 0;
+    while let Some(parent) = found.get(next).map(|parent| parent.pid) {
+        found.extend(others.extract_if(.., |process| process.parent == Some(parent)));
+        next += 1;
+    }
+    found
+}
+
+/// Gives the child a session of its own, so that keys and signals meant for anteroom do not reach it. `terminal` is the
+/// standard descriptor, if any, that is its terminal.
 #[expect(unsafe_code, reason = "std has no safe way to run code between fork and exec")]
-pub fn detach(command: &mut Command, terminal: Option<std::os::fd::BorrowedFd<'static>>, descriptors: Rlimit) {
-    let prepare = move || {
+pub fn detach(command: &mut Command, terminal: Option<BorrowedFd<'static>>, descriptors: Rlimit) {
+    let prepare = move || -> io::Result<()> {
         process::setsid()?;
         terminal.map(process::ioctl_tiocsctty).transpose()?;
-        process::setrlimit(Resource::Nofile, descriptors)?;
-        Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+        Ok(process::setrlimit(Resource::Nofile, descriptors)?)
     };
     // SAFETY: the closure only makes raw system calls. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(prepare) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_real_listener_is_found_with_the_process_that_holds_it() {
+        let us = Process { pid: process::getpid(), parent: None, session: None };
+        for address in ["127.0.0.1:0", "[::1]:0"] {
+            let listener = std::net::TcpListener::bind(address).unwrap();
+            let address = listener.local_addr().unwrap();
+            assert!(listeners(&[us]).iter().any(|found| found.address == address));
+            assert_eq!(listeners(&[]), []);
+        }
+    }
 }

@@ -148,6 +148,7 @@ fn is_exit(end: &Terminated, of_app: bool) -> bool {
 
 fn exit(container: &str, end: &Terminated) -> Exit {
     Exit {
+        daemonised: false,
         code: end.exit_code,
         signal: end.signal.filter(|&signal| signal > 0).or(Exit::signal_in_code(end.exit_code)),
         oom_killed: end.ending() == Ending::OomKilled,

@@ -36,7 +36,7 @@ impl Failure {
 pub async fn attempt(handler: &Handler, dialer: &Dialer, timeout: Duration) -> Result<(), Failure> {
     let attempt = async {
         match handler {
-            Handler::Accept => accepts(dialer).await,
+            Handler::Accept | Handler::AcceptOnce => accepts(dialer).await,
             Handler::Tcp => Ok(dialer.connect().await.map(drop)?),
             Handler::Http(get) => Box::pin(super::http::get(get, dialer)).await,
             Handler::Grpc { service } => Box::pin(grpc_health(service, dialer)).await,

@@ -49,6 +49,16 @@ pub async fn get(probe: &HttpGet, dialer: &Dialer) -> Result<(), Failure> {
     Err(Failure::NotYet(format!("the HTTP probe stopped after {MAX_REQUESTS} redirects")))
 }
 
+/// Asks a port that may be the app's for `/`. A hot-reload socket answers 426, and other side ports speak no HTTP. A server
+/// that takes its time may be compiling the page.
+pub async fn serves_pages(dialer: &Dialer) -> bool {
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    let probe = HttpGet { scheme: Scheme::Http, path: PathAndQuery::from_static("/"), headers: Default::default() };
+    let target = Target { scheme: probe.scheme, port: None, path: probe.path.clone() };
+    let answer = tokio::time::timeout(TIMEOUT, fetch(&probe, &target, dialer)).await;
+    answer.ok().is_none_or(|answer| answer.is_ok_and(|response| response.status() != StatusCode::UPGRADE_REQUIRED))
+}
+
 async fn fetch(probe: &HttpGet, target: &Target, dialer: &Dialer) -> Result<Response<()>, Failure> {
     if target.scheme == Scheme::Detect {
         match fetch_by(Version::HTTP_2, probe, target, dialer).await {

@@ -7,7 +7,10 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use super::spec::{Handler, HttpGet, Mode, Probe, Scheme, Timing, parse_path};
+use super::{
+    liveness::{Begins, RestartProbe},
+    spec::{Handler, HttpGet, Mode, Probe, Probes, Scheme, Timing, parse_path},
+};
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
@@ -15,6 +18,8 @@ const MAX_FILE_BYTES: u64 = 64 * 1024;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Document {
     readiness_probe: Option<Box<Document>>,
+    liveness_probe: Option<Box<Document>>,
+    startup_probe: Option<Box<Document>>,
     http_get: Option<HttpAction>,
     tcp_socket: Option<TcpAction>,
     grpc: Option<GrpcAction>,
@@ -24,8 +29,7 @@ struct Document {
     timeout_seconds: Option<Count>,
     success_threshold: Option<Count>,
     failure_threshold: Option<Count>,
-    #[serde(rename = "terminationGracePeriodSeconds")]
-    _termination_grace: Option<IgnoredAny>,
+    termination_grace_period_seconds: Option<Count>,
 }
 
 // Knative overwrites `host` with the app's own address, and so does anteroom.
@@ -120,9 +124,52 @@ fn given(field: Option<Count>) -> Option<u32> {
     field.map(|count| count.0).filter(|&count| count != 0)
 }
 
+fn seconds(seconds: u32) -> Duration {
+    Duration::from_secs(seconds.into())
+}
+
 impl Document {
+    fn into_usable_probe(self) -> anyhow::Result<Probe> {
+        let nested = [&self.readiness_probe, &self.liveness_probe, &self.startup_probe];
+        ensure!(nested.iter().all(|probe| probe.is_none()), "another probe stands inside it; indent them all alike");
+        let probe = self.into_probe()?;
+        if let Handler::Unusable(why) = probe.handler {
+            bail!("{why}: give one of httpGet, tcpSocket and grpc");
+        }
+        Ok(probe)
+    }
+
+    /// With Knative's rules, in which a probe with no period is an aggressive one.
+    fn into_readiness(self) -> anyhow::Result<Probe> {
+        for (field, value) in [("timeoutSeconds", self.timeout_seconds), ("failureThreshold", self.failure_threshold)] {
+            ensure!(
+                given(value).is_none() || given(self.period_seconds).is_some(),
+                "{field} is disallowed when periodSeconds is zero: set periodSeconds too, or remove {field}"
+            );
+        }
+        self.into_usable_probe()
+    }
+
+    /// With Kubernetes' defaults.
+    fn into_restart_probe(self) -> anyhow::Result<RestartProbe> {
+        ensure!(given(self.success_threshold).is_none_or(|count| count == 1), "successThreshold must be 1");
+        let period = seconds(given(self.period_seconds).unwrap_or(10));
+        let timeout = seconds(given(self.timeout_seconds).unwrap_or(1));
+        let failure_threshold = given(self.failure_threshold).unwrap_or(3);
+        let grace = given(self.termination_grace_period_seconds).map(seconds);
+        let Probe { handler, port, timing } = self.into_usable_probe()?;
+        Ok(RestartProbe {
+            handler,
+            port,
+            begins: Begins::After(timing.initial_delay),
+            period,
+            timeout,
+            failure_threshold,
+            grace,
+        })
+    }
+
     fn into_probe(self) -> anyhow::Result<Probe> {
-        let seconds = |seconds: u32| Duration::from_secs(seconds.into());
         let mode = given(self.period_seconds).map_or(Mode::Aggressive, |period| Mode::Standard {
             period: seconds(period),
             timeout: seconds(given(self.timeout_seconds).unwrap_or(1)),
@@ -145,41 +192,36 @@ impl Document {
     }
 }
 
-pub fn read_file(path: &Path) -> anyhow::Result<Probe> {
+pub fn read_file(path: &Path) -> anyhow::Result<Probes> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {} KiB", MAX_FILE_BYTES / 1024);
     parse_file(&bytes)
 }
 
-/// YAML or JSON, bare or under `readinessProbe`.
-pub fn parse_file(bytes: &[u8]) -> anyhow::Result<Probe> {
+/// YAML or JSON: a bare readiness probe, or any of a container's three under their keys.
+pub fn parse_file(bytes: &[u8]) -> anyhow::Result<Probes> {
     // What is copied from a web page has no-break spaces, and YAML takes those for letters.
     let plain_spaces =
         |chunk: std::str::Utf8Chunk<'_>| [chunk.valid().replace('\u{a0}', " ").as_bytes(), chunk.invalid()].concat();
     let bytes: Vec<u8> = bytes.utf8_chunks().flat_map(plain_spaces).collect();
     let mut document: Document =
         serde_saphyr::from_reader(&*bytes).map_err(|error| anyhow!("{}", error.without_snippet()))?;
-    if let Some(inner) = document.readiness_probe.take() {
-        let outer = document.into_probe()?;
-        ensure!(
-            outer == Document::default().into_probe()? && inner.readiness_probe.is_none(),
-            "some fields stand beside readinessProbe; indent them under it"
-        );
-        document = *inner;
+    let keyed = [document.readiness_probe.take(), document.liveness_probe.take(), document.startup_probe.take()];
+    if keyed.iter().all(Option::is_none) {
+        return Ok(Probes { readiness: Some(document.into_readiness()?), ..Probes::default() });
     }
-    let period_only = [("timeoutSeconds", document.timeout_seconds), ("failureThreshold", document.failure_threshold)];
-    for (field, value) in period_only {
-        ensure!(
-            given(value).is_none() || given(document.period_seconds).is_some(),
-            "{field} is disallowed when periodSeconds is zero: set periodSeconds too, or remove {field}"
-        );
-    }
-    let probe = document.into_probe()?;
-    if let Handler::Unusable(why) = probe.handler {
-        bail!("{why}: give one of httpGet, tcpSocket and grpc");
-    }
-    Ok(probe)
+    let stray = [document.timeout_seconds, document.failure_threshold, document.termination_grace_period_seconds];
+    ensure!(
+        stray.iter().all(Option::is_none) && document.into_probe()? == Document::default().into_probe()?,
+        "some fields stand beside readinessProbe, livenessProbe or startupProbe; indent them under it"
+    );
+    let [readiness, liveness, startup] = keyed;
+    Ok(Probes {
+        readiness: readiness.map(|probe| probe.into_readiness()).transpose().context("readinessProbe")?,
+        liveness: liveness.map(|probe| probe.into_restart_probe()).transpose().context("livenessProbe")?,
+        startup: startup.map(|probe| probe.into_restart_probe()).transpose().context("startupProbe")?,
+    })
 }
 
 /// One probe as the controller encodes it.
@@ -220,59 +262,4 @@ fn known_keys(parent: &str, value: Value) -> Value {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    const CLEAN: &str = "httpGet:\n  path: /healthz\n  port: 8080\nperiodSeconds: 5\n";
-
-    fn error(text: &str) -> String {
-        format!("{:#}", parse_file(text.as_bytes()).unwrap_err())
-    }
-
-    #[test]
-    fn a_pasted_probe_reads_like_a_clean_one() {
-        let clean = parse_file(CLEAN.as_bytes()).unwrap();
-        let (period, timeout) = (Duration::from_secs(5), Duration::from_secs(1));
-        assert_eq!(
-            (clean.port, clean.timing.mode),
-            (Some(8080), Mode::Standard { period, timeout, failure_threshold: 3 })
-        );
-        let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for pasted in [
-            CLEAN.replace('\n', "\r\n").into_bytes(),
-            format!("\u{feff}---\n# mine\n{CLEAN}").into_bytes(),
-            CLEAN.replace("8080", "\"8080\"").replace("/healthz", "healthz").into_bytes(),
-            format!("        readinessProbe:\n          {}", CLEAN.replace('\n', "\n          ")).into_bytes(),
-            b"{\n\t\"readinessProbe\": {\"httpGet\": {\"path\": \"/healthz\", \"port\": 8080},\n\t\"periodSeconds\": 5}}".into(),
-            CLEAN.replace(' ', "\u{a0}").replace('5', "'5'").into_bytes(),
-            utf16,
-        ] {
-            assert_eq!(parse_file(&pasted).unwrap(), clean, "{}", String::from_utf8_lossy(&pasted));
-        }
-        assert_eq!(parse_file(CLEAN.replace("8080", "http").as_bytes()).unwrap().port, None);
-    }
-
-    #[test]
-    fn a_bad_file_names_the_field_and_the_fix() {
-        let typo = error("httpGet:\n  path: /\n  prot: 80\n");
-        assert!(typo.contains("prot") && typo.contains("line 3") && !typo.contains('\n'), "{typo}");
-        assert!(error("tcpSocket: {}\ntimeoutSeconds: 2").contains("set periodSeconds too, or remove timeoutSeconds"));
-        assert!(error("tcpSocket: {}\nfailureThreshold: 2").starts_with("failureThreshold is disallowed"));
-        assert!(
-            error("tcpSocket: {}\nperiodSeconds: 5s").starts_with("expected a whole number with no unit, found \"5s\"")
-        );
-        assert!(error("exec:\n  command: [ls]").starts_with("exec probe not supported"));
-        assert!(error("tcpSocket: {}\ngrpc: {}").contains("only one of"));
-        assert!(error("tcpSocket: {port: 70000}").contains("70000"));
-        assert!(error("readinessProbe:\n  tcpSocket: {}\nperiodSeconds: 1").contains("indent them"));
-    }
-
-    #[test]
-    fn the_controller_may_use_unknown_keys_and_any_case() {
-        let newer = json!({"HTTPGET": {"Path": "/healthz", "port": "8080", "x": 1}, "periodseconds": 5, "y": {}});
-        assert_eq!(from_controller(newer).unwrap(), parse_file(CLEAN.as_bytes()).unwrap());
-        assert_eq!(from_controller(json!({"tcp_socket": {}})).unwrap().handler, Handler::Unusable("no probe found"));
-    }
-}
+mod tests;

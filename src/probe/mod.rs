@@ -3,10 +3,13 @@
 mod attempt;
 mod http;
 pub mod kubernetes;
+mod liveness;
 mod prober;
 mod schedule;
 mod spec;
 
 pub use attempt::accepts;
+pub use http::serves_pages;
+pub use liveness::{Hang, RestartProbe};
 pub use prober::{Prober, ServingPort, Settings};
-pub use spec::{Handler, Probe};
+pub use spec::{Handler, Probe, Probes};

@@ -5,7 +5,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::{
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     health::{Availability, Epoch, Event},
     monitor::HealthMonitor,
-    net::{DialError, Dialer},
+    net::{self, DialError, Dialer},
     telemetry::metrics::{ProbeResult, metrics},
 };
 
@@ -35,6 +35,8 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ServingPort {
     App,
+    /// The app, on a port of its choice. Until it has been found, the port that is dialled is only the one that it was offered.
+    AppsChoice,
     /// Another proxy, which stays up when the app dies. The app's own port is that of the first probe.
     Relay,
 }
@@ -109,7 +111,7 @@ impl Prober {
     /// Probes until dropped. A supervisor runs it anew for each process.
     pub async fn run(&self) -> std::convert::Infallible {
         if !self.timing.initial_delay.is_zero() {
-            sleep(self.timing.initial_delay).await;
+            sleep_until(self.created + self.timing.initial_delay).await;
         }
         let mut health = self.monitor.subscribe();
         let mut requests_waiting = self.requests_waiting.clone();
@@ -150,14 +152,16 @@ impl Prober {
 
     async fn attempt_all(&self, schedule: &Schedule, availability: Availability) -> Result<(), Observed> {
         let run = async |handler: &Handler, dialer: &Arc<Dialer>, mode: Mode| {
+            let (is_ready, only_connects) =
+                (availability == Availability::Ready, matches!(handler, Handler::Accept | Handler::AcceptOnce));
+            // Where binding fails for another reason, such as a privileged port, a connection has to tell.
+            if *handler == Handler::AcceptOnce && is_ready && net::is_taken(dialer.address()).unwrap_or(false) {
+                return Ok(());
+            }
             match attempt(handler, dialer, schedule.timeout(mode)).await {
-                Err(Failure::TimedOut(_)) if *handler == Handler::Accept && availability == Availability::Ready => {
-                    Ok(())
-                }
+                Err(Failure::TimedOut(_)) if only_connects && is_ready => Ok(()),
                 // A dying process closes the connection too, but it cannot take a second one.
-                Ok(()) if *handler == Handler::Accept && availability != Availability::Ready => {
-                    attempt(handler, dialer, schedule.timeout(mode)).await
-                }
+                Ok(()) if only_connects && !is_ready => attempt(handler, dialer, schedule.timeout(mode)).await,
                 result => result,
             }
             .map_err(|failure| Observed { failure, on_app_port: self.is_on_the_way(dialer) })
@@ -165,7 +169,7 @@ impl Prober {
         // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
         let elsewhere = self.probes.iter().any(|(_, dialer)| !Arc::ptr_eq(dialer, &self.app));
         if elsewhere
-            && self.serving_port == ServingPort::App
+            && self.serving_port != ServingPort::Relay
             && availability == Availability::Absent
             && (self.probes.len() > 1 || self.monitor.health().has_been_ready())
         {
@@ -193,7 +197,13 @@ impl Prober {
                 // Our own lack of sockets is no reason to doubt an app that was fine.
                 Failure::Dial(DialError::Exhausted) if availability == Availability::Ready => return,
                 Failure::Dial(DialError::Closed(_)) if on_app_port => {
-                    (Observation::Closed, Event::PortClosed(epoch, failure.to_string()))
+                    let is_known =
+                        self.serving_port != ServingPort::AppsChoice || self.monitor.health().has_been_ready();
+                    let unknown = || "the app is not listening yet (connection refused)".into();
+                    (
+                        Observation::Closed,
+                        Event::PortClosed(epoch, if is_known { failure.to_string() } else { unknown() }),
+                    )
                 }
                 Failure::TimedOut(_) => (Observation::TimedOut, Event::ProbeFailed(epoch, failure.to_string())),
                 _ => (Observation::NotYet, Event::ProbeFailed(epoch, failure.to_string())),

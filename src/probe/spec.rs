@@ -5,6 +5,16 @@ use std::{str::FromStr, time::Duration};
 use http::{HeaderMap, uri::PathAndQuery};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use super::RestartProbe;
+
+/// A container's three.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Probes {
+    pub readiness: Option<Probe>,
+    pub liveness: Option<RestartProbe>,
+    pub startup: Option<RestartProbe>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {
     pub handler: Handler,
@@ -17,6 +27,8 @@ pub struct Probe {
 pub enum Handler {
     /// Connects, half-closes and waits for the app to close, which shows that something is serving.
     Accept,
+    /// `Accept` until the app is ready. After that it only checks that the port is bound, which the app cannot notice.
+    AcceptOnce,
     Tcp,
     Http(HttpGet),
     Grpc {

@@ -1,11 +1,33 @@
 //! Running the app as a child: its output, its terminal, its exit, and all of its descendants.
 
 mod child;
+mod launcher;
 mod output;
 mod reaper;
+mod repeats;
+mod spec;
 mod tail;
 mod terminal;
+mod tree;
+pub mod watchdog;
 
-pub use child::{Child, Launcher, Tree, classify_start_error};
+pub use child::Child;
+pub use launcher::{Console, Launcher, classify_start_error};
 pub use output::Output;
+pub use spec::{Spec, SpecChanges};
 pub use terminal::Terminal;
+pub use tree::Tree;
+
+/// Marks the descendants of one start, even those that leave its session. Its value is the instance's prefix and a number.
+const MARK: &str = "ANTEROOM_PROCESS";
+
+fn send_signal(pid: rustix::process::Pid, signal: rustix::process::Signal) {
+    if let Err(error) = rustix::process::kill_process(pid, signal) {
+        tracing::debug!("cannot signal process {pid}: {error}");
+    }
+}
+
+fn is_shell(program: &str) -> bool {
+    const SHELLS: &[&str] = &["sh", "ash", "bash", "dash", "ksh", "zsh", "fish"];
+    program.rsplit('/').next().is_some_and(|name| SHELLS.contains(&name))
+}

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::{net::unix::pipe::Receiver, sync::broadcast};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::tail::Tail;
+use super::{repeats::Repeats, tail::Tail};
 use crate::telemetry::{Sink, metrics::Dropped};
 
 const PIECE: usize = 16 * 1024;
@@ -15,16 +15,36 @@ const PIECE: usize = 16 * 1024;
 const MAX_PIECES_AT_EXIT: usize = 1024 * 1024 / PIECE;
 const FOLLOWER_BACKLOG: usize = 256;
 
+#[derive(Clone, Copy)]
+pub(super) enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    fn sink(self) -> &'static Sink {
+        match self {
+            Self::Stdout => Sink::stdout(),
+            Self::Stderr => Sink::stderr(),
+        }
+    }
+}
+
+fn show(stream: Stream, bytes: &[u8]) {
+    stream.sink().write(bytes, Dropped::AppOutput);
+}
+
 /// The output of one replica, across its restarts.
 pub struct Output {
     tail: Mutex<Tail>,
+    repeats: Mutex<Repeats>,
     followers: broadcast::Sender<Bytes>,
 }
 
 impl Output {
     /// Replicas of one revision share their followers.
     pub fn new(followers: broadcast::Sender<Bytes>) -> Arc<Self> {
-        Arc::new(Self { tail: Mutex::default(), followers })
+        Arc::new(Self { tail: Mutex::default(), repeats: Mutex::default(), followers })
     }
 
     pub fn followers() -> broadcast::Sender<Bytes> {
@@ -33,6 +53,20 @@ impl Output {
 
     pub fn text(&self) -> String {
         self.tail.lock().text()
+    }
+
+    /// Before each start. After a crash, output is held back for as long as it is the same as the last time.
+    pub fn begin_run(&self, after_crash: bool) {
+        self.repeats.lock().begin_run(after_crash);
+    }
+
+    /// Whether all of this run's output was held back, and is all that the last run printed.
+    pub fn is_repeat(&self) -> bool {
+        self.repeats.lock().is_repeat()
+    }
+
+    pub fn release(&self) {
+        self.repeats.lock().release(show);
     }
 
     pub(super) fn forget(&self) {
@@ -48,14 +82,15 @@ pub struct Capture {
 
 struct Source {
     fd: Receiver,
-    sink: &'static Sink,
+    stream: Stream,
     output: Arc<Output>,
 }
 
 impl Capture {
-    pub fn start(fd: OwnedFd, sink: &'static Sink, output: &Arc<Output>) -> io::Result<Self> {
+    pub(super) fn start(fd: OwnedFd, stream: Stream, output: &Arc<Output>) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        let source = Arc::new(Source { fd: Receiver::from_owned_fd_unchecked(fd)?, sink, output: Arc::clone(output) });
+        let source =
+            Arc::new(Source { fd: Receiver::from_owned_fd_unchecked(fd)?, stream, output: Arc::clone(output) });
         let reader = Arc::clone(&source);
         let task = tokio::spawn(async move {
             while reader.fd.readable().await.is_ok() {
@@ -64,7 +99,7 @@ impl Capture {
                     Ok(0) | Err(_) => return,
                     Ok(_) => {}
                 }
-                reader.sink.keep_pace().await;
+                stream.sink().keep_pace().await;
                 // An app that floods its output must not starve the requests on this thread.
                 tokio::task::yield_now().await;
             }
@@ -86,7 +121,7 @@ impl Source {
         let count = rustix::io::read(&self.fd, &mut piece)?;
         let piece = &piece[..count];
         tail.push(piece);
-        self.sink.write(piece, Dropped::AppOutput);
+        self.output.repeats.lock().push(self.stream, piece, show);
         if self.output.followers.receiver_count() > 0 {
             let _ = self.output.followers.send(Bytes::copy_from_slice(piece));
         }

@@ -21,7 +21,8 @@ impl Reaper {
         let reaper = crate::forever(Self::default());
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
-                reaper.reap();
+                // The lock may be held by a start, which waits for the disk.
+                crate::unblock(|| reaper.reap()).await;
             }
         });
         Ok(reaper)
@@ -45,8 +46,8 @@ impl Reaper {
         }
     }
 
-    /// The children that we started and that still run.
-    pub fn children(&self) -> Vec<Pid> {
-        self.awaited.lock().keys().copied().collect()
+    /// For a child that we started.
+    pub fn is_running(&self, pid: Pid) -> bool {
+        self.awaited.lock().contains_key(&pid)
     }
 }

@@ -12,6 +12,8 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::{
+    fs::{Mode, OFlags},
+    io::{FdFlags, fcntl_setfd},
     process::getpgrp,
     pty::{self, OpenptFlags},
     stdio::{stdin, stdout},
@@ -86,10 +88,12 @@ impl Terminal {
 
     /// Returns the child's side too.
     pub(super) fn open_pty(&self) -> io::Result<(Arc<Pty>, OwnedFd)> {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = pty::openpt(flags)?;
+        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+        fcntl_setfd(&master, FdFlags::CLOEXEC)?;
+        pty::grantpt(&master)?;
         pty::unlockpt(&master)?;
-        let childs_side = pty::ioctl_tiocgptpeer(&master, flags)?;
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let childs_side = rustix::fs::open(pty::ptsname(&master, Vec::new())?, flags, Mode::empty())?;
         if let Some(original) = &*self.original.lock() {
             termios::tcsetattr(&childs_side, OptionalActions::Now, original)?;
         }

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     net::body::{Body, Direction, Source},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{RequestBody, Router},
+    upstream::{RequestBody, RevisionId, Router},
 };
 
 pub struct ProxyRequest {
@@ -36,6 +36,7 @@ impl ProxyRequest {
             responded: None,
             ended: started,
             app: None,
+            revision: None,
             status: None,
             outcome: Outcome::ClientLeft,
             request_bytes: 0,
@@ -76,6 +77,7 @@ pub struct Record {
     pub ended: Instant,
     /// Where it was sent.
     pub app: Option<SocketAddr>,
+    pub revision: Option<RevisionId>,
     pub status: Option<StatusCode>,
     pub outcome: Outcome,
     pub request_bytes: u64,

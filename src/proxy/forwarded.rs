@@ -4,9 +4,21 @@ use std::net::Ipv6Addr;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::{ProxyRequest, Stage, Step};
+
 pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// Tells the app that its clients come by HTTPS. anteroom ends their TLS, so what they say of it themselves is dropped.
+pub struct Https;
+
+impl Stage for Https {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
+        call.request.headers_mut().insert(X_FORWARDED_PROTO, HeaderValue::from_static("https"));
+        Step::Next(call)
+    }
+}
 
 pub fn build(headers: &HeaderMap) -> Option<HeaderValue> {
     let mut clients = super::headers::items(headers, &X_FORWARDED_FOR);

@@ -3,6 +3,7 @@
 //! `server` accepts connections and turns each request into a [`ProxyRequest`]. Optional [`Stage`]s may answer or
 //! annotate it. `service` then admits it, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
 
+pub mod access_log;
 mod body;
 mod deadline;
 pub mod drain;
@@ -26,7 +27,7 @@ pub use deadline::Timeouts;
 pub use error::ProxyError;
 pub use exchange::{Exchange, Observer, ProxyRequest, Record};
 pub use locality::looks_local;
-pub use page::{Diagnose, Diagnosis, OutputSource, Pages};
+pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Subject};
 pub use response::{document, not_found, plain_text};
-pub use service::{OnDisconnect, Proxy, Settings};
+pub use service::{BypassPath, OnDisconnect, Proxy, Settings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};

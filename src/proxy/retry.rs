@@ -1,7 +1,8 @@
 //! Sending a request that has its slot, and the rule for sending it again.
 //!
 //! A request that the app provably did not act on is always sent again. One that it may have acted on is sent again only
-//! if it is idempotent and has no body, once, at once, and only after a reused connection closed.
+//! if it is idempotent and has no body, and only once: at once after a reused connection closed, or to the next process
+//! after anteroom has stopped a hung one.
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
@@ -15,6 +16,7 @@ use tracing::{debug, warn};
 
 use super::{ProxyError, headers, state::RequestState};
 use crate::{
+    health::Reason,
     net::{DialError, Socket, body::Source},
     platform,
     upstream::{ConnectError, Lease, Repeat, Replica, RequestBody, SendError},
@@ -57,7 +59,7 @@ pub async fn send(
             Err(ConnectError::Dial(DialError::Exhausted)) => return Err(ProxyError::Overloaded("sockets")),
             Err(ConnectError::NotHttp2(error)) => return fail(ProxyError::BadResponse("it is not HTTP/2"), &error),
         };
-        let repeat = if lease.is_reused() && is_safe_to_repeat { Repeat::Allowed } else { Repeat::Never };
+        let repeat = if is_safe_to_repeat && !has_repeated { Repeat::Allowed } else { Repeat::Never };
         if lease.is_reused() && repeat == Repeat::Never && !lease.confirm() {
             debug!("the app at {app} has closed a pooled connection; taking another");
             continue;
@@ -85,7 +87,11 @@ pub async fn send(
             Err(SendError::Refused(cause) | SendError::RefusedLate(cause)) if !has_repeated => {
                 return fail(ProxyError::NotProcessed, &cause);
             }
-            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed => {
+            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed && has_hung(replica) => {
+                // Only once, since it may be this request that hangs the app.
+                return not_reached(!state.outlive_process(), &cause);
+            }
+            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed && lease.is_reused() => {
                 has_repeated = true;
                 cause
             }
@@ -99,6 +105,10 @@ pub async fn send(
         };
         debug!("sending a request to the app at {app} again: {cause:#}");
     }
+}
+
+fn has_hung(replica: &Replica) -> bool {
+    replica.monitor.health().reason() == Some(Reason::LivenessProbeFailed)
 }
 
 fn not_reached<T>(has_repeated: bool, cause: &dyn Display) -> Result<Option<T>, ProxyError> {
@@ -150,8 +160,8 @@ async fn unless_ignored<T>(
     let ignored = async {
         sleep(patience).await;
         let (apps, ours) = (socket.stream().peer_addr().ok()?.port(), socket.stream().local_addr().ok()?.port());
-        let accepted = tokio::task::spawn_blocking(move || platform::is_accepted(apps, ours)).await;
-        matches!(accepted, Ok(Some(false))).then_some(())
+        let accepted = crate::unblock(move || platform::is_accepted(apps, ours)).await;
+        (accepted == Some(false)).then_some(())
     };
     tokio::select! {
         result = sending => Ok(result),

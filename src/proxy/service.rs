@@ -2,13 +2,14 @@
 
 use std::{
     convert::Infallible,
+    str::FromStr,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONTENT_TYPE};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONTENT_TYPE, uri::PathAndQuery};
 use hyper::body::Body as _;
 use tokio::time::Instant;
 
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{
     net::body::{Body, Direction, Source},
-    upstream::{Arrival, Class, Lease, RequestBody, Router, Slot},
+    upstream::{Arrival, Class, Lease, Queueing, RequestBody, Router, Slot},
 };
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
@@ -42,6 +43,25 @@ pub enum OnDisconnect {
 pub struct Settings {
     pub on_disconnect: OnDisconnect,
     pub pages: Option<&'static Pages>,
+    pub bypass: Vec<BypassPath>,
+}
+
+/// A path whose requests skip the concurrency limit. It has to match exactly, so that no other route can be smuggled in.
+#[derive(Clone)]
+pub struct BypassPath(PathAndQuery);
+
+impl FromStr for BypassPath {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_plain = |path: &PathAndQuery| path.as_str().starts_with('/') && !path.as_str().contains(['?', '*']);
+        text.trim()
+            .parse()
+            .ok()
+            .filter(is_plain)
+            .map(Self)
+            .ok_or("expected a path with no query or *, such as /healthz")
+    }
 }
 
 pub struct Proxy {
@@ -74,7 +94,7 @@ impl Proxy {
         let state = Arc::clone(&call.exchange.state);
         let result = tokio::select! {
             biased;
-            result = self.forward(&mut call.request, &mut call.exchange, visitor.and_then(Visitor::patience)) => result,
+            result = self.forward(&mut call.request, &mut call.exchange, visitor) => result,
             timeout = state.expired() => Err(ProxyError::Timeout(timeout)),
         };
         match (result, visitor) {
@@ -84,20 +104,25 @@ impl Proxy {
         }
     }
 
-    /// `patience` is a browser's: how long it waits for the app before it gets a page instead.
     async fn forward(
         &'static self,
         request: &mut Request<RequestBody>,
         exchange: &mut Exchange,
-        patience: Option<Duration>,
+        visitor: Option<Visitor>,
     ) -> Result<Response<Content>, ProxyError> {
         if exchange.peer().is_surplus {
             return Err(ProxyError::OUT_OF_CONNECTIONS);
         }
         let upgrade = headers::prepare_request(request, &exchange.peer().ip_text)?;
         let footprint = Footprint::charge_arrival(request, &exchange.state)?;
+        if let Some(visitor) = visitor {
+            visitor.await_edit().await?;
+        }
+        let patience = visitor.and_then(Visitor::patience);
+        let bypasses = self.settings.bypass.iter().any(|BypassPath(path)| path.path() == request.uri().path());
+        let queueing = if bypasses { Queueing::Bypass } else { Queueing::InTurn };
 
-        let mut arrival = self.router.arrive(exchange.record.started);
+        let mut arrival = self.router.arrive(queueing, exchange.record.started);
         for _ in 0..MAX_RETURNS {
             let (slot, admitted) = match arrival {
                 Arrival::Admitted(slot) => (slot, exchange.record.started),
@@ -113,6 +138,7 @@ impl Proxy {
             exchange.state.advance(Progress::Sending);
             exchange.record.admitted = Some(admitted);
             exchange.record.ready = slot.ready_since().max(exchange.record.started);
+            exchange.record.revision = Some(slot.replica().revision);
             exchange.record.app = Some(slot.replica().dialer.address());
 
             let attempt = Attempt {

@@ -25,6 +25,7 @@ struct Inner {
     progress: Progress,
     timed_out: Option<Timeout>,
     owes_outcome: bool,
+    has_outlived_process: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +46,7 @@ impl RequestState {
             progress: Progress::Waiting,
             timed_out: None,
             owes_outcome: false,
+            has_outlived_process: false,
         };
         Arc::new(Self { buffers: Buffers::new(), timeouts, inner: Mutex::new(inner) })
     }
@@ -68,6 +70,11 @@ impl RequestState {
         if std::mem::take(&mut self.inner.lock().owes_outcome) {
             metrics().outcome(outcome);
         }
+    }
+
+    /// Notes that the process which had this request was stopped. Returns whether that is the first time.
+    pub(super) fn outlive_process(&self) -> bool {
+        !std::mem::replace(&mut self.inner.lock().has_outlived_process, true)
     }
 
     pub fn minds_activity(&self) -> bool {

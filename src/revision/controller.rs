@@ -1,120 +1,73 @@
-//! Carries out the rollout's decisions: starts and retires revisions, and publishes the route table.
+//! Carries out the decisions of the rollout and the scaler, and publishes the route table and the status.
 
-use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+use std::{collections::BTreeMap, sync::Arc};
 
-use bytes::Bytes;
+use anyhow::anyhow;
 use tokio::{
-    sync::{broadcast, mpsc, oneshot},
-    task::JoinSet,
+    sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::{
-    Restart, RevisionView, Settings, Snapshot, StatusStore, Strategy,
-    rollout::{Fate, Id, NoRollback, Role, Rollout, Vitals},
+    Audience, Control, Deployment, Refused, Restart, Settings, Snapshot, StatusStore, Strategy,
+    control::{Command, Facts, Start},
+    record::Record,
+    rollout::{Fate, Return, Role, Rollout, Vitals},
     running::Running,
-    status::{Quorum, route},
+    scaler::Scaler,
+    status::{Attempt, Quorum, route},
     supervisor::Shared,
 };
 use crate::{
-    discovery::reloader,
-    health::{Health, Reason, Status, Verdict},
-    process::{Launcher, Output},
-    upstream::{Route, Router},
+    health::{Reason, Verdict},
+    process::{Launcher, Spec},
+    upstream::{Replica, RevisionId, Route, Router},
 };
-
-pub struct Deployment {
-    pub name: String,
-    /// Set when the old revision is stopped first, and so cannot be kept.
-    pub displaces: bool,
-    pub output: broadcast::Receiver<Bytes>,
-    /// True once routed, or why it was not.
-    pub verdict: oneshot::Receiver<Verdict>,
-}
-
-pub type Rollback = Result<String, NoRollback>;
-
-enum Command {
-    Deploy(oneshot::Sender<Deployment>),
-    Rollback(oneshot::Sender<Rollback>),
-}
-
-/// Gives commands to the controller. They return `None` once it is shutting down.
-#[derive(Clone)]
-pub struct Control(mpsc::Sender<Command>);
-
-impl Control {
-    pub async fn deploy(&self) -> Option<Deployment> {
-        self.ask(Command::Deploy).await
-    }
-
-    pub async fn rollback(&self) -> Option<Rollback> {
-        self.ask(Command::Rollback).await
-    }
-
-    async fn ask<T>(&self, command: fn(oneshot::Sender<T>) -> Command) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.0.send(command(reply)).await.ok()?;
-        answer.await.ok()
-    }
-}
 
 /// Why anteroom has to exit, other than a signal.
 pub enum Ending {
     /// The developer quit the app with its own keys.
     Quit,
-    /// Under `--restart never`.
-    AppFailed {
-        code: i32,
-        verdict: Verdict,
-    },
-    CannotScale,
-}
-
-struct Revision {
-    view: RevisionView,
-    running: Option<Running>,
-    /// Its replicas' health at the start of this round, so that all decisions rest on one view of it.
-    health: Vec<Health>,
-    followers: Option<broadcast::Sender<Bytes>>,
-    verdict: Option<oneshot::Sender<Verdict>>,
+    /// It will not be started again.
+    AppFailed { code: i32, verdict: Verdict },
+    /// With the flag that asks for more than one replica.
+    CannotScale(&'static str),
 }
 
 pub struct Controller {
     shared: &'static Shared,
     store: &'static StatusStore,
     rollout: Rollout,
-    revisions: BTreeMap<Id, Revision>,
-    lives: JoinSet<Id>,
+    scaler: Scaler,
+    records: BTreeMap<RevisionId, Record>,
     commands: mpsc::Receiver<Command>,
-    routed: Option<Id>,
+    endings: mpsc::Receiver<Ending>,
+    /// As of the last round.
+    routed: Option<RevisionId>,
     told_of_restarts: bool,
 }
 
 impl Controller {
-    pub fn first_name() -> String {
-        Id::FIRST.to_string()
-    }
-
     pub fn new(
         settings: Settings,
-        url: String,
+        first: Spec,
+        (audience, url): (Audience, String),
         launcher: &'static Launcher,
-        router: &'static Router,
-        store: &'static StatusStore,
+        (router, store): (&'static Router, &'static StatusStore),
     ) -> (Self, Control) {
-        let rollout = Rollout::new(settings.keep_warm);
-        let (quit, draining) = (CancellationToken::new(), CancellationToken::new());
-        let shared =
-            crate::forever(Shared { settings, url, launcher, router, changed: Arc::default(), quit, draining });
-        let (control, commands) = mpsc::channel(16);
-        let (revisions, lives) = (BTreeMap::new(), JoinSet::new());
+        let (rollout, scaler) = (Rollout::new(settings.keep_warm), Scaler::new(settings.scale));
+        let ((control, commands), (end, endings)) = (mpsc::channel(16), mpsc::channel(1));
+        let (changed, draining) = (Arc::default(), CancellationToken::new());
+        let shared = crate::forever(Shared { settings, audience, url, launcher, router, changed, end, draining });
+        let (records, routed, told_of_restarts) = Default::default();
         let mut controller =
-            Self { shared, store, rollout, revisions, lives, commands, routed: None, told_of_restarts: false };
-        controller.deploy();
-        (controller, Control(control))
+            Self { shared, store, rollout, scaler, records, commands, endings, routed, told_of_restarts };
+        let id = controller.rollout.deploy(Strategy::Overlap);
+        controller.records.entry(id).or_insert(Record::new(id, Arc::new(first))).prepare();
+        controller.reconcile();
+        (controller, Control { commands: control, store, launcher })
     }
 
     /// Cancel safe.
@@ -124,18 +77,27 @@ impl Controller {
             if let Some(ending) = self.ending() {
                 return ending;
             }
-            let deadline = self.rollout.deadline();
+            let has_draining = self.records.values().flat_map(|record| &record.running).any(Running::has_draining);
+            let pause = self.scaler.pause().or(has_draining.then(|| self.scaler.sample_pause()));
+            let deadline = self.rollout.deadline().into_iter().chain(pause.map(|pause| Instant::now() + pause)).min();
             tokio::select! {
                 () = self.shared.changed.notified() => {}
-                () = self.shared.quit.cancelled() => return Ending::Quit,
+                () = self.shared.router.demand_exceeds(self.scaler.capacity()) => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
-                Some(Ok(id)) = self.lives.join_next() => self.rollout.stopped(id),
-                Some(command) = self.commands.recv() => self.obey(command),
+                Some(ending) = self.endings.recv() => return ending,
+                Some(Command { spec, revision, facts, reply }) = self.commands.recv() => {
+                    let result = self.obey(spec, revision, &facts);
+                    // First, so that whoever asked finds the result in the status.
+                    self.reconcile();
+                    if reply.send(result).is_err() {
+                        debug!("nobody waits for the result of a command");
+                    }
+                }
             }
         }
     }
 
-    /// From now on no command is taken and no process restarted.
+    /// From now on no command is taken and no process started.
     pub fn begin_draining(&mut self) {
         self.commands.close();
         self.shared.draining.cancel();
@@ -146,186 +108,158 @@ impl Controller {
         self.begin_draining();
         self.rollout.shut_down();
         self.reconcile();
-        while self.lives.join_next().await.is_some() {}
-    }
-
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Deploy(reply) => drop(reply.send(self.deploy())),
-            Command::Rollback(reply) => {
-                let rolled_back = self.rollout.rollback(|id| vitals(&self.revisions, id));
-                self.reconcile();
-                let _ = reply.send(rolled_back.map(|id| id.to_string()));
-            }
+        while self.records.values().any(|record| record.vitals().is_alive) {
+            self.shared.changed.notified().await;
         }
     }
 
-    fn deploy(&mut self) -> Deployment {
-        let strategy = match self.shared.settings.strategy {
-            Strategy::Auto if self.cannot_run_twice() => Strategy::Restart,
-            strategy => strategy,
-        };
-        let displaces = strategy == Strategy::Restart && self.rollout.routed().is_some();
-        if displaces
-            && self.shared.settings.strategy == Strategy::Auto
-            && !std::mem::replace(&mut self.told_of_restarts, true)
-        {
+    fn obey(&mut self, spec: Arc<Spec>, rollback: Option<RevisionId>, facts: &Facts) -> Result<Deployment, Refused> {
+        let settings = &self.shared.settings;
+        let cannot_run_twice = settings.port.is_some() || self.current_has_own_port() || facts.is_folder_locked;
+        let strategy =
+            if settings.strategy == Strategy::Auto && cannot_run_twice { Strategy::Restart } else { settings.strategy };
+        let displaces = strategy == Strategy::Restart && self.rollout.routed().is_some_and(|id| Some(id) != rollback);
+        if displaces && !facts.has_program {
+            return Err(anyhow!("{} was not found, or is not an executable file", spec.program_name()).into());
+        }
+        let id = rollback.unwrap_or_else(|| self.rollout.deploy(strategy));
+        let warning = rollback.and_then(|id| self.shared_folder(id));
+        if rollback.is_some() && self.rollout.rollback(id, strategy, vitals(&self.records, id))? == Return::AtOnce {
+            let (decide, verdict) = oneshot::channel();
+            drop(decide.send(Verdict::holds()));
+            return Ok(Deployment { id, start: None, verdict, warning });
+        }
+        if displaces && settings.strategy == Strategy::Auto && !std::mem::replace(&mut self.told_of_restarts, true) {
             warn!(
                 "the app cannot run twice, so the old version cannot be kept: it is stopped first, and requests wait"
             );
         }
-        let id = self.rollout.deploy(strategy);
-        let (followers, (decide, verdict)) = (Output::followers(), oneshot::channel());
-        let deployment = Deployment { name: id.to_string(), displaces, output: followers.subscribe(), verdict };
-        let view = RevisionView::new(id.to_string());
-        let revision =
-            Revision { view, running: None, health: Vec::new(), followers: Some(followers), verdict: Some(decide) };
-        self.revisions.insert(id, revision);
-        deployment
+        let (output, verdict) = self.records.entry(id).or_insert_with(|| Record::new(id, spec)).prepare();
+        Ok(Deployment { id, start: Some(Start { displaces, output }), verdict, warning })
+    }
+
+    /// anteroom copies no files, so a newer revision in the same folder has probably replaced this one's.
+    fn shared_folder(&self, id: RevisionId) -> Option<String> {
+        let folder = self.records.get(&id)?.spec.folder();
+        let newer = self.records.range(id.next()..).rfind(|(_, other)| other.spec.folder() == folder)?.0;
+        Some(format!("revision {id} shares its folder with revision {newer}, so the files may have changed"))
+    }
+
+    fn current(&self) -> Option<&Record> {
+        self.records.get(&self.rollout.current()?)
     }
 
     /// Of the current revision only: what a failed candidate did says nothing about the app.
     fn current_has_own_port(&self) -> bool {
-        self.rollout
-            .current()
-            .and_then(|id| self.revisions.get(&id)?.running.as_ref())
-            .is_some_and(Running::has_own_port)
-    }
-
-    fn cannot_run_twice(&self) -> bool {
-        self.shared.settings.port.is_some()
-            || self.current_has_own_port()
-            || reloader::among(&self.shared.launcher.processes()).is_some_and(reloader::locks_its_folder)
+        self.current().and_then(|record| record.running.as_ref()).is_some_and(Running::has_own_port)
     }
 
     fn reconcile(&mut self) {
-        for revision in self.revisions.values_mut() {
-            revision.health = revision.running.as_ref().map(Running::health).unwrap_or_default();
-        }
-        self.rollout.step(Instant::now(), |id| vitals(&self.revisions, id));
-        self.revisions.retain(|&id, _| self.rollout.role(id).is_some());
-        // First, so that a revision is out of the table before it is retired, and in it before its deploy returns.
+        let now = Instant::now();
+        self.records.values_mut().flat_map(|record| &mut record.running).for_each(Running::look);
+        self.rollout.step(now, |id| vitals(&self.records, id));
+        self.records.retain(|&id, _| self.rollout.role(id).is_some());
+        self.scale(now);
+        // First, so that a replica is out of the table before it is stopped, and in it before its deploy returns.
         let route = self.route();
         let serving = if let Route::Serve(replicas) = &route { replicas.first().cloned() } else { None };
         self.shared.router.publish(route);
 
         let mut verdicts = Vec::new();
         for (id, role) in self.rollout.roles() {
-            let Some(revision) = self.revisions.get_mut(&id) else { continue };
-            if role == Role::Candidate
-                && let Some(followers) = revision.followers.take()
-            {
-                let (running, life) = Running::start(self.shared, id, &followers);
-                revision.running = Some(running);
-                self.lives.spawn(life);
+            let Some(record) = self.records.get_mut(&id) else { continue };
+            if role == Role::Candidate {
+                // As many as the revision that it replaces needs.
+                record.start(self.shared, self.scaler.replicas().max(1));
             }
-            if revision.assume(role)
-                && let Some(decide) = revision.verdict.take()
-            {
-                verdicts.push((decide, revision.view.conditions.ready.verdict.clone()));
-            }
+            verdicts.extend(record.assume(role));
         }
         self.announce();
-        if let Some(current) = self.rollout.current().and_then(|id| self.revisions.get(&id)) {
-            let troubled = current.health.iter().position(|health| !health.is_ready()).unwrap_or(0);
-            let output = current.running.as_ref().and_then(|running| running.outputs.get(troubled).cloned());
-            let revisions = self.revisions.values().map(|revision| revision.view.clone()).collect();
-            self.store.publish(Snapshot { revisions, current: current.view.clone(), output, serving });
-        }
+        self.publish(serving);
         for (decide, verdict) in verdicts {
-            let _ = decide.send(verdict);
+            if decide.send(verdict).is_err() {
+                debug!("nobody waits for the verdict on a revision");
+            }
         }
     }
 
-    fn route(&self) -> Route<Arc<crate::upstream::Replica>> {
-        let quorum = if self.rollout.routed().is_some() { Quorum::Any } else { Quorum::All };
-        match self.rollout.current().and_then(|id| self.revisions.get(&id)) {
-            Some(Revision { running: Some(running), health, .. }) => route(running.replicas.iter().zip(health), quorum),
-            _ => Route::Hold(Reason::Deploying),
+    fn scale(&mut self, now: Instant) {
+        if self.shared.settings.scale.is_fixed() {
+            return;
         }
+        let routed = self.rollout.routed();
+        let running = routed.and_then(|id| self.records.get_mut(&id)?.running.as_mut());
+        // Only a revision that is well counts as idle, since a failure must stay in sight. Its time begins when it is routed.
+        let is_well = running.as_ref().is_some_and(|running| {
+            running.serving().next().is_none() || running.serving().any(|member| member.health.is_ready())
+        });
+        let least = usize::from(!is_well || routed != self.routed);
+        self.scaler.observe(self.shared.router.take_peak_demand().max(least), now);
+        if let Some(running) = running.filter(|_| !self.shared.draining.is_cancelled()) {
+            running.resize(self.scaler.replicas());
+        }
+    }
+
+    fn route(&self) -> Route<Arc<Replica>> {
+        let quorum = if self.rollout.routed().is_some() { Quorum::Any } else { Quorum::All };
+        let members = self.current().into_iter().flat_map(Record::serving);
+        route(members.map(|member| (&member.replica, &member.health)), quorum)
     }
 
     fn announce(&mut self) {
         let before = std::mem::replace(&mut self.routed, self.rollout.routed());
         match (before, self.routed) {
-            (Some(old), Some(new)) if new < old => info!("revision {new} has the traffic back from revision {old}"),
-            (_, Some(new)) if before != self.routed && new != Id::FIRST => info!("revision {new} has the traffic"),
+            (Some(old), Some(new)) if new < old => {
+                info!("revision {new} has the traffic back from revision {old}");
+                self.shared_folder(new).inspect(|warning| info!("{warning}"));
+            }
+            (_, Some(new)) if before != self.routed && new != RevisionId::FIRST => {
+                info!("revision {new} has the traffic")
+            }
             _ => {}
         }
     }
 
+    fn publish(&self, serving: Option<Arc<Replica>>) {
+        let Some(current) = self.current() else { return };
+        let is_news = |id: &RevisionId| {
+            let role = self.rollout.role(*id);
+            matches!(
+                role,
+                Some(Role::Pending | Role::Candidate | Role::Stopping(Fate::Failed) | Role::Gone(Fate::Failed))
+            )
+        };
+        let attempt = self.rollout.latest().filter(|id| *id != current.id && is_news(id));
+        let attempt = attempt.and_then(|id| self.records.get(&id));
+        self.store.publish(Snapshot {
+            revisions: self.records.values().map(|record| record.view.clone()).collect(),
+            current: current.view.clone(),
+            output: current.output.clone(),
+            attempt: attempt.map(|record| Attempt { view: record.view.clone(), output: record.output.clone() }),
+            is_scaled_to_zero: current.view.is_routed && current.serving().next().is_none(),
+            serving,
+            base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
+            previous: self.rollout.previous(),
+        });
+    }
+
     fn ending(&self) -> Option<Ending> {
-        let settings = &self.shared.settings;
-        if settings.min_scale.get() > 1 && self.rollout.current() == Some(Id::FIRST) && self.current_has_own_port() {
-            return Some(Ending::CannotScale);
+        let (settings, current) = (&self.shared.settings, self.current()?);
+        if settings.scale.max.get() > 1 && current.id == RevisionId::FIRST && self.current_has_own_port() {
+            return Some(Ending::CannotScale(settings.scale.flag_above_one()));
         }
-        let current = self.revisions.get(&self.rollout.current()?).filter(|_| settings.restart == Restart::Never)?;
-        current.health.iter().find_map(|health| {
-            // As a shell reports a command that it cannot run.
-            let unstartable = (health.reason() == Some(Reason::RevisionFailed)).then_some(127);
-            let code = health.last_exit().map(|exit| exit.code).or(unstartable)?;
-            Some(Ending::AppFailed { code, verdict: health.container_healthy() })
+        current.serving().filter(|_| settings.restart == Restart::Never).find_map(|member| {
+            let code = match (member.health.reason(), member.health.last_exit()) {
+                // As a shell reports a command that it cannot run.
+                (Some(Reason::RevisionFailed), _) => 127,
+                (Some(Reason::LivenessProbeFailed | Reason::StartupProbeFailed), exit) => exit?.code.max(1),
+                (_, exit) => exit?.code,
+            };
+            Some(Ending::AppFailed { code, verdict: member.health.container_healthy() })
         })
     }
 }
 
-fn vitals(revisions: &BTreeMap<Id, Revision>, id: Id) -> Vitals {
-    let health = revisions.get(&id).map_or(&[][..], |revision| &revision.health);
-    Vitals {
-        all_ready: !health.is_empty() && health.iter().all(Health::is_ready),
-        any_ready: health.iter().any(Health::is_ready),
-        failures: health.iter().map(Health::failures).sum(),
-    }
-}
-
-impl Revision {
-    /// Brings the view and the processes in line with the role. Returns whether a deploy of it has its verdict.
-    fn assume(&mut self, role: Role) -> bool {
-        self.view.is_routed = role == Role::Routed;
-        match role {
-            Role::Pending => false,
-            Role::Candidate | Role::Routed | Role::Warm { .. } => {
-                if !self.health.is_empty() {
-                    self.view.refresh(&self.health, if role == Role::Candidate { Quorum::All } else { Quorum::Any });
-                }
-                role == Role::Routed || self.view.conditions.container_healthy.verdict.status == Status::False
-            }
-            Role::Stopping(fate) => {
-                if self.running.as_mut().is_some_and(|running| running.retire(fate)) {
-                    self.conclude(fate);
-                }
-                true
-            }
-            Role::Gone(fate) => {
-                // It never started.
-                if self.followers.take().is_some() {
-                    self.conclude(fate);
-                }
-                (self.running, self.health, self.view.ready_replicas) = (None, Vec::new(), 0);
-                true
-            }
-        }
-    }
-
-    /// The conditions that it keeps from now on.
-    fn conclude(&mut self, fate: Fate) {
-        let verdict = match fate {
-            Fate::Failed => {
-                self.view.refresh(&self.health, Quorum::All);
-                warn!("revision {} failed and gets no traffic; the previous one serves", self.view.name);
-                // Its process may have been restarted and be ready again already.
-                let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
-                let failure =
-                    Verdict::worst([self.view.conditions.container_healthy.verdict.clone()].into_iter().chain(exit));
-                self.view.conditions.container_healthy.update(failure.clone(), SystemTime::now());
-                failure
-            }
-            Fate::Superseded => {
-                Verdict::fails(Reason::Superseded, "a newer command took its place before it was ready")
-            }
-            Fate::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
-            Fate::Replaced | Fate::Displaced => Verdict::fails(Reason::Retired, "replaced by a newer revision"),
-        };
-        self.view.conditions.ready.update(verdict, SystemTime::now());
-    }
+fn vitals(records: &BTreeMap<RevisionId, Record>, id: RevisionId) -> Vitals {
+    records.get(&id).map(Record::vitals).unwrap_or_default()
 }

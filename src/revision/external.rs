@@ -19,8 +19,9 @@ pub async fn follow_external(
         let health = [replica.monitor.health().clone()];
         view.is_routed = health[0].has_been_ready();
         view.refresh(&health, Quorum::Any);
+        view.restarts = health[0].restarts();
         let serving = health[0].is_ready().then(|| Arc::clone(&replica));
-        store.publish(Snapshot { revisions: vec![view.clone()], current: view.clone(), output: None, serving });
+        store.publish(Snapshot { serving, ..Snapshot::of(view.clone()) });
         router.publish(route([(&replica, &health[0])].into_iter(), Quorum::Any));
         changed.notified().await;
     }

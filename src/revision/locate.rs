@@ -1,37 +1,59 @@
 //! Keeping a replica's dialer pointed at the port that its process really opened.
 
-use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::supervisor::Supervisor;
 use crate::{
-    discovery::ports::{Finding, Search, Survey},
+    discovery::ports::{self, Finding, Search, Survey},
     health::{Availability, Event},
+    net::{Dialer, loopbacks},
+    probe,
     process::Tree,
+    unblock,
 };
 
-/// Reading `/proc` costs about a millisecond, so it is done far less often than connecting.
+/// A survey costs about a millisecond, so it is taken far less often than a port is dialled.
 const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
-/// An app that opens a side port first may still come to open `$PORT`.
-const SECOND_THOUGHTS: Duration = Duration::from_secs(30);
+/// A port that was found is a guess. An app that opens a side port first may take this long to open the real one.
+const SECOND_THOUGHTS: Duration = Duration::from_secs(300);
+
+/// Shared by a revision's replicas: where one was found listening, if that is not on `$PORT`.
+pub type OwnPort = Mutex<Option<Vec<SocketAddr>>>;
+
+/// Where to dial a process that is about to be started. Its revision's own port spares it the wait for a survey, unless
+/// another program has that now.
+pub fn first_guess(own_port: &OwnPort, offered: u16) -> Vec<SocketAddr> {
+    let is_free = |addresses: &Vec<SocketAddr>| addresses.iter().all(|it| ports::is_free(it.port()).unwrap_or(false));
+    own_port.lock().clone().filter(is_free).unwrap_or_else(|| loopbacks(offered))
+}
 
 /// `expected` is the port in the process's `$PORT`.
 pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infallible {
     let replica = &supervisor.replica;
-    let (mut search, mut health) = (Search::new(expected), replica.monitor.subscribe());
+    let (mut search, mut health) =
+        (Search::new(expected, replica.dialer.address().port()), replica.monitor.subscribe());
     let (mut since, mut told) = (Instant::now(), Finding::Nothing);
     loop {
         sleep((since.elapsed() / 50).clamp(PAUSE.0, PAUSE.1)).await;
         let is_settled = replica.dialer.address().port() == expected || since.elapsed() > SECOND_THOUGHTS;
         if is_settled && health.borrow().availability() != Availability::Absent {
-            let _ = health.wait_for(|health| health.availability() == Availability::Absent).await;
+            drop(health.wait_for(|health| health.availability() == Availability::Absent).await);
             since = Instant::now();
             continue;
         }
         let tree = tree.clone();
-        let survey = tokio::task::spawn_blocking(move || Survey::take(&tree.processes())).await.unwrap_or_default();
+        let survey = unblock(move || Survey::take(&tree.processes())).await;
+        let rivals = search.judge(&survey, Instant::now()).ports();
+        // Only a choice between ports justifies a request that the developer did not make.
+        if rivals.len() > 1 && supervisor.shared.settings.port.is_none() {
+            for port in search.unasked(rivals) {
+                search.answered(port, probe::serves_pages(&Dialer::new(survey.addresses(port))).await);
+            }
+        }
         let finding = search.judge(&survey, Instant::now());
         if finding != told {
             act(supervisor, expected, &finding);
@@ -41,12 +63,7 @@ pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infal
 }
 
 fn act(supervisor: &Supervisor, expected: u16, finding: &Finding) {
-    let Supervisor { shared, replica, .. } = supervisor;
-    let ports = match finding {
-        Finding::Nothing => Vec::new(),
-        Finding::Found(addresses) => addresses.iter().take(1).map(|address| address.port()).collect(),
-        Finding::Ambiguous(ports) => ports.clone(),
-    };
+    let (Supervisor { shared, replica, .. }, ports) = (supervisor, finding.ports());
     let list = ports.iter().map(u16::to_string).collect::<Vec<_>>().join(" and ");
     let hint = match finding {
         Finding::Nothing => None,
@@ -54,23 +71,37 @@ fn act(supervisor: &Supervisor, expected: u16, finding: &Finding) {
             Some(format!("the app listens on port {list}, not on {expected}; correct --port, or leave it out"))
         }
         Finding::Ambiguous(_) => Some(format!("the app listens on ports {list}; say which one to use with --port")),
-        Finding::Found(addresses) => {
-            let moved = ports != [replica.dialer.address().port()];
-            // On the expected port the dialer finds a loopback address by itself.
-            if moved || addresses.iter().all(|address| !address.ip().is_loopback()) {
-                replica.dialer.retarget(addresses.clone());
-                replica.close_idle_connections();
-            }
-            let has_own_port = ports != [expected];
-            if supervisor.has_own_port.swap(has_own_port, Relaxed) != has_own_port && has_own_port {
-                info!("{}the app ignores $PORT and listens on {}", replica.monitor.prefix(), replica.dialer.address());
-                replica.monitor.republish();
-            }
-            None
+        Finding::Found { addresses, port, others } => {
+            adopt(supervisor, addresses, (*port != expected).then_some(*port));
+            let choice = format!("the app listens on ports {list}, and requests go to {port}; choose with --port");
+            (!others.is_empty()).then_some(choice)
         }
     };
     if let Some(hint) = &hint {
-        tracing::warn!("{}{hint}", replica.monitor.prefix());
+        warn!("{}{hint}", replica.monitor.prefix());
     }
     replica.monitor.report(Event::Hint(hint));
+}
+
+/// `own_port` is the port of these addresses, unless that is `$PORT`.
+fn adopt(supervisor: &Supervisor, addresses: &[SocketAddr], own_port: Option<u16>) {
+    let Supervisor { shared, replica, .. } = supervisor;
+    let moved = addresses.iter().any(|address| address.port() != replica.dialer.address().port());
+    // On the expected port the dialer finds a loopback address by itself.
+    if moved || addresses.iter().all(|address| !address.ip().is_loopback()) {
+        replica.dialer.retarget(addresses.to_vec());
+        replica.close_idle_connections();
+    }
+    let before = std::mem::replace(&mut *supervisor.own_port.lock(), own_port.map(|_| addresses.to_vec()));
+    let (prefix, address) = (replica.monitor.prefix(), replica.dialer.address());
+    match (before, own_port) {
+        (None, Some(_)) => {
+            info!("{prefix}the app ignores $PORT and listens on {address}");
+            if !shared.settings.scale.is_fixed() && shared.settings.scale.max.get() > 1 {
+                warn!("{prefix}an app with a port of its own cannot run twice, so no replica is added");
+            }
+        }
+        (Some(_), _) if moved => info!("{prefix}the app also listens on {address}, so requests now go there"),
+        _ => {}
+    }
 }

@@ -1,8 +1,10 @@
 //! Which revision should run and which should get the traffic. No I/O.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
+
+use crate::upstream::RevisionId as Id;
 
 /// Ended revisions that `/status` still lists.
 const HISTORY: usize = 10;
@@ -18,19 +20,6 @@ pub enum Strategy {
     Overlap,
     /// Stop the old revision first, while requests wait
     Restart,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Id(u64);
-
-impl Id {
-    pub const FIRST: Self = Self(1);
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:05}", self.0)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,37 +53,47 @@ pub struct Vitals {
     pub any_ready: bool,
     /// Ever, so that one between two looks is not missed.
     pub failures: u64,
+    /// Whether any process is left, also of an earlier time that it ran.
+    pub is_alive: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoRollback {
     #[error("there is no earlier revision to go back to")]
     NoEarlier,
-    #[error("revision {0} has been stopped; it stays warm only for --keep-warm after it is replaced")]
-    Stopped(Id),
-    #[error("revision {0} was stopped to make room, because the app cannot run twice (restart strategy)")]
-    Displaced(Id),
-    #[error("revision {0} is warm, but not ready")]
-    NotReady(Id),
+    #[error("there is no revision {0}; anteroom remembers the last {HISTORY} that have ended")]
+    Unknown(Id),
+}
+
+/// How a rollback gets its revision the traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Return {
+    AtOnce,
+    /// It is started again, and is a candidate like any other.
+    ByRestart,
 }
 
 struct Entry {
     role: Role,
     /// Its failures when it last changed role.
     failures: u64,
+    /// The revision from which it first took the traffic, and where a rollback goes from it.
+    predecessor: Option<Id>,
 }
 
 pub struct Rollout {
     entries: BTreeMap<Id, Entry>,
     keep_warm: Duration,
-    /// The last revision that lost the traffic to a newer one.
-    previous: Option<(Id, Fate)>,
-    last_id: u64,
+    /// The routed revision, or the one that was stopped to make room.
+    last_routed: Option<Id>,
+    /// What the last deploy or rollback asked for.
+    latest: Option<Id>,
+    next_id: Id,
 }
 
 impl Rollout {
     pub fn new(keep_warm: Duration) -> Self {
-        Self { entries: BTreeMap::new(), keep_warm, previous: None, last_id: 0 }
+        Self { entries: BTreeMap::new(), keep_warm, last_routed: None, latest: None, next_id: Id::FIRST }
     }
 
     pub fn roles(&self) -> impl Iterator<Item = (Id, Role)> + '_ {
@@ -122,8 +121,31 @@ impl Rollout {
         self.routed().or(self.find(|role| matches!(role, Role::Pending | Role::Candidate)))
     }
 
+    /// The revision that a deploy inherits from.
+    pub fn base(&self) -> Option<Id> {
+        self.last_routed.or(self.latest)
+    }
+
+    pub fn latest(&self) -> Option<Id> {
+        self.latest
+    }
+
+    /// Where a rollback goes that names no revision.
+    pub fn previous(&self) -> Option<Id> {
+        self.routed().map_or(self.last_routed, |routed| self.entries.get(&routed)?.predecessor)
+    }
+
     fn set(&mut self, id: Id, role: Role) {
         self.entries.entry(id).and_modify(|entry| entry.role = role);
+    }
+
+    /// Only failures beyond these count against it in its new role.
+    fn begin(&mut self, id: Id, role: Role, failures: u64) {
+        let entry = self.entries.entry(id).or_insert(Entry { role, failures, predecessor: None });
+        (entry.role, entry.failures) = (role, failures);
+        if role == Role::Routed {
+            self.last_routed = Some(id);
+        }
     }
 
     fn stop(&mut self, fate: Fate, which: impl Fn(Role) -> bool) {
@@ -138,42 +160,39 @@ impl Rollout {
 
     /// The newest deploy wins over any that has not been routed yet.
     pub fn deploy(&mut self, strategy: Strategy) -> Id {
-        self.supersede();
-        if strategy == Strategy::Restart {
-            self.previous = self.routed().map(|id| (id, Fate::Displaced)).or(self.previous);
-            self.stop(Fate::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
-        }
-        self.last_id += 1;
-        let id = Id(self.last_id);
-        self.entries.insert(id, Entry { role: Role::Pending, failures: 0 });
+        let id = self.next_id;
+        self.next_id = id.next();
+        self.propose(id, strategy);
         id
     }
 
-    pub fn rollback(&mut self, vitals: impl Fn(Id) -> Vitals) -> Result<Id, NoRollback> {
-        let warm = self.warm().ok_or(match self.previous {
-            None => NoRollback::NoEarlier,
-            Some((id, Fate::Displaced)) => NoRollback::Displaced(id),
-            Some((id, _)) => NoRollback::Stopped(id),
-        })?;
-        if !vitals(warm).any_ready {
-            return Err(NoRollback::NotReady(warm));
+    fn propose(&mut self, id: Id, strategy: Strategy) {
+        self.supersede();
+        if strategy == Strategy::Restart {
+            self.stop(Fate::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
+        }
+        self.begin(id, Role::Pending, 0);
+        self.latest = Some(id);
+    }
+
+    pub fn rollback(&mut self, id: Id, strategy: Strategy, vitals: Vitals) -> Result<Return, NoRollback> {
+        match self.role(id).ok_or(NoRollback::Unknown(id))? {
+            Role::Routed => {}
+            Role::Warm { .. } if vitals.any_ready => self.hand_back(id, Fate::RolledBack),
+            _ => {
+                self.propose(id, strategy);
+                return Ok(Return::ByRestart);
+            }
         }
         self.supersede();
-        self.hand_back(warm, Fate::RolledBack);
-        Ok(warm)
+        self.latest = Some(id);
+        Ok(Return::AtOnce)
     }
 
     fn hand_back(&mut self, warm: Id, fate: Fate) {
         self.stop(fate, |role| role == Role::Routed);
         self.set(warm, Role::Routed);
-        self.previous = None;
-    }
-
-    /// Its processes are gone.
-    pub fn stopped(&mut self, id: Id) {
-        if let Some(Role::Stopping(fate)) = self.role(id) {
-            self.set(id, Role::Gone(fate));
-        }
+        self.last_routed = Some(warm);
     }
 
     pub fn shut_down(&mut self) {
@@ -190,7 +209,14 @@ impl Rollout {
         let has_failed =
             |rollout: &Self, id: Id| rollout.entries.get(&id).is_some_and(|entry| vitals(id).failures > entry.failures);
 
-        // A warm replica that restarts loads the new code, and is no way back any more.
+        for (&id, entry) in &mut self.entries {
+            if let Role::Stopping(fate) = entry.role
+                && !vitals(id).is_alive
+            {
+                entry.role = Role::Gone(fate);
+            }
+        }
+        // A warm replica that restarts may load the new code from a shared folder, and is no safe way back any more.
         if let Some(warm) = self.warm().filter(|&warm| has_failed(self, warm)) {
             self.set(warm, Role::Stopping(Fate::Replaced));
         }
@@ -202,7 +228,7 @@ impl Rollout {
         }
         // A failure that could not be answered when it came must not take the traffic away later.
         if let Some(routed) = self.routed() {
-            self.entries.insert(routed, Entry { role: Role::Routed, failures: vitals(routed).failures });
+            self.begin(routed, Role::Routed, vitals(routed).failures);
         }
         if let Some(candidate) = self.find(|role| role == Role::Candidate) {
             // With nothing else to serve, a failed candidate keeps trying.
@@ -216,26 +242,34 @@ impl Rollout {
             self.stop(Fate::Replaced, |role| matches!(role, Role::Warm { .. }));
         }
         if let Some(pending) = self.find(|role| role == Role::Pending) {
-            let alive = self.roles().filter(|(_, role)| !matches!(role, Role::Pending | Role::Gone(_))).count();
+            let alive = self.entries.keys().filter(|&&id| vitals(id).is_alive).count();
             // Until a revision has served, it is not known whether two could share the machine's ports.
             if alive < if self.routed().is_some() { MAX_ALIVE } else { 1 } {
                 self.set(pending, Role::Candidate);
             }
         }
-        let gone: Vec<Id> = self.roles().filter(|(_, role)| matches!(role, Role::Gone(_))).map(|(id, _)| id).collect();
-        for id in &gone[..gone.len().saturating_sub(HISTORY)] {
-            self.entries.remove(id);
-        }
+        self.forget_the_oldest(&vitals);
     }
 
     fn promote(&mut self, candidate: Id, now: Instant, vitals: &impl Fn(Id) -> Vitals) {
         self.stop(Fate::Replaced, |role| matches!(role, Role::Warm { .. }));
-        if let Some(old) = self.routed() {
-            let role = Role::Warm { until: now.checked_add(self.keep_warm) };
-            self.entries.insert(old, Entry { role, failures: vitals(old).failures });
-            self.previous = Some((old, Fate::Replaced));
+        match self.routed() {
+            Some(old) if old > candidate => self.set(old, Role::Stopping(Fate::RolledBack)),
+            Some(old) => self.begin(old, Role::Warm { until: now.checked_add(self.keep_warm) }, vitals(old).failures),
+            None => {}
         }
-        self.entries.insert(candidate, Entry { role: Role::Routed, failures: vitals(candidate).failures });
+        let older = self.last_routed.filter(|&last| last < candidate);
+        self.entries.entry(candidate).and_modify(|entry| entry.predecessor = older.or(entry.predecessor));
+        self.begin(candidate, Role::Routed, vitals(candidate).failures);
+    }
+
+    /// However many deploys fail, the way back stays.
+    fn forget_the_oldest(&mut self, vitals: &impl Fn(Id) -> Vitals) {
+        let gone: Vec<Id> = self.roles().filter(|(_, role)| matches!(role, Role::Gone(_))).map(|(id, _)| id).collect();
+        let (kept, excess) = ([self.previous(), self.latest], gone.len().saturating_sub(HISTORY));
+        for id in gone.into_iter().filter(|&id| !kept.contains(&Some(id)) && !vitals(id).is_alive).take(excess) {
+            self.entries.remove(&id);
+        }
     }
 }
 

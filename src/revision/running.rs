@@ -1,111 +1,215 @@
-//! A revision whose replicas run, and its retirement.
+//! The replicas of a revision that runs: starting them, giving up spare ones, and retiring them all.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
-use tokio::{
-    sync::{broadcast, oneshot},
-    time::timeout,
-};
-use tokio_util::sync::CancellationToken;
+use rustix::process::Pid;
+use tokio::{sync::broadcast, time::timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::info;
 
 use super::{
-    rollout::{Fate, Id},
-    supervisor::{Shared, Supervisor},
+    locate::OwnPort,
+    rollout::Fate,
+    supervisor::{MainProcess, Shared, Supervisor},
 };
 use crate::{
     health::{AppOwner, Health},
     monitor::HealthMonitor,
     net::Dialer,
-    process::Output,
-    upstream::{Class, Replica},
+    process::{Output, Spec},
+    upstream::{Class, Replica, RevisionId},
 };
 
 /// How long a retired revision may go on with ordinary requests. Streams and tunnels get `--stop-timeout`.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Running {
-    pub replicas: Vec<Arc<Replica>>,
-    pub outputs: Vec<Arc<Output>>,
-    has_own_port: Arc<AtomicBool>,
-    retire: Option<oneshot::Sender<Fate>>,
+    shared: &'static Shared,
+    id: RevisionId,
+    spec: Arc<Spec>,
+    followers: broadcast::Sender<Bytes>,
+    /// Outlives this, so that the revision is known to be alive until its last process has gone.
+    tasks: TaskTracker,
+    members: Vec<Member>,
+    started: usize,
+    /// The failures and restarts of replicas that have been given up.
+    departed: (u64, u32),
+    own_port: Arc<OwnPort>,
+    stop: CancellationToken,
+    is_retired: bool,
+}
+
+pub struct Member {
+    pub replica: Arc<Replica>,
+    pub output: Arc<Output>,
+    /// As of the last `look`, so that all decisions of a round rest on one view of it.
+    pub health: Health,
+    duty: Duty,
+    process: Arc<MainProcess>,
+    stop: CancellationToken,
+    task: TaskTracker,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Duty {
+    Serving,
+    /// Spare, and left to finish its requests however long they take. It serves again if it is needed first.
+    Draining,
+    Stopping,
 }
 
 impl Running {
-    /// The future runs the revision, and resolves when it has been retired and its last process is gone.
-    pub fn start(
+    pub fn new(
         shared: &'static Shared,
-        id: Id,
-        followers: &broadcast::Sender<Bytes>,
-    ) -> (Self, impl Future<Output = Id> + use<>) {
-        let scale = shared.settings.min_scale.get();
-        let replica = |number| {
-            let prefix = match (id, scale) {
-                (Id::FIRST, 1) => String::new(),
-                (_, 1) => format!("revision {id}: "),
-                _ => format!("revision {id}, replica {number}: "),
-            };
-            let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
-            let monitor = monitor.with_url((number == 1).then(|| shared.url.clone()));
-            Replica::new(Dialer::new(Vec::new()), monitor, shared.settings.upstream)
-        };
-        let replicas: Vec<_> = (1..=scale).map(replica).collect();
-        let outputs: Vec<_> = replicas.iter().map(|_| Output::new(followers.clone())).collect();
-        let (stop, (retire, retired)) = (CancellationToken::new(), oneshot::channel());
-        let has_own_port = Arc::<AtomicBool>::default();
-        let supervisors = replicas.iter().zip(&outputs).map(|(replica, output)| {
-            tokio::spawn(
-                Supervisor {
-                    shared,
-                    replica: Arc::clone(replica),
-                    output: Arc::clone(output),
-                    stop: stop.clone(),
-                    has_own_port: Arc::clone(&has_own_port),
-                }
-                .run(),
-            )
-        });
-        let (supervisors, own) = (join_all(supervisors), replicas.clone());
-        let life = async move {
-            if let Ok(fate) = retired.await {
-                finish_requests(shared, &own, fate).await;
+        id: RevisionId,
+        spec: Arc<Spec>,
+        followers: broadcast::Sender<Bytes>,
+        tasks: TaskTracker,
+    ) -> Self {
+        let (members, started, departed, own_port, stop, is_retired) = Default::default();
+        Self { shared, id, spec, followers, tasks, members, started, departed, own_port, stop, is_retired }
+    }
+
+    pub fn look(&mut self) {
+        self.members.iter_mut().for_each(|member| member.health = member.replica.monitor.health().clone());
+        for gone in self.members.extract_if(.., |member| member.duty == Duty::Stopping && member.task.is_empty()) {
+            self.departed.0 += gone.health.failures();
+            self.departed.1 = self.departed.1.saturating_add(gone.health.restarts());
+        }
+    }
+
+    pub fn serving(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.iter().filter(|member| member.duty == Duty::Serving)
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.members.iter().map(|member| member.health.failures()).sum::<u64>() + self.departed.0
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.members.iter().map(|member| member.health.restarts()).fold(self.departed.1, u32::saturating_add)
+    }
+
+    pub fn pids(&self) -> Vec<Pid> {
+        self.members.iter().filter_map(|member| *member.process.lock()).collect()
+    }
+
+    pub fn has_own_port(&self) -> bool {
+        self.own_port.lock().is_some()
+    }
+
+    pub fn has_draining(&self) -> bool {
+        self.members.iter().any(|member| member.duty == Duty::Draining)
+    }
+
+    /// There are never more processes than `--max-scale`, so a new replica may have to wait for a stopping one.
+    pub fn resize(&mut self, wanted: usize) {
+        let (before, router) = (self.serving().count(), self.shared.router);
+        let limit = if self.has_own_port() { 1 } else { self.shared.settings.scale.max.get() };
+        for _ in wanted..before {
+            let serving = self.members.iter_mut().filter(|member| member.duty == Duty::Serving);
+            if let Some(spare) = serving.min_by_key(|it| (it.health.is_ready(), router.running_at(&it.replica))) {
+                spare.duty = Duty::Draining;
             }
-            stop.cancel();
-            supervisors.await;
-            id
+        }
+        for _ in before..wanted.min(limit) {
+            if let Some(member) = self.members.iter_mut().find(|member| member.duty == Duty::Draining) {
+                member.duty = Duty::Serving;
+            } else if self.members.len() < limit {
+                self.start_replica();
+            }
+        }
+        let after = self.serving().count();
+        if after != before && self.started > after - before.min(after) {
+            info!("revision {} scales from {before} to {after} replica(s)", self.id);
+        }
+    }
+
+    /// Call it once they are out of the route table.
+    pub fn stop_drained(&mut self) {
+        let router = self.shared.router;
+        for member in self.members.iter_mut().filter(|member| member.duty == Duty::Draining) {
+            if router.running_at(&member.replica) == 0 {
+                member.duty = Duty::Stopping;
+                member.stop.cancel();
+            }
+        }
+    }
+
+    fn start_replica(&mut self) {
+        let Self { shared, id, .. } = *self;
+        self.started += 1;
+        let prefix = match (id, shared.settings.scale.max.get()) {
+            (RevisionId::FIRST, 1) => String::new(),
+            (_, 1) => format!("revision {id}: "),
+            _ => format!("revision {id}, replica {}: ", self.started),
         };
-        (Self { replicas, outputs, has_own_port, retire: Some(retire) }, life)
+        let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
+        let monitor = monitor.with_url((self.started == 1).then(|| shared.url.clone()));
+        let health = monitor.health().clone();
+        let supervisor = Supervisor {
+            shared,
+            spec: Arc::clone(&self.spec),
+            replica: Replica::new(id, Dialer::new(Vec::new()), monitor, shared.settings.upstream),
+            output: Output::new(self.followers.clone()),
+            stop: self.stop.child_token(),
+            own_port: Arc::clone(&self.own_port),
+            process: Arc::default(),
+            is_first: id == RevisionId::FIRST && self.started == 1,
+        };
+        let task = TaskTracker::new();
+        let running = task.token();
+        self.members.push(Member {
+            replica: Arc::clone(&supervisor.replica),
+            output: Arc::clone(&supervisor.output),
+            health,
+            duty: Duty::Serving,
+            process: Arc::clone(&supervisor.process),
+            stop: supervisor.stop.clone(),
+            task,
+        });
+        self.spawn(async move {
+            supervisor.run().await;
+            drop(running);
+        });
+    }
+
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let (running, changed) = (self.tasks.token(), &self.shared.changed);
+        tokio::spawn(async move {
+            work.await;
+            drop(running);
+            changed.notify_one();
+        });
     }
 
     /// Returns false if it was retired before. It must be out of the route table by now.
     pub fn retire(&mut self, fate: Fate) -> bool {
-        self.retire.take().is_some_and(|retire| retire.send(fate).is_ok())
-    }
-
-    pub fn has_own_port(&self) -> bool {
-        self.has_own_port.load(Relaxed)
-    }
-
-    pub fn health(&self) -> Vec<Health> {
-        self.replicas.iter().map(|replica| replica.monitor.health().clone()).collect()
+        if std::mem::replace(&mut self.is_retired, true) {
+            return false;
+        }
+        let replicas: Vec<_> = self.members.iter().map(|member| Arc::clone(&member.replica)).collect();
+        let (shared, stop) = (self.shared, self.stop.clone());
+        self.spawn(async move {
+            finish_requests(shared, &replicas, fate).await;
+            stop.cancel();
+        });
+        true
     }
 }
 
 async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], fate: Fate) {
-    let (router, stop_timeout) = (shared.router, shared.settings.stop_timeout);
-    // Somebody waits for a displaced revision to go, and a hot-reload socket would never let it.
-    if fate == Fate::Displaced {
-        let _ = timeout(stop_timeout, router.vacated(replicas, Class::Streaming)).await;
-    } else {
+    let stop_timeout = shared.settings.stop_timeout;
+    let waits: &[_] = match fate {
+        // Somebody waits for it to go, and a hot-reload socket would never let it.
+        Fate::Displaced => &[(Class::Streaming, stop_timeout)],
         // In this order, since a slow request may turn into a stream only now.
-        let _ = timeout(REQUEST_TIMEOUT, router.vacated(replicas, Class::Ordinary)).await;
-        let _ = timeout(stop_timeout, router.vacated(replicas, Class::Endless)).await;
+        _ => &[(Class::Ordinary, REQUEST_TIMEOUT), (Class::Endless, stop_timeout)],
+    };
+    for &(class, limit) in waits {
+        if timeout(limit, shared.router.vacated(replicas, class)).await.is_err() {
+            tracing::debug!("a retired revision still has requests after {limit:?}");
+        }
     }
 }

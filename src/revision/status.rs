@@ -3,12 +3,14 @@
 use std::{sync::Arc, time::SystemTime};
 
 use parking_lot::Mutex;
+use rustix::process::Pid;
+use tokio::sync::watch;
 
 use crate::{
     health::{Conditions, Exit, Gate, Health, Reason, Verdict},
-    process::Output,
-    proxy::{Diagnose, Diagnosis},
-    upstream::{Replica, Route},
+    process::{Output, Spec},
+    proxy::{Diagnose, Diagnosis, Serving, Subject},
+    upstream::{Replica, RevisionId, Route},
 };
 
 #[derive(Clone)]
@@ -19,6 +21,11 @@ pub struct RevisionView {
     pub conditions: Conditions,
     pub restarts: u32,
     pub last_exit: Option<Exit>,
+    pub created: SystemTime,
+    /// `None` when something else runs the app.
+    pub spec: Option<Arc<Spec>>,
+    /// The main process of each replica.
+    pub pids: Vec<Pid>,
 }
 
 /// How many replicas have to be ready for their revision to be.
@@ -30,15 +37,26 @@ pub enum Quorum {
 
 impl RevisionView {
     pub fn new(name: String) -> Self {
-        let conditions = Conditions::deploying(SystemTime::now());
-        Self { name, is_routed: false, ready_replicas: 0, conditions, restarts: 0, last_exit: None }
+        let created = SystemTime::now();
+        let (is_routed, ready_replicas, restarts, last_exit, spec, pids) = Default::default();
+        let conditions = Conditions::deploying(created);
+        Self { name, is_routed, ready_replicas, conditions, restarts, last_exit, created, spec, pids }
+    }
+
+    /// What it has printed lately.
+    fn output(&self, live: Option<&Output>) -> String {
+        // During a restart the new process has printed nothing yet, and the exit is still the news.
+        let reason = self.conditions.ready.verdict.reason;
+        let was_killed = matches!(reason, Some(Reason::LivenessProbeFailed | Reason::StartupProbeFailed));
+        let exit = self.last_exit.as_ref().filter(|exit| was_killed || reason == Some(exit.reason()));
+        exit.map(|exit| exit.output.clone()).or_else(|| live.map(Output::text)).unwrap_or_default()
     }
 
     pub(super) fn refresh(&mut self, replicas: &[Health], quorum: Quorum) {
         let now = SystemTime::now();
         self.ready_replicas = replicas.iter().filter(|health| health.is_ready()).count();
-        self.restarts = replicas.iter().map(Health::restarts).fold(0, u32::saturating_add);
-        self.last_exit = replicas.iter().filter_map(Health::last_exit).max_by_key(|exit| exit.finished_at).cloned();
+        let exits = self.last_exit.iter().chain(replicas.iter().filter_map(Health::last_exit));
+        self.last_exit = exits.max_by_key(|exit| exit.finished_at).cloned();
         self.conditions.container_healthy.update(Verdict::worst(replicas.iter().map(Health::container_healthy)), now);
         let is_enough = quorum == Quorum::Any && self.ready_replicas > 0;
         self.conditions
@@ -74,36 +92,57 @@ pub struct Snapshot {
     pub revisions: Vec<RevisionView>,
     /// The routed revision, or the newest if none is routed.
     pub current: RevisionView,
+    /// A deploy that is under way beside the routed revision, or the last one if it failed.
+    pub(super) attempt: Option<Attempt>,
+    pub is_scaled_to_zero: bool,
     pub(super) output: Option<Arc<Output>>,
     pub(super) serving: Option<Arc<Replica>>,
+    /// What a deploy inherits.
+    pub(super) base: Option<Arc<Spec>>,
+    /// Where a rollback goes.
+    pub(super) previous: Option<RevisionId>,
+}
+
+#[derive(Clone)]
+pub(super) struct Attempt {
+    pub view: RevisionView,
+    pub output: Option<Arc<Output>>,
 }
 
 impl Snapshot {
+    pub(super) fn of(only: RevisionView) -> Self {
+        let (attempt, is_scaled_to_zero, output, serving, base, previous) = Default::default();
+        Self {
+            revisions: vec![only.clone()],
+            current: only,
+            attempt,
+            is_scaled_to_zero,
+            output,
+            serving,
+            base,
+            previous,
+        }
+    }
+
     /// What the current revision has printed lately.
     pub fn output(&self) -> String {
-        // During a restart the new process has printed nothing yet, and the exit is still the news.
-        let reason = self.current.conditions.ready.verdict.reason;
-        let exit = self.current.last_exit.as_ref().filter(|exit| reason == Some(exit.reason()));
-        exit.map(|exit| exit.output.clone())
-            .or_else(|| self.output.as_ref().map(|output| output.text()))
-            .unwrap_or_default()
+        self.current.output(self.output.as_deref())
     }
 }
 
 pub struct StatusStore {
-    snapshot: Mutex<Arc<Snapshot>>,
+    snapshot: watch::Sender<Arc<Snapshot>>,
     draining_since: Mutex<Option<SystemTime>>,
 }
 
 impl StatusStore {
     pub fn new(first: String) -> &'static Self {
-        let current = RevisionView::new(first);
-        let snapshot = Snapshot { revisions: vec![current.clone()], current, output: None, serving: None };
-        crate::forever(Self { snapshot: Mutex::new(Arc::new(snapshot)), draining_since: Mutex::default() })
+        let snapshot = watch::Sender::new(Arc::new(Snapshot::of(RevisionView::new(first))));
+        crate::forever(Self { snapshot, draining_since: Mutex::default() })
     }
 
     pub(super) fn publish(&self, snapshot: Snapshot) {
-        *self.snapshot.lock() = Arc::new(snapshot);
+        self.snapshot.send_replace(Arc::new(snapshot));
     }
 
     pub fn begin_draining(&self) {
@@ -111,25 +150,39 @@ impl StatusStore {
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
-        let mut snapshot = Arc::clone(&self.snapshot.lock());
+        let mut snapshot = Arc::clone(&self.snapshot.borrow());
         if let Some(since) = *self.draining_since.lock() {
-            Arc::make_mut(&mut snapshot)
-                .current
-                .conditions
-                .ready
-                .update(Verdict::fails(Reason::Draining, "shutting down"), since);
+            let ready = &mut Arc::make_mut(&mut snapshot).current.conditions.ready;
+            ready.update(Verdict::fails(Reason::Draining, "shutting down"), since);
         }
         snapshot
+    }
+
+    /// Resolves as soon as `find` finds something in the status.
+    pub async fn until<T>(&self, mut find: impl FnMut(&Snapshot) -> Option<T>) -> T {
+        let mut changes = self.snapshot.subscribe();
+        loop {
+            if let Some(found) = find(&self.snapshot()) {
+                return found;
+            }
+            // The sender is our own, so it cannot have gone.
+            changes.changed().await.unwrap_or_default();
+        }
     }
 }
 
 impl Diagnose for StatusStore {
-    fn diagnose(&self) -> Diagnosis {
+    fn diagnose(&self, subject: Subject) -> Diagnosis {
         let snapshot = self.snapshot();
-        Diagnosis {
-            ready: snapshot.current.conditions.ready.verdict.clone(),
-            output: snapshot.output(),
-            serving: snapshot.serving.clone(),
-        }
+        let (view, output, serving) = match (&snapshot.attempt, subject) {
+            (Some(Attempt { view, output }), Subject::LastEdit) => (view, output, Serving::OlderVersion),
+            _ if snapshot.is_scaled_to_zero => (&snapshot.current, &snapshot.output, Serving::OnDemand),
+            _ => (
+                &snapshot.current,
+                &snapshot.output,
+                snapshot.serving.clone().map_or(Serving::Nothing, Serving::Replica),
+            ),
+        };
+        Diagnosis { ready: view.conditions.ready.verdict.clone(), output: view.output(output.as_deref()), serving }
     }
 }

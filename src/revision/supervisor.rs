@@ -1,27 +1,26 @@
 //! Keeping one replica's process running.
 
-use std::{
-    convert::Infallible,
-    io,
-    pin::pin,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{convert::Infallible, future::pending, io, pin::pin, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
+use rustix::process::Pid;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, mpsc},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{debug, info};
 
-use super::{Settings, locate::locate};
+use super::{
+    Ending, Settings,
+    locate::{OwnPort, first_guess, locate},
+};
 use crate::{
     discovery::ports,
-    health::{Event, Exit, StartError},
-    net::loopbacks,
-    probe::Prober,
-    process::{self, Child, Launcher, Output},
+    health::{Event, Exit, Health, Message, StartError, Verdict},
+    probe::{Hang, Prober},
+    process::{self, Child, Launcher, Output, Spec},
+    unblock,
     upstream::{Replica, Router},
 };
 
@@ -34,55 +33,93 @@ const SPAWN_RETRY: Duration = Duration::from_millis(100);
 /// For what an exited process leaves behind. Requests are waiting for the restart meanwhile.
 const MAX_ORPHAN_GRACE: Duration = Duration::from_secs(2);
 const FIRST_PROGRESS_LINE: Duration = Duration::from_secs(5);
+/// A run that outlasts the last one by this, or stays ready this long, is not the same crash again.
+const REPEAT_MARGIN: Duration = Duration::from_secs(1);
+/// What a shell exits with when it finds no such command.
+const NOT_FOUND: i32 = 127;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Restart {
+    /// At once, and then after a pause that grows from 250 ms to 5 s
     #[default]
     Always,
     /// Exit with the app's code instead
     Never,
 }
 
+/// Who is there to hear that the command does not exist.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Audience {
+    /// Somebody has just typed it, and wants the prompt back.
+    Typist,
+    /// A build or a copy may yet create it.
+    Nobody,
+}
+
 /// What all supervisors have in common.
 pub struct Shared {
     pub settings: Settings,
+    pub audience: Audience,
     pub launcher: &'static Launcher,
     pub router: &'static Router,
     /// Where a browser reaches anteroom.
     pub url: String,
     /// Wakes the controller.
     pub changed: Arc<Notify>,
-    /// Cancelled when the developer quits the app with its own keys.
-    pub quit: CancellationToken,
+    pub end: mpsc::Sender<Ending>,
     /// Cancelled when anteroom begins to shut down, after which no process is started again.
     pub draining: CancellationToken,
 }
 
+pub type MainProcess = Mutex<Option<Pid>>;
+
 pub struct Supervisor {
     pub shared: &'static Shared,
+    pub spec: Arc<Spec>,
     pub replica: Arc<Replica>,
     pub output: Arc<Output>,
     pub stop: CancellationToken,
-    /// Shared by the revision's replicas: one was found listening elsewhere than on `$PORT`.
-    pub has_own_port: Arc<AtomicBool>,
+    pub own_port: Arc<OwnPort>,
+    pub process: Arc<MainProcess>,
+    /// Whether it makes anteroom's very first start.
+    pub is_first: bool,
+}
+
+/// What a supervisor remembers from one process to the next.
+#[derive(Default)]
+struct History {
+    reservation: Option<ports::Reservation>,
+    runs: u32,
+    quick_exits: u32,
+    /// The code of the last exit and the length of its run, unless that was a stable one.
+    last_crash: Option<(i32, Duration)>,
+    /// How often that crash has come again, with the same output.
+    repeats: u32,
+}
+
+/// Why the watch over a process ended.
+enum RunEnd {
+    Exited,
+    Hung(Hang),
+    Stopped,
 }
 
 impl Supervisor {
     pub async fn run(self) {
         let Self { shared, replica, stop, .. } = &self;
-        let mut reservation = None;
-        let mut quick_exits = 0;
+        let mut history = History::default();
         loop {
             let began = Instant::now();
-            if let Some(exit) = self.attempt(&mut reservation).await {
-                replica.monitor.report(exit);
+            if let Some(ending) = self.attempt(&mut history).await {
+                return shared.end.try_send(ending).unwrap_or_else(|_| debug!("anteroom is ending already"));
             }
             let was_ready = replica.monitor.health().has_been_ready();
             if was_ready && began.elapsed() >= STABLE_RUN {
-                quick_exits = 0;
+                (history.quick_exits, history.last_crash) = (0, None);
             }
-            let pause = back_off(quick_exits + u32::from(!was_ready));
-            quick_exits = quick_exits.saturating_add(1);
+            let pause = back_off(history.quick_exits + u32::from(!was_ready));
+            (history.quick_exits, history.runs) =
+                (history.quick_exits.saturating_add(1), history.runs.saturating_add(1));
             if shared.settings.restart == Restart::Never {
                 return;
             }
@@ -90,81 +127,174 @@ impl Supervisor {
                 biased;
                 () = stop.cancelled() => return,
                 () = shared.draining.cancelled() => return,
-                () = shared.quit.cancelled() => return,
-                () = sleep(pause) => info!("{}restarting the app", replica.monitor.prefix()),
+                () = sleep(pause) => {}
+            }
+            if history.repeats == 0 {
+                info!("{}restarting the app", replica.monitor.prefix());
             }
         }
     }
 
-    /// Runs one process to its end, and all that it started. Returns why none could be started.
-    async fn attempt(&self, reservation: &mut Option<ports::Reservation>) -> Option<Event> {
-        let Self { shared, replica, stop, .. } = self;
+    /// Runs one process to its end, and all that it started.
+    async fn attempt(&self, history: &mut History) -> Option<Ending> {
+        let Self { shared, replica, output, .. } = self;
         let mut overdue = pin!(self.mind_the_deadline());
-        let (mut child, port) = tokio::select! {
-            biased;
-            () = stop.cancelled() => return None,
-            started = self.start(reservation) => match started {
-                Ok(started) => started,
-                Err(why) => return Some(Event::CannotStart(StartError::Permanent, why)),
-            },
+        output.begin_run(history.last_crash.is_some());
+        let started = tokio::select! {
+            started = self.start(&mut history.reservation) => started?,
             never = &mut overdue => match never {},
         };
-        replica.dialer.retarget(loopbacks(port));
+        let (mut child, port) = match started {
+            Ok(started) => started,
+            Err(error) => return self.cannot_start(&error, history),
+        };
+        let (tree, began) = (child.tree(), Instant::now());
+        *self.process.lock() = Some(tree.leader());
         replica.monitor.report(Event::Spawned);
-        let (monitor, holding) = (Arc::clone(&replica.monitor), shared.router.holding());
-        let prober = Prober::new(&shared.settings.probing, Arc::clone(&replica.dialer), monitor, holding);
-        let tree = child.tree();
-        let exit: Option<Exit> = tokio::select! {
+        let end = tokio::select! {
             // An exit is looked at before a probe result that came at the same moment.
             biased;
-            exit = child.exited() => Some(exit),
-            () = stop.cancelled() => None,
-            never = prober.run() => match never {},
+            () = child.ended() => RunEnd::Exited,
+            () = self.stop.cancelled() => RunEnd::Stopped,
+            hang = self.probe() => RunEnd::Hung(hang),
             never = locate(self, tree, port) => match never {},
             never = self.tell_progress() => match never {},
+            never = self.release_output(history.last_crash) => match never {},
             never = overdue => match never {},
         };
         replica.close_idle_connections();
-        let mut grace = shared.settings.stop_timeout;
-        match exit {
-            Some(exit) if child.was_quit(&exit) => shared.quit.cancel(),
-            Some(exit) => {
-                grace = grace.min(MAX_ORPHAN_GRACE);
-                replica.monitor.report(Event::Exited(exit));
+        let (stop_timeout, mut ending) = (shared.settings.stop_timeout, None);
+        match end {
+            RunEnd::Exited => {
+                let exit = child.exit().await;
+                *self.process.lock() = None;
+                ending = if child.was_quit(&exit) { Some(Ending::Quit) } else { self.exited(exit, began, history) };
+                child
+                    .stop(if matches!(ending, Some(Ending::Quit)) {
+                        stop_timeout
+                    } else {
+                        stop_timeout.min(MAX_ORPHAN_GRACE)
+                    })
+                    .await;
             }
-            None => {}
+            RunEnd::Hung(Hang { reason, detail, grace }) => {
+                output.release();
+                (history.last_crash, history.repeats) = (None, 0);
+                replica
+                    .monitor
+                    .report(Event::Hung(Verdict::fails(reason, Message::with_output(detail, &output.text()))));
+                child.stop(grace.unwrap_or(stop_timeout)).await;
+                replica.monitor.report(Event::Killed(child.exit().await));
+            }
+            RunEnd::Stopped => {
+                output.release();
+                child.stop(stop_timeout).await;
+            }
         }
-        child.stop(grace).await;
+        *self.process.lock() = None;
+        ending
+    }
+
+    /// `None` if it is told to stop first. It must not be dropped, or a process could be started that nobody watches.
+    async fn start(&self, reservation: &mut Option<ports::Reservation>) -> Option<io::Result<(Child, u16)>> {
+        let Self { shared, replica, .. } = self;
+        while !self.stop.is_cancelled() {
+            let spawning = async {
+                let port = shared.settings.port.map_or_else(|| reserve(reservation), Ok)?;
+                replica.dialer.retarget(first_guess(&self.own_port, port));
+                let (launcher, spec, output) = (shared.launcher, Arc::clone(&self.spec), Arc::clone(&self.output));
+                Ok((unblock(move || launcher.spawn(&spec, port, &output)).await?, port))
+            };
+            match spawning.await {
+                Err(error) if process::classify_start_error(&error) == StartError::Passing => {
+                    replica.monitor.report(Event::CannotStart(StartError::Passing, self.explain(&error)));
+                    sleep(SPAWN_RETRY).await;
+                }
+                result => return Some(result),
+            }
+        }
         None
     }
 
-    async fn start(&self, reservation: &mut Option<ports::Reservation>) -> Result<(Child, u16), String> {
-        let Self { shared, replica, output, .. } = self;
-        loop {
-            let port = shared.settings.port.map_or_else(|| reserve(reservation), Ok);
-            let error = match port.and_then(|port| Ok((shared.launcher.spawn(port, output)?, port))) {
-                Ok(started) => return Ok(started),
-                Err(error) => error,
-            };
-            let why = match error.kind() {
-                io::ErrorKind::NotFound => "the command, or the interpreter that it names, was not found".into(),
-                io::ErrorKind::PermissionDenied => "it is not an executable file; check its permissions".into(),
-                _ => error.to_string(),
-            };
-            let why = format!("cannot start {}: {why}", shared.launcher.program());
-            if process::classify_start_error(&error) == StartError::Permanent {
-                return Err(why);
+    fn explain(&self, error: &io::Error) -> String {
+        let why = match error.kind() {
+            io::ErrorKind::NotFound => "the command, its interpreter or its folder was not found".into(),
+            io::ErrorKind::PermissionDenied => "it is not an executable file; check its permissions".into(),
+            _ => error.to_string(),
+        };
+        format!("cannot start {}: {why}", self.spec.program_name())
+    }
+
+    fn cannot_start(&self, error: &io::Error, history: &mut History) -> Option<Ending> {
+        self.replica.monitor.report(Event::CannotStart(StartError::Permanent, self.explain(error)));
+        (history.last_crash, history.repeats) = (None, 1);
+        self.typo(error.kind() == io::ErrorKind::NotFound, history)
+    }
+
+    fn exited(&self, exit: Exit, began: Instant, history: &mut History) -> Option<Ending> {
+        let (monitor, code) = (&self.replica.monitor, exit.code);
+        let last = history.last_crash.replace((code, began.elapsed()));
+        if last.is_some_and(|(last, _)| last == code) && self.output.is_repeat() {
+            history.repeats = history.repeats.saturating_add(1);
+            let times = history.repeats.saturating_add(1);
+            // Ever more rarely, so that the output stays on the screen.
+            if times < 4 || times.is_power_of_two() {
+                info!(
+                    "{}{}: the same exit and output, {times} times in a row; still restarting",
+                    monitor.prefix(),
+                    exit.reason()
+                );
             }
-            replica.monitor.report(Event::CannotStart(StartError::Passing, why));
-            sleep(SPAWN_RETRY).await;
+            monitor.report_unlogged(Event::Exited(exit));
+        } else {
+            history.repeats = 0;
+            self.output.release();
+            monitor.report(Event::Exited(exit));
         }
+        self.typo(code == NOT_FOUND && !monitor.health().has_been_ready(), history)
+    }
+
+    fn typo(&self, is_not_found: bool, history: &History) -> Option<Ending> {
+        let verdict = self.replica.monitor.health().container_healthy();
+        let is_typo = is_not_found && self.is_first && history.runs == 0 && self.shared.audience == Audience::Typist;
+        is_typo.then_some(Ending::AppFailed { code: NOT_FOUND, verdict })
+    }
+
+    /// The startup probe holds the other two back, as kubelet's does.
+    async fn probe(&self) -> Hang {
+        let (Replica { dialer, monitor, .. }, settings) = (&*self.replica, &self.shared.settings);
+        let (spawned, holding) = (Instant::now(), self.shared.router.holding());
+        let readiness = Prober::new(&settings.probing, Arc::clone(dialer), Arc::clone(monitor), holding);
+        if let Some(startup) = &settings.startup
+            && let Err(hang) = startup.await_startup(dialer, monitor).await
+        {
+            return hang;
+        }
+        let liveness = async { Some(settings.liveness.as_ref()?.await_hang(dialer, monitor, spawned).await) };
+        tokio::select! {
+            Some(hang) = liveness => hang,
+            never = readiness.run() => match never {},
+        }
+    }
+
+    async fn release_output(&self, last_crash: Option<(i32, Duration)>) -> Infallible {
+        if let Some((_, last_run)) = last_crash {
+            let mut health = self.replica.monitor.subscribe();
+            tokio::select! {
+                () = sleep(last_run) => {}
+                _ = health.wait_for(Health::is_ready) => {}
+            }
+            sleep(REPEAT_MARGIN).await;
+            self.output.release();
+        }
+        pending().await
     }
 
     async fn mind_the_deadline(&self) -> Infallible {
         let deadline = self.shared.settings.progress_deadline;
         sleep(deadline).await;
         self.replica.monitor.report(Event::DeadlinePassed(deadline));
-        std::future::pending().await
+        pending().await
     }
 
     async fn tell_progress(&self) -> Infallible {
@@ -175,7 +305,7 @@ impl Supervisor {
             info!("{}still waiting for the app after {}s: {detail}", monitor.prefix(), began.elapsed().as_secs());
             sleep(began.elapsed()).await;
         }
-        std::future::pending().await
+        pending().await
     }
 }
 

@@ -87,6 +87,11 @@ pub fn fatal(message: &str) {
     }
 }
 
+/// For a command that starts no log.
+pub fn early_warning(message: &str) {
+    Sink::stderr().write(format!("{}\n", text(Level::WARN, message, false)).as_bytes(), Dropped::LogLine);
+}
+
 struct Log {
     settings: Settings,
     colour: bool,

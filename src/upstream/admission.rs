@@ -59,11 +59,20 @@ pub enum Class {
     Endless,
 }
 
+/// How a request stands to the concurrency limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Queueing {
+    InTurn,
+    /// It neither waits for a slot nor takes one. It still waits for readiness.
+    Bypass,
+}
+
 /// A request's place in line, which it keeps if it has to wait again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
     number: u64,
     arrived: Instant,
+    pub queueing: Queueing,
 }
 
 #[derive(Debug)]
@@ -77,6 +86,8 @@ struct Load<R> {
     replica: R,
     routed: bool,
     by_class: [usize; 3],
+    /// Those of them that take no slot.
+    bypassing: usize,
 }
 
 impl<R> Load<R> {
@@ -86,6 +97,10 @@ impl<R> Load<R> {
 
     fn total(&self) -> usize {
         self.up_to(Class::Endless)
+    }
+
+    fn slots_taken(&self) -> usize {
+        self.total() - self.bypassing
     }
 }
 
@@ -104,7 +119,8 @@ pub struct Admission<R, W> {
     /// Set exactly while no replica is routed.
     outage: Option<Outage>,
     intake: Intake,
-    waiters: BTreeMap<Ticket, W>,
+    /// By `Queueing`.
+    waiters: [BTreeMap<Ticket, W>; 2],
     tickets: u64,
     turn: usize,
 }
@@ -112,14 +128,22 @@ pub struct Admission<R, W> {
 impl<R: Clone + PartialEq, W> Admission<R, W> {
     pub fn new(limits: Limits, now: Instant) -> Self {
         let outage = Some(Outage { since: now, reason: Reason::Deploying, hopeless: false });
-        Self { limits, loads: Vec::new(), outage, intake: Intake::Open, waiters: BTreeMap::new(), tickets: 0, turn: 0 }
+        Self {
+            limits,
+            loads: Vec::new(),
+            outage,
+            intake: Intake::Open,
+            waiters: Default::default(),
+            tickets: 0,
+            turn: 0,
+        }
     }
 
     /// After `Wait`, the caller has to `enqueue` the ticket before any other call.
-    pub fn arrive(&mut self, now: Instant) -> (Ticket, Decision<R>) {
+    pub fn arrive(&mut self, queueing: Queueing, now: Instant) -> (Ticket, Decision<R>) {
         self.tickets += 1;
-        let ticket = Ticket { number: self.tickets, arrived: now };
-        let waiting = self.waiters.len();
+        let ticket = Ticket { number: self.tickets, arrived: now, queueing };
+        let waiting = self.waiting();
         let decision = match (self.refusal(ticket, now), self.outage) {
             (Some(refusal), _) => Decision::Refuse(refusal),
             _ if self.intake == Intake::Closed => Decision::Refuse(Refusal::ShuttingDown),
@@ -127,37 +151,49 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
                 Decision::Refuse(Refusal::HoldLimit(outage.reason))
             }
             (None, Some(_)) => Decision::Wait,
-            (None, None) => match (waiting == 0).then(|| self.take_slot()).flatten() {
-                Some(replica) => Decision::Go(replica),
-                None if waiting >= self.limits.queue_depth => Decision::Refuse(Refusal::QueueFull),
-                None => Decision::Wait,
-            },
+            (None, None) => {
+                match (waiting == 0 || queueing == Queueing::Bypass).then(|| self.take_slot(queueing)).flatten() {
+                    Some(replica) => Decision::Go(replica),
+                    None if waiting >= self.limits.queue_depth => Decision::Refuse(Refusal::QueueFull),
+                    None => Decision::Wait,
+                }
+            }
         };
         (ticket, decision)
     }
 
     /// Also for a request that had a slot but never reached the app. No limit applies to it a second time.
     pub fn enqueue(&mut self, ticket: Ticket, waiter: W) {
-        self.waiters.insert(ticket, waiter);
+        self.waiters[ticket.queueing as usize].insert(ticket, waiter);
     }
 
     pub fn cancel(&mut self, ticket: Ticket) -> Option<W> {
-        self.waiters.remove(&ticket)
+        self.waiters[ticket.queueing as usize].remove(&ticket)
     }
 
-    /// The oldest waiter, if its wait is over. ProxyRequest it until it has none after every other change.
+    /// The oldest waiter, if its wait is over. Call it until it has none after every other change.
     pub fn next(&mut self, now: impl FnOnce() -> Instant) -> Option<(Ticket, W, Result<R, Refusal>)> {
-        let ticket = *self.waiters.first_key_value()?.0;
-        let result = match self.outage {
-            Some(_) => Err(self.refusal(ticket, now())?),
-            None => Ok(self.take_slot()?),
+        let (ticket, result) = match self.outage {
+            Some(_) => {
+                let oldest = self.first_waiters().min()?;
+                (oldest, Err(self.refusal(oldest, now())?))
+            }
+            None => {
+                let first = self.first_waiters().max_by_key(|ticket| ticket.queueing)?;
+                (first, Ok(self.take_slot(first.queueing)?))
+            }
         };
-        self.waiters.pop_first().map(|(ticket, waiter)| (ticket, waiter, result))
+        self.cancel(ticket).map(|waiter| (ticket, waiter, result))
+    }
+
+    fn first_waiters(&self) -> impl Iterator<Item = Ticket> {
+        self.waiters.iter().filter_map(|line| Some(*line.first_key_value()?.0))
     }
 
     /// When `next` will have a waiter to refuse, if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
-        self.hold_ends(*self.waiters.first_key_value()?.0, self.outage?)
+        let outage = self.outage?;
+        self.hold_ends(self.first_waiters().min()?, outage)
     }
 
     fn hold_ends(&self, ticket: Ticket, outage: Outage) -> Option<Instant> {
@@ -177,15 +213,18 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
     }
 
     /// The least busy replica with room. Equally busy ones take turns.
-    fn take_slot(&mut self) -> Option<R> {
-        let limit = self.limits.concurrency.map_or(usize::MAX, NonZeroUsize::get);
+    fn take_slot(&mut self, queueing: Queueing) -> Option<R> {
+        let limit =
+            self.limits.concurrency.filter(|_| queueing == Queueing::InTurn).map_or(usize::MAX, NonZeroUsize::get);
         let (earlier, later) = self.loads.split_at(self.turn.min(self.loads.len()));
         let in_turn = (earlier.len()..).zip(later).chain((0..).zip(earlier));
-        let (index, _) =
-            in_turn.filter(|(_, load)| load.routed && load.total() < limit).min_by_key(|(_, load)| load.total())?;
+        let (index, _) = in_turn
+            .filter(|(_, load)| load.routed && load.slots_taken() < limit)
+            .min_by_key(|(_, load)| load.slots_taken())?;
         self.turn = index + 1;
         let load = &mut self.loads[index];
         load.by_class[Class::Ordinary as usize] += 1;
+        load.bypassing += usize::from(queueing == Queueing::Bypass);
         Some(load.replica.clone())
     }
 
@@ -196,10 +235,11 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         }
     }
 
-    pub fn release(&mut self, replica: &R, class: Class) {
+    pub fn release(&mut self, replica: &R, class: Class, queueing: Queueing) {
         let Some(index) = self.loads.iter().position(|load| load.replica == *replica) else { return };
         let load = &mut self.loads[index];
         load.by_class[class as usize] -= 1;
+        load.bypassing -= usize::from(queueing == Queueing::Bypass);
         if !load.routed && load.total() == 0 {
             self.loads.remove(index);
         }
@@ -219,7 +259,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         });
         for replica in replicas {
             if !self.loads.iter().any(|load| load.replica == replica) {
-                self.loads.push(Load { replica, routed: true, by_class: [0; 3] });
+                self.loads.push(Load { replica, routed: true, by_class: [0; 3], bypassing: 0 });
             }
         }
     }
@@ -237,7 +277,15 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiters.len()
+        self.waiters.iter().map(BTreeMap::len).sum()
+    }
+
+    /// The slots that the routed revision would need to let nobody wait. Requests that bypass the limit need only a
+    /// replica, so together they count as one.
+    pub fn demand(&self) -> usize {
+        let routed = || self.loads.iter().filter(|load| load.routed);
+        let in_turn = routed().map(Load::slots_taken).sum::<usize>() + self.waiters[Queueing::InTurn as usize].len();
+        in_turn.max(usize::from(self.waiting() > 0 || routed().any(|load| load.bypassing > 0)))
     }
 
     /// Running requests of this class and the classes before it, on the replicas that `which` picks.

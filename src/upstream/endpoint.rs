@@ -2,19 +2,22 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
-use http::{Request, Version, header::UPGRADE};
+use http::{
+    HeaderValue, Request, Version,
+    header::{CONTENT_TYPE, UPGRADE},
+};
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
 };
 
-use super::pool::Pool;
+use super::{RevisionId, pool::Pool};
 use crate::{
     health::{Availability, Event},
     monitor::HealthMonitor,
@@ -28,12 +31,15 @@ const CHECK_TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Protocol {
-    /// The one that the client speaks
+    /// The one that the client speaks. Behind --tls-cert: h2c for gRPC, and otherwise HTTP/1
     #[default]
     Auto,
     Http1,
     /// HTTP/2 with prior knowledge. Websockets still go as HTTP/1
     H2c,
+    /// What `Auto` means for browsers, which speak HTTP/2 over TLS whatever the app does.
+    #[value(skip)]
+    H2cForGrpc,
 }
 
 /// How HTTP/1 header names are spelled on the next hop.
@@ -51,11 +57,13 @@ pub struct Settings {
 }
 
 pub struct Replica {
+    pub revision: RevisionId,
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,
     pub(super) settings: Settings,
     pub(super) pool: Pool,
     is_checking: AtomicBool,
+    first_use: OnceLock<SystemTime>,
 }
 
 impl PartialEq for Replica {
@@ -65,9 +73,15 @@ impl PartialEq for Replica {
 }
 
 impl Replica {
-    pub fn new(dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
+    pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
         let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
-        Arc::new(Self { dialer, monitor, settings, pool: Pool::default(), is_checking: AtomicBool::new(false) })
+        let (pool, is_checking, first_use) = Default::default();
+        Arc::new(Self { revision, dialer, monitor, settings, pool, is_checking, first_use })
+    }
+
+    /// When it was first dialled for a request.
+    pub fn first_use(&self) -> Option<SystemTime> {
+        self.first_use.get().copied()
     }
 
     /// The version in which this replica gets the request.
@@ -75,12 +89,14 @@ impl Replica {
         match self.settings.protocol {
             Protocol::Auto if request.version() == Version::HTTP_2 => Version::HTTP_2,
             Protocol::H2c if !request.headers().contains_key(UPGRADE) => Version::HTTP_2,
+            Protocol::H2cForGrpc if request.version() == Version::HTTP_2 && is_grpc(request) => Version::HTTP_2,
             _ => Version::HTTP_11,
         }
     }
 
     /// A refusal withdraws readiness before this returns.
     pub(super) async fn dial(&self) -> Result<TcpStream, DialError> {
+        self.first_use.get_or_init(SystemTime::now);
         let epoch = self.monitor.health().epoch();
         let result = self.dialer.connect().await;
         if let Err(error @ DialError::Closed(_)) = result {
@@ -111,6 +127,12 @@ impl Replica {
     }
 }
 
+/// gRPC-Web is not: it is made for HTTP/1.
+fn is_grpc<B>(request: &Request<B>) -> bool {
+    let media_type = request.headers().get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+    media_type.strip_prefix(b"application/grpc").is_some_and(|rest| !rest.starts_with(b"-"))
+}
+
 #[cfg(test)]
 mod tests {
     use tokio::net::TcpListener;
@@ -124,6 +146,7 @@ mod tests {
         let address = listener.local_addr().unwrap();
         let monitor = HealthMonitor::new(AppOwner::Supervised, String::new(), Arc::default());
         let replica = Replica::new(
+            RevisionId::FIRST,
             Dialer::new(vec![address]),
             monitor,
             Settings { protocol: Protocol::Auto, header_case: HeaderCase::Title },

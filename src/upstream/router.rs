@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Class, Intake, Limits, Refusal, Replica, Route,
+    Class, Intake, Limits, Queueing, Refusal, Replica, Route,
     admission::{Admission, Decision, Ticket},
 };
 
@@ -25,6 +25,7 @@ pub struct Router {
     holding: watch::Sender<bool>,
     deadline_moved: Notify,
     load_changed: Notify,
+    demand_rose: Notify,
 }
 
 struct State {
@@ -35,6 +36,10 @@ struct State {
     holding: bool,
     /// Until somebody asks, requests are spared the notification.
     load_watched: bool,
+    /// Kept only once a scaler has asked for it.
+    peak_demand: Option<usize>,
+    /// The demand above which the scaler wants to be woken.
+    capacity: usize,
 }
 
 pub enum Arrival {
@@ -54,19 +59,22 @@ impl Router {
             deadline: None,
             holding: false,
             load_watched: false,
+            peak_demand: None,
+            capacity: usize::MAX,
         };
         let router: &Self = crate::forever(Self {
             state: Mutex::new(state),
             holding: watch::Sender::new(false),
             deadline_moved: Notify::new(),
             load_changed: Notify::new(),
+            demand_rose: Notify::new(),
         });
         tokio::spawn(router.expire_holds());
         router
     }
 
-    pub fn arrive(&'static self, now: Instant) -> Arrival {
-        self.change(|state| match state.admission.arrive(now) {
+    pub fn arrive(&'static self, queueing: Queueing, now: Instant) -> Arrival {
+        self.change(|state| match state.admission.arrive(queueing, now) {
             (ticket, Decision::Go(replica)) => Arrival::Admitted(self.slot(state, replica, ticket)),
             (ticket, Decision::Wait) => Arrival::Waiting(self.enqueue(state, ticket)),
             (_, Decision::Refuse(refusal)) => Arrival::Refused(refusal),
@@ -103,6 +111,31 @@ impl Router {
 
     pub fn running(&self) -> usize {
         self.state.lock().admission.running(Class::Endless, |_| true)
+    }
+
+    pub fn running_at(&self, replica: &Replica) -> usize {
+        self.state.lock().admission.running(Class::Endless, |other| **other == *replica)
+    }
+
+    /// The most slots that were wanted at once since the last call.
+    pub fn take_peak_demand(&self) -> usize {
+        let mut state = self.state.lock();
+        let now = state.admission.demand();
+        state.peak_demand.replace(now).unwrap_or(now)
+    }
+
+    /// Resolves when the peak demand is above this. Cancel safe.
+    pub async fn demand_exceeds(&self, capacity: usize) {
+        loop {
+            {
+                let mut state = self.state.lock();
+                if state.peak_demand > Some(capacity) {
+                    return;
+                }
+                state.capacity = capacity;
+            }
+            self.demand_rose.notified().await;
+        }
     }
 
     /// Resolves when nobody waits and no request up to this class runs.
@@ -147,6 +180,14 @@ impl Router {
         while let Some((ticket, wake, result)) = state.admission.next(Instant::now) {
             let result = result.map(|replica| self.slot(&state, replica, ticket));
             undelivered.extend(wake.send(result).err());
+        }
+        if let Some(peak) = state.peak_demand {
+            let demand = state.admission.demand();
+            state.peak_demand = Some(peak.max(demand));
+            if demand > state.capacity {
+                state.capacity = usize::MAX;
+                self.demand_rose.notify_one();
+            }
         }
         let deadline = state.admission.deadline();
         if std::mem::replace(&mut state.deadline, deadline) != deadline {
@@ -224,7 +265,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.router.change(|state| state.admission.release(&self.replica, self.class));
+        self.router.change(|state| state.admission.release(&self.replica, self.class, self.ticket.queueing));
     }
 }
 

@@ -65,7 +65,9 @@ async fn while_the_old_revision_is_warm_an_exit_or_a_rollback_returns_to_it() {
     assert_eq!(serving(&anteroom).await, before);
 
     assert_eq!(deploy(&anteroom, "ok third").await.0, 0);
-    assert_eq!(anteroom.command("rollback").await.unwrap(), (0, "Revision 00001 has the traffic\n".into()));
+    let (code, printed) = anteroom.command("rollback").await.unwrap();
+    assert!(code == 0 && printed.starts_with("Revision 00001 has the traffic\n"), "{printed}");
+    assert!(printed.contains("shares its folder with revision 00003, so the files may have changed"), "{printed}");
     assert_eq!(serving(&anteroom).await, before);
     until("the others to stop", async || alive(&anteroom) == 1).await;
 }
@@ -103,14 +105,12 @@ async fn ready_means_min_scale_and_a_routed_revision_serves_from_what_it_has() {
 }
 
 #[tokio::test]
-async fn an_old_revision_finishes_its_requests_but_not_its_streams_and_then_cannot_come_back() {
+async fn an_old_revision_finishes_its_requests_but_not_its_streams() {
     let anteroom = Setup::app("--keep-warm 0 --stop-timeout 100ms", "ok first").ready().await;
     let (held, _endless) =
         (anteroom.begin("/hold"), anteroom.raw("GET /kibibytes?900000000 HTTP/1.1\r\nHost: h\r\n\r\n").await);
     anteroom.until_metric("requests_in_flight", 2).await;
     assert_eq!(deploy(&anteroom, "ok second").await.0, 0);
-    let (code, printed) = anteroom.command("rollback").await.unwrap();
-    assert!(code == 1 && printed.contains("revision 00001 has been stopped"), "{printed}");
     anteroom.write("release", "");
     assert!(held.await.unwrap().said().starts_with("200 first"));
     until("the old revision to stop", async || alive(&anteroom) == 1).await;
@@ -237,11 +237,5 @@ async fn a_thousand_deploys_leak_nothing() {
             && anteroom.heap_kib() <= heap + 1024
     })
     .await;
-    assert_eq!(
-        std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", anteroom.pid()))
-            .unwrap()
-            .split_whitespace()
-            .count(),
-        1
-    );
+    assert_eq!(anteroom.children().len(), 2, "one app and the watchdog");
 }

@@ -21,6 +21,13 @@ enum Version {
     Tls13,
 }
 
+/// TLS 1.2 and 1.3, for clients that the operator does not choose.
+impl Default for Policy {
+    fn default() -> Self {
+        Self { versions: vec![&TLS13, &TLS12], provider: default_provider() }
+    }
+}
+
 impl Policy {
     /// Reads `<prefix>_MIN_VERSION`, `_MAX_VERSION`, `_CIPHER_SUITES` and `_CURVE_PREFERENCES`.
     pub fn read(prefix: &str, lookup: impl Fn(&str) -> Option<String>) -> anyhow::Result<Self> {

@@ -76,7 +76,8 @@ async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<
     let mut failing = false;
     loop {
         tokio::time::sleep(RELOAD_PERIOD).await;
-        let loaded = identity.load(&provider);
+        let (identity, provider) = (identity.clone(), Arc::clone(&provider));
+        let loaded = crate::unblock(move || identity.load(&provider)).await;
         let was_failing = std::mem::replace(&mut failing, loaded.is_err());
         match loaded {
             Ok(pair) if pair.cert != current.0.read().cert => {

@@ -3,11 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use html_escape::{encode_double_quoted_attribute, encode_text};
 use http::{
     HeaderName, HeaderValue, Method, Response, StatusCode, Uri,
     header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
+use tokio::time::timeout;
 
 use super::{ProxyError, ProxyRequest, Stage, Step, looks_local};
 use crate::{
@@ -26,12 +28,34 @@ pub struct Diagnosis {
     pub ready: Verdict,
     /// What the app has printed lately.
     pub output: String,
-    /// A replica that gets traffic, if any does.
-    pub serving: Option<Arc<Replica>>,
+    pub serving: Serving,
+}
+
+/// What a request would get now.
+pub enum Serving {
+    Replica(Arc<Replica>),
+    /// The app is scaled to zero, and would be started.
+    OnDemand,
+    /// Not the edit that the diagnosis is about.
+    OlderVersion,
+    Nothing,
+}
+
+#[derive(Clone, Copy)]
+pub enum Subject {
+    /// The revision that gets the requests.
+    App,
+    /// The deploy of the last save, if that is under way or has failed, and else the app.
+    LastEdit,
 }
 
 pub trait Diagnose: Sync {
-    fn diagnose(&self) -> Diagnosis;
+    fn diagnose(&self, subject: Subject) -> Diagnosis;
+}
+
+pub trait AwaitEdit: Sync {
+    /// Resolves when every save so far has been deployed, or with what to tell a browser if that failed.
+    fn verdict(&'static self) -> BoxFuture<'static, Result<(), ProxyError>>;
 }
 
 /// How the app's output, which can hold secrets, gets to a person. No request on the serving port can prove that it
@@ -47,6 +71,8 @@ pub enum OutputSource {
 pub struct Pages {
     pub source: &'static dyn Diagnose,
     pub output: OutputSource,
+    /// Set under `--watch`.
+    pub edits: Option<&'static dyn AwaitEdit>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,6 +91,11 @@ pub(super) struct Visitor {
 }
 
 impl Pages {
+    /// What a browser is told.
+    pub fn diagnose(&self) -> Diagnosis {
+        self.source.diagnose(if self.edits.is_some() { Subject::LastEdit } else { Subject::App })
+    }
+
     pub(super) fn visitor(&'static self, call: &ProxyRequest) -> Visitor {
         let headers = call.request.headers();
         // Browsers send `Sec-Fetch-*` to secure and local origins only.
@@ -89,9 +120,14 @@ impl Stage for Pages {
             return Step::Next(call);
         }
         Step::Answer(Box::pin(async move {
-            if let Some(replica) = self.source.diagnose().serving
-                && let Ok(Ok(())) = tokio::time::timeout(POLL_TIMEOUT, accepts(&replica.dialer)).await
-            {
+            let has_recovered = match self.diagnose().serving {
+                Serving::Replica(replica) => {
+                    matches!(timeout(POLL_TIMEOUT, accepts(&replica.dialer)).await, Ok(Ok(())))
+                }
+                Serving::OnDemand => true,
+                Serving::OlderVersion | Serving::Nothing => false,
+            };
+            if has_recovered {
                 let mut recovered = Response::new(Bytes::new());
                 *recovered.status_mut() = StatusCode::NO_CONTENT;
                 recovered.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -109,12 +145,23 @@ impl Visitor {
         self.patience
     }
 
+    /// A browser is never shown an older version than the files on disk. Other clients keep the last one that works.
+    pub async fn await_edit(self) -> Result<(), ProxyError> {
+        match self.pages.edits {
+            Some(edits) if self.client != Client::Program => edits.verdict().await,
+            _ => Ok(()),
+        }
+    }
+
     pub fn explain(self, error: &ProxyError) -> Response<Bytes> {
         let awaits_recovery = matches!(error, ProxyError::Slow | ProxyError::Refused(_))
             && *error != ProxyError::Refused(Refusal::QueueFull);
         let is_about_the_app = awaits_recovery || matches!(error, ProxyError::AppClosed | ProxyError::BadResponse(_));
-        let diagnosis = (is_about_the_app || self.client != Client::Program).then(|| self.pages.source.diagnose());
-        let Some(Diagnosis { ready, output, .. }) = diagnosis else { return error.response() };
+        let Diagnosis { ready, output, serving } = match self.client {
+            Client::Program if !is_about_the_app => return error.response(),
+            Client::Program => self.pages.source.diagnose(Subject::App),
+            Client::Browser | Client::FormPost => self.pages.diagnose(),
+        };
         let detail = ready.message.summary();
         let (output, output_url) = match &self.pages.output {
             OutputSource::Response => (output.as_str(), None),
@@ -129,16 +176,23 @@ impl Visitor {
 
         let (tone, title) = match (error, ready.reason) {
             (_, Some(Reason::ExitCode(_) | Reason::OomKilled)) => ("failed", "The app has crashed"),
-            (_, Some(Reason::RevisionFailed | Reason::ProgressDeadlineExceeded)) => ("failed", "The app did not start"),
+            (_, Some(Reason::LivenessProbeFailed)) => ("failed", "The app has stopped answering"),
+            (_, Some(Reason::RevisionFailed | Reason::ProgressDeadlineExceeded | Reason::StartupProbeFailed)) => {
+                ("failed", "The app did not start")
+            }
             _ if awaits_recovery => ("waiting", "Waiting for the app"),
             _ => ("failed", "The request failed"),
         };
         let reason = match ready.reason {
             Some(reason) => reason.to_string(),
+            None if matches!(serving, Serving::Nothing | Serving::OnDemand) => "Starting".into(),
             None if *error == ProxyError::Slow => "Not accepting".into(),
             None => error.status().to_string(),
         };
-        let detail = if detail.is_empty() { error.text() } else { detail.to_owned() };
+        let mut detail = if detail.is_empty() { error.text() } else { detail.to_owned() };
+        if matches!(serving, Serving::OlderVersion) {
+            detail += ". This is your last edit; clients other than browsers still get the version before it.";
+        }
         let reload = match self.client {
             Client::Browser if awaits_recovery => "on-recovery",
             // A reloader drops the request that it has when it restarts.

@@ -1,16 +1,34 @@
 const main = () => document.querySelector("main");
-const showEnd = () => main().querySelector("pre").scrollTo(0, 1e9);
 let shown = main().outerHTML;
 
 // Anywhere else, the admin port's address would be that of the visitor's own machine.
 const isLoopback = /^(localhost|.+\.localhost|127\.\d+\.\d+\.\d+|\[::1\])$/.test(location.hostname);
 let output = "";
 
+// The line that names the error. Python ends with it, while Node and Java put it above a stack whose lines are indented.
+function findError(lines) {
+  const named = lines.findLastIndex((line) => /^(\S*(Error|Exception)\b.*:|Exception in |panic:|thread .* panicked)/.test(line));
+  return named >= 0 ? named : lines.findIndex((line) => /\b(error|fatal|exception)\b/i.test(line));
+}
+
+// Repeats the error above the output and scrolls to it there. Output with no error is shown from its end.
+function showError() {
+  const pre = main().querySelector("pre");
+  const lines = pre.textContent.split("\n");
+  const index = findError(lines);
+  main().querySelector(".error").textContent = lines[index]?.slice(0, 500) ?? "";
+  if (index < 0) return pre.scrollTo(0, pre.scrollHeight);
+  const mark = document.createElement("mark");
+  mark.textContent = lines[index];
+  pre.replaceChildren([...lines.slice(0, index), ""].join("\n"), mark, ["", ...lines.slice(index + 1)].join("\n"));
+  pre.scrollTo(0, mark.offsetTop - pre.clientHeight / 2);
+}
+
 function showOutput() {
   const pre = main().querySelector("pre");
   if (!main().dataset.output || pre.textContent === output) return;
   pre.textContent = output;
-  showEnd();
+  showError();
 }
 
 async function fetchOutput() {
@@ -38,7 +56,7 @@ async function poll() {
       document.title = page.title;
       main().replaceWith(next);
       showOutput();
-      showEnd();
+      showError();
     }
   } catch {
     main().dataset.reload = "on-recovery";
@@ -52,6 +70,6 @@ if (main().dataset.reload === "once" && Date.now() - (sessionStorage.anteroomRet
   main().dataset.reload = "on-recovery";
 }
 
-showEnd();
+showError();
 if (main().dataset.reload === "never") fetchOutput();
 else poll();

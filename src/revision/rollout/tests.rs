@@ -4,11 +4,12 @@ use proptest::strategy::Strategy as _;
 use super::*;
 
 const KEEP_WARM: Duration = Duration::from_secs(10);
+const READY: Vitals = Vitals { all_ready: true, any_ready: true, failures: 0, is_alive: true };
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Deploy(Strategy),
-    Rollback,
+    Rollback(Strategy),
     /// Each picks among the revisions that run.
     BecomeReady(usize),
     Crash(usize),
@@ -20,6 +21,43 @@ fn is_running(role: Role) -> bool {
     matches!(role, Role::Candidate | Role::Routed | Role::Warm { .. })
 }
 
+/// Lets whatever is a candidate start with these vitals, and whatever stops be gone.
+fn settle(rollout: &mut Rollout, candidate: Vitals) {
+    for _ in 0..3 {
+        let roles: BTreeMap<_, _> = rollout.roles().collect();
+        rollout.step(Instant::now(), |id| match roles[&id] {
+            Role::Candidate => candidate,
+            Role::Routed => READY,
+            _ => Vitals::default(),
+        });
+    }
+}
+
+#[test]
+fn rollbacks_walk_back_through_what_served_however_many_deploys_failed() {
+    let mut rollout = Rollout::new(Duration::ZERO);
+    let mut deploy = |vitals| {
+        let id = rollout.deploy(Strategy::Overlap);
+        settle(&mut rollout, vitals);
+        id
+    };
+    let broken = Vitals { failures: 1, ..Vitals::default() };
+    let [first, _, third, _] = [READY, broken, READY, READY].map(&mut deploy);
+    for expected in [third, first] {
+        assert_eq!(rollout.previous(), Some(expected));
+        assert_eq!(rollout.rollback(expected, Strategy::Overlap, Vitals::default()), Ok(Return::ByRestart));
+        settle(&mut rollout, READY);
+        assert_eq!(rollout.routed(), Some(expected));
+    }
+    assert_eq!(rollout.previous(), None);
+    for vitals in [READY].into_iter().chain([broken; 3 * HISTORY]) {
+        rollout.deploy(Strategy::Overlap);
+        settle(&mut rollout, vitals);
+    }
+    assert_eq!((rollout.previous(), rollout.role(first)), (Some(first), Some(Role::Gone(Fate::Replaced))));
+    assert_eq!(rollout.rollback(third, Strategy::Overlap, Vitals::default()), Err(NoRollback::Unknown(third)));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, ..crate::properties::seeded() })]
 
@@ -29,7 +67,7 @@ proptest! {
         prop_oneof![
             4 => Just(Step::Deploy(Strategy::Overlap)),
             1 => Just(Step::Deploy(Strategy::Restart)),
-            1 => Just(Step::Rollback),
+            2 => prop::sample::select(&[Strategy::Overlap, Strategy::Restart][..]).prop_map(Step::Rollback),
             6 => any::<usize>().prop_map(Step::BecomeReady),
             2 => any::<usize>().prop_map(Step::Crash),
             3 => Just(Step::FinishStopping),
@@ -38,51 +76,59 @@ proptest! {
         0..120,
     )) {
         let (mut rollout, mut now) = (Rollout::new(KEEP_WARM), Instant::now());
-        let (mut world, mut newest) = (BTreeMap::<Id, Vitals>::new(), None);
+        let (mut world, mut asked_for) = (BTreeMap::<Id, Vitals>::new(), None);
         for step in steps {
             let (routed, warm) = (rollout.routed(), rollout.warm());
             let running: Vec<Id> = rollout.roles().filter(|(_, role)| is_running(*role)).map(|(id, _)| id).collect();
             let pick = |index: usize| running.get(index % running.len().max(1)).copied();
             let mut crashed = None;
             match step {
-                Step::Deploy(strategy) => newest = Some(rollout.deploy(strategy)),
-                Step::Rollback => {
-                    let expected = warm.filter(|warm| world[warm].any_ready);
-                    prop_assert_eq!(rollout.rollback(|id| world[&id]).ok(), expected);
-                }
+                Step::Deploy(strategy) => asked_for = Some(rollout.deploy(strategy)),
+                Step::Rollback(strategy) => if let Some(id) = rollout.previous().filter(|&id| rollout.role(id).is_some()) {
+                    let is_instant = warm == Some(id) && world[&id].any_ready;
+                    prop_assert_eq!(rollout.rollback(id, strategy, world[&id]) == Ok(Return::AtOnce), is_instant);
+                    if !is_instant {
+                        world.insert(id, Vitals { is_alive: world[&id].is_alive, ..Vitals::default() });
+                    }
+                    asked_for = Some(id);
+                },
                 Step::BecomeReady(index) => if let Some(vitals) = pick(index).and_then(|id| world.get_mut(&id)) {
                     (vitals.all_ready, vitals.any_ready) = (true, true);
                 },
                 Step::Crash(index) => {
                     crashed = pick(index);
-                    world.extend(crashed.map(|id| (id, Vitals { failures: world[&id].failures + 1, ..Vitals::default() })));
+                    let after = |id| Vitals { failures: world[&id].failures + 1, is_alive: true, ..Vitals::default() };
+                    world.extend(crashed.map(|id| (id, after(id))));
                 }
-                Step::FinishStopping => world.keys().for_each(|&id| rollout.stopped(id)),
+                Step::FinishStopping => world.iter_mut().for_each(|(id, vitals)| vitals.is_alive = running.contains(id)),
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
             }
-            newest.map(|id| world.entry(id).or_default());
+            asked_for.map(|id| world.entry(id).or_default());
+            let pending = rollout.find(|role| role == Role::Pending);
             rollout.step(now, |id| world[&id]);
+            if let Some(started) = pending.filter(|&id| rollout.role(id) == Some(Role::Candidate)) {
+                prop_assert!(rollout.routed().is_some() || world.values().all(|vitals| !vitals.is_alive));
+                world.insert(started, Vitals { is_alive: true, ..Vitals::default() });
+            }
 
             match (routed, rollout.routed()) {
-                (old, Some(new)) if old < Some(new) => {
-                    prop_assert!(Some(new) == newest && world[&new].all_ready);
+                (old, Some(new)) if old != Some(new) && Some(new) == warm => {
+                    prop_assert!(world[&new].any_ready && (crashed == old || matches!(step, Step::Rollback(_))));
+                }
+                (old, Some(new)) if old != Some(new) => {
+                    prop_assert!(Some(new) == asked_for && world[&new].all_ready);
                     prop_assert!(old.is_none() || world[&new].failures == 0);
-                    prop_assert_eq!(rollout.warm(), old);
+                    prop_assert_eq!(rollout.warm(), old.filter(|&old| old < new));
                 }
-                (Some(old), Some(new)) if new < old => {
-                    prop_assert!(Some(new) == warm && world[&new].any_ready);
-                    prop_assert!(crashed == Some(old) || matches!(step, Step::Rollback));
+                (Some(_), None) => {
+                    prop_assert!(matches!(step, Step::Deploy(Strategy::Restart) | Step::Rollback(Strategy::Restart)));
                 }
-                (Some(_), None) => prop_assert!(matches!(step, Step::Deploy(Strategy::Restart))),
                 _ => prop_assert!(crashed.is_none() || crashed != routed || warm.is_none_or(|warm| !world[&warm].any_ready)),
             }
             let count = |is: fn(Role) -> bool| rollout.roles().filter(|(_, role)| is(*role)).count();
             prop_assert!(count(is_running) <= 3 && count(|role| role == Role::Routed) <= 1);
             prop_assert!(count(|role| matches!(role, Role::Gone(_))) <= HISTORY);
             prop_assert!(rollout.deadline().is_none_or(|until| now < until && until <= now + KEEP_WARM));
-            if rollout.routed().is_none() && count(|role| role == Role::Candidate) > 0 {
-                prop_assert_eq!(count(|role| matches!(role, Role::Stopping(_))), 0);
-            }
         }
     }
 }

@@ -1,7 +1,10 @@
 //! Telling a person's edits from the app's own writes, which would otherwise deploy in a loop. No I/O.
 //!
-//! The kernel does not say who wrote a file, so this goes by pattern. A file gathers suspicion when it changes while
-//! the app starts, or again and again. One change at an ordinary moment, after a pause, clears it.
+//! The kernel does not say who wrote a file, and an editor's autosave can look just like an app that writes at each start.
+//! So a file that changes during starts, or again and again, only has its deploy put off until it has been quiet for a
+//! while. A heartbeat never is. If it changes again during that very deploy, and does so several times in a row at the
+//! same point of the start, it is the app's. Its changes during a start are then passed over, until it has one at an
+//! ordinary moment.
 
 use std::{
     collections::HashMap,
@@ -12,6 +15,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::files::Change;
+use crate::upstream::RevisionId;
 
 const CODE: &[&str] = &[
     "c", "cc", "cjs", "cpp", "cs", "css", "ex", "exs", "go", "h", "html", "java", "js", "jsx", "kt", "mjs", "php",
@@ -19,21 +23,61 @@ const CODE: &[&str] = &[
 ];
 const PAUSE: Duration = Duration::from_secs(5);
 const SCRATCH_FOLDERS: &[&str] = &["cache", "log", "logs", "temp", "tmp", "uploads"];
-const CONVICTION: u32 = 32;
+/// The suspicion from which a deploy is put off.
+const DOUBT: u32 = 32;
+const MIN_QUIET: Duration = Duration::from_secs(1);
 const MAX_SUSPECTS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
-    AppStarting,
+    /// The newest revision is starting, or has become ready and has had no request yet.
+    Start {
+        revision: RevisionId,
+        since_ready: Duration,
+    },
     Other,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Code,
+    /// Any other file that was there when the watch began.
+    Asset,
+    /// Any other file. Most of what apps write is of this kind.
+    Data,
+}
+
+impl Kind {
+    /// How long after readiness a change still counts as part of the start.
+    fn start_window(self) -> Duration {
+        if self == Self::Data { PAUSE } else { Duration::from_millis(250) }
+    }
+
+    /// The deploys in a row that have to bring a change with them.
+    fn trials(self) -> u32 {
+        if self == Self::Data { 2 } else { 3 }
+    }
+}
+
 struct Suspect {
+    kind: Kind,
     suspicion: u32,
-    /// It did not exist when the watch began.
-    is_new: bool,
     last_change: Instant,
     digest: Option<u64>,
+    hold: Option<Hold>,
+    /// The deploy that was made when the file had gone quiet.
+    trial: Option<(RevisionId, Instant)>,
+    trials: u32,
+    /// Those in a row during which it changed, and how long after the last of them began.
+    failed_trials: u32,
+    offset: Duration,
+}
+
+/// A change that has not been deployed yet.
+struct Hold {
+    path: PathBuf,
+    until: Instant,
+    came_with_start: bool,
 }
 
 #[derive(Default)]
@@ -52,97 +96,123 @@ pub fn is_scratch(relative: &Path) -> bool {
 }
 
 impl Authorship {
-    /// The changes that look like a person's.
+    /// The changes to deploy now.
     pub fn edits(&mut self, changes: impl Iterator<Item = (Moment, Change)>, now: Instant) -> Vec<PathBuf> {
         if self.suspects.len() > MAX_SUSPECTS {
-            self.suspects.retain(|_, suspect| suspect.suspicion >= CONVICTION && now - suspect.last_change < PAUSE);
+            self.suspects.retain(|_, suspect| suspect.suspicion >= DOUBT && now - suspect.last_change < PAUSE);
         }
-        let is_edit = |&(moment, ref change): &(Moment, Change)| {
-            // A cache gives each file a new name, so new files also answer for their kind in their folder.
-            let kind = change.path.with_file_name("*").with_extension(change.path.extension().unwrap_or_default());
-            let by_kind = change.is_new && self.accuse(&kind, change, moment, now);
-            !(self.accuse(&change.path, change, moment, now) || by_kind)
+        let is_edit = |(moment, change): &(Moment, Change)| {
+            // A cache gives each file a new name, so new files answer for their kind in their folder.
+            let pattern = change.path.with_file_name("*").with_extension(change.path.extension().unwrap_or_default());
+            let is_edit = self
+                .suspect(if change.is_new { &pattern } else { &change.path }, change, now)
+                .judge(change, *moment, now);
+            if change.is_new {
+                self.suspect(&change.path, change, now).digest = change.digest;
+            }
+            is_edit
         };
         changes.filter(is_edit).map(|(_, change)| change.path).collect()
     }
 
-    fn accuse(&mut self, key: &Path, change: &Change, moment: Moment, now: Instant) -> bool {
-        let is_code = is_code(key);
-        let earlier = self.suspects.get(key).map(|suspect| now - suspect.last_change);
-        let suspect = self.suspects.entry(key.to_owned()).or_insert(Suspect {
-            suspicion: 0,
-            is_new: change.is_new,
-            last_change: now,
-            digest: None,
-        });
-        let before = suspect.suspicion;
-        suspect.suspicion = match (moment, earlier) {
+    fn suspect(&mut self, key: &Path, change: &Change, now: Instant) -> &mut Suspect {
+        let kind = match change.is_new {
+            _ if is_code(key) => Kind::Code,
+            true => Kind::Data,
+            false => Kind::Asset,
+        };
+        let last_change = now.checked_sub(PAUSE).unwrap_or(now);
+        let (suspicion, digest, hold, trial, trials, failed_trials, offset) = Default::default();
+        let fresh = Suspect { kind, suspicion, last_change, digest, hold, trial, trials, failed_trials, offset };
+        self.suspects.entry(key.to_owned()).or_insert(fresh)
+    }
+
+    fn holds(&self) -> impl Iterator<Item = (Kind, &Hold)> {
+        self.suspects.values().filter_map(|suspect| Some((suspect.kind, suspect.hold.as_ref()?)))
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.holds().map(|(_, hold)| hold.until).min()
+    }
+
+    /// The files that have been quiet for long enough.
+    pub fn due(&self, now: Instant) -> Vec<PathBuf> {
+        self.holds().filter(|(_, hold)| hold.until <= now).map(|(_, hold)| hold.path.clone()).collect()
+    }
+
+    /// A file whose deploy is put off, and that is of a kind that people edit.
+    pub fn maybe_edited(&self) -> Option<PathBuf> {
+        self.holds().find(|(kind, _)| *kind != Kind::Data).map(|(_, hold)| hold.path.clone())
+    }
+
+    /// A deploy takes every change so far with it. `None` is one that was refused.
+    pub fn deployed(&mut self, revision: Option<RevisionId>, now: Instant) {
+        for suspect in self.suspects.values_mut() {
+            match suspect.hold.take().filter(|hold| hold.until <= now) {
+                Some(hold) if hold.came_with_start => {
+                    (suspect.trial, suspect.trials) = (revision.map(|it| (it, now)), suspect.trials.wrapping_add(1));
+                }
+                // It has stopped by itself, so it was no heartbeat.
+                Some(_) => suspect.suspicion = 0,
+                None => {}
+            }
+        }
+    }
+}
+
+impl Suspect {
+    /// Returns whether to deploy now. If not, the change is held, or is known to be the app's.
+    fn judge(&mut self, change: &Change, moment: Moment, now: Instant) -> bool {
+        let gap = now - std::mem::replace(&mut self.last_change, now);
+        if gap.is_zero() {
             // Another file of the same batch.
-            (_, Some(Duration::ZERO)) => before,
-            // Generated anew at each start.
-            (Moment::AppStarting, _)
-                if change.digest.is_some() && change.digest == suspect.digest && key == change.path =>
-            {
-                CONVICTION
+            return self.suspicion < DOUBT;
+        }
+        let is_unchanged =
+            std::mem::replace(&mut self.digest, change.digest).is_some_and(|it| Some(it) == change.digest);
+        let start = match moment {
+            Moment::Start { revision, since_ready } if since_ready <= self.kind.start_window() => Some(revision),
+            _ => None,
+        };
+        if start.is_some() && (self.failed_trials >= self.kind.trials() || is_unchanged && !change.is_new) {
+            return false;
+        }
+        self.failed_trials = match (start, self.trial.take()) {
+            (Some(revision), Some((trial, began))) if revision == trial => {
+                let before = std::mem::replace(&mut self.offset, now - began);
+                if before.abs_diff(self.offset) <= (MIN_QUIET / 2).max(before / 10) {
+                    self.failed_trials + 1
+                } else {
+                    1
+                }
             }
+            (Some(_), None) => self.failed_trials,
+            _ => 0,
+        };
+        if self.failed_trials >= self.kind.trials() {
+            let path = change.path.display();
+            tracing::warn!("the app writes {path} at each start, so --watch passes over that; list it in .gitignore");
+            return false;
+        }
+        self.suspicion = DOUBT.min(match (start, self.kind) {
             // A person whose editor saves by itself during a slow build looks like this for a while.
-            (Moment::AppStarting, _) if is_code => before + 1,
-            (Moment::AppStarting, _) if suspect.is_new => CONVICTION,
-            (Moment::AppStarting, _) => before + CONVICTION / 2,
-            (Moment::Other, Some(gap)) if gap < PAUSE && !is_code => {
-                before + CONVICTION / if suspect.is_new { 2 } else { 8 }
-            }
-            (Moment::Other, _) => 0,
+            (Some(_), Kind::Code) => self.suspicion + DOUBT / 8,
+            (Some(_), Kind::Asset) => self.suspicion + DOUBT / 2,
+            (Some(_), Kind::Data) => DOUBT,
+            (None, Kind::Asset) if gap < PAUSE => self.suspicion + DOUBT / 8,
+            (None, Kind::Data) if gap < PAUSE => self.suspicion + DOUBT / 2,
+            (None, _) => 0,
+        });
+        if self.suspicion < DOUBT {
+            return true;
         }
-        .min(CONVICTION);
-        (suspect.last_change, suspect.digest) = (now, change.digest);
-        if before < CONVICTION && suspect.suspicion == CONVICTION && key == change.path && !change.is_new {
-            tracing::warn!(
-                "the app seems to write {} itself, so --watch passes over it; list it in .gitignore",
-                key.display()
-            );
-        }
-        suspect.suspicion == CONVICTION
+        let rhythm = if start.is_none() || self.hold.is_some() { 2 * gap.min(PAUSE) } else { Duration::ZERO };
+        // It differs from one trial to the next, so that saves at an even pace fall on different points of their starts.
+        let until = now + rhythm.max(MIN_QUIET * (self.trials % 3 + 1));
+        self.hold = Some(Hold { path: change.path.clone(), until, came_with_start: start.is_some() });
+        false
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Which of a series of changes, a given number of seconds apart, cause a deploy.
-    fn deploys(paths: &[&str], is_new: bool, moment: Moment, gap: u64) -> usize {
-        let (mut authorship, start) = (Authorship::default(), Instant::now());
-        let changes = (0..20).map(|round| (round, paths[round % paths.len()]));
-        let deploys = changes.filter(|&(round, path)| {
-            let change = Change {
-                path: path.into(),
-                at: std::time::UNIX_EPOCH,
-                is_new: is_new && round < paths.len(),
-                digest: Some(if path.contains("generated") { 0 } else { round as u64 }),
-            };
-            !authorship
-                .edits([(moment, change)].into_iter(), start + Duration::from_secs(round as u64 * gap))
-                .is_empty()
-        });
-        deploys.count()
-    }
-
-    #[test]
-    fn a_person_is_never_taken_for_the_app() {
-        assert_eq!(deploys(&["server.js"], false, Moment::Other, 1), 20);
-        assert_eq!(deploys(&["server.js"], false, Moment::AppStarting, 1), 20);
-        assert_eq!(deploys(&["new.py"], true, Moment::Other, 1), 20);
-        assert_eq!(deploys(&["config.yaml"], false, Moment::Other, 6), 20);
-    }
-
-    #[test]
-    fn every_kind_of_loop_ends() {
-        assert_eq!(deploys(&["state.json"], true, Moment::AppStarting, 1), 0);
-        assert_eq!(deploys(&["state.json"], false, Moment::AppStarting, 60), 1);
-        assert_eq!(deploys(&["generated.js"], false, Moment::AppStarting, 1), 1);
-        assert_eq!(deploys(&["heartbeat.txt"], true, Moment::Other, 1), 2);
-        let names: Vec<String> = (0..20).map(|number| format!("cache/{number}.json")).collect();
-        assert_eq!(deploys(&names.iter().map(String::as_str).collect::<Vec<_>>(), true, Moment::Other, 1), 2);
-    }
-}
+mod tests;

@@ -1,14 +1,15 @@
 //! The watched files as they are now. Comparing two scans hides the temporary files of an editor's save.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use ignore::WalkBuilder;
+use ignore::{DirEntry, WalkBuilder};
+use parking_lot::Mutex;
 
 const MAX_ENTRIES: usize = 200_000;
 const MAX_DIGESTED: u64 = 256 * 1024;
@@ -45,6 +46,13 @@ pub fn is_noise(path: &Path) -> bool {
     NOISE_NAMES.contains(&&*name) || NOISE_ENDINGS.iter().any(|ending| name.ends_with(ending)) || name.starts_with(".#")
 }
 
+/// A link is followed once, and not to a folder above the root, which would take in all of the root's neighbours.
+fn is_worth_entering(entry: &DirEntry, root: &Path, entered: &Mutex<HashSet<PathBuf>>) -> bool {
+    let is_linked_folder = entry.path_is_symlink() && entry.file_type().is_some_and(|kind| kind.is_dir());
+    !is_linked_folder
+        || entry.path().canonicalize().is_ok_and(|real| !root.starts_with(&real) && entered.lock().insert(real))
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Stamp {
     inode: u64,
@@ -77,12 +85,27 @@ impl Files {
             if let Some(parent) = root.parent().filter(|_| !root.is_dir()) {
                 scan.add(parent.to_owned());
             }
+            let (own_root, entered) = (root.clone(), Mutex::new(HashSet::new()));
             let walk = WalkBuilder::new(root)
                 .hidden(false)
                 .require_git(false)
-                .filter_entry(|entry| !is_noise(entry.path()))
+                .follow_links(true)
+                // So that a folder with two names is found under the same one each time.
+                .sort_by_file_name(Ord::cmp)
+                .filter_entry(move |entry| !is_noise(entry.path()) && is_worth_entering(entry, &own_root, &entered))
                 .build();
-            for entry in walk.flatten() {
+            for entry in walk.filter_map(|entry| entry.inspect_err(|error| tracing::debug!("--watch: {error}")).ok()) {
+                // It is the folder of the link's target that hears of a save.
+                if entry.path_is_symlink()
+                    && let Some(folder) = entry
+                        .path()
+                        .canonicalize()
+                        .ok()
+                        .filter(|it| it.is_file())
+                        .and_then(|it| Some(it.parent()?.into()))
+                {
+                    scan.add(folder);
+                }
                 scan.add(entry.into_path());
                 anyhow::ensure!(
                     scan.files.len() + scan.folders.len() <= MAX_ENTRIES,

@@ -2,142 +2,105 @@
 
 mod authorship;
 mod files;
+mod saves;
+mod scanner;
 
 use std::{
-    collections::HashSet,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
+    path::PathBuf,
+    time::{Duration, SystemTime},
 };
 
-use anyhow::Context;
-use notify::{RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::{
-    sync::Notify,
-    time::{Instant, timeout},
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
 };
 use tracing::{info, warn};
 
 use self::{
-    authorship::{Authorship, Moment, is_scratch},
-    files::{Change, Files},
+    authorship::{Authorship, Moment},
+    saves::Saves,
+    scanner::Scanner,
 };
-use super::{Control, StatusStore};
-use crate::{
-    discovery::reloader,
-    health::{Condition, Status},
-    process::Launcher,
-};
+use super::{Control, Refused, Snapshot, StatusStore};
+use crate::{health::Status, process::SpecChanges, proxy::AwaitEdit, unblock};
 
 /// Editors and checkouts touch many files in a burst.
 const QUIET: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(1);
+/// A file's time is that of the kernel's last tick, so it can be this much too early.
+const FILE_CLOCK_LAG: Duration = Duration::from_millis(10);
 
 pub struct Watch {
-    roots: Arc<[PathBuf]>,
-    files: Files,
-    /// Each folder is watched by itself: a recursive watch would spend inotify's limit on ignored ones.
-    watcher: RecommendedWatcher,
-    touched: Arc<Notify>,
+    scanner: Scanner,
+    saves: &'static Saves,
 }
 
 impl Watch {
-    pub fn new(paths: &[PathBuf]) -> anyhow::Result<Self> {
-        let absolute = |path: &PathBuf| path.canonicalize().with_context(|| format!("--watch {}", path.display()));
-        let roots: Arc<[PathBuf]> = paths.iter().map(absolute).collect::<anyhow::Result<_>>()?;
-        let touched = Arc::new(Notify::new());
-        let (wake, own_roots) = (Arc::clone(&touched), Arc::clone(&roots));
-        let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-            let is_noise = |path: &PathBuf| files::is_noise(path) && !own_roots.contains(path);
-            if !event.is_ok_and(|event| {
-                event.kind.is_access() || !event.paths.is_empty() && event.paths.iter().all(is_noise)
-            }) {
-                wake.notify_one();
-            }
-        });
-        let mut watch = Self { files: Files::default(), roots, watcher: watcher.context("--watch")?, touched };
-        let files = Files::scan(&watch.roots)?;
-        watch.watch_folders(&files).context("--watch")?;
-        watch.files = files;
-        Ok(watch)
+    /// It blocks on the disk. `hold_timeout` is how long a browser waits for the verdict on an edit.
+    pub fn new(paths: &[PathBuf], store: &'static StatusStore, hold_timeout: Duration) -> anyhow::Result<Self> {
+        let saves = crate::forever(Saves { tally: watch::Sender::default(), store, hold_timeout });
+        Ok(Self { scanner: Scanner::new(paths, saves)?, saves })
     }
 
-    fn watch_folders(&mut self, files: &Files) -> notify::Result<()> {
-        let mut new = files.new_folders(&self.files).peekable();
-        // Files may have landed in them before the watch did.
-        if new.peek().is_some() {
-            self.touched.notify_one();
-        }
-        new.try_for_each(|folder| match self.watcher.watch(folder, RecursiveMode::NonRecursive) {
-            Err(_) if !folder.exists() => Ok(()),
-            result => result,
-        })
+    pub fn edits(&self) -> &'static dyn AwaitEdit {
+        self.saves
     }
 
-    pub async fn run(mut self, control: Control, store: &'static StatusStore, launcher: &'static Launcher) {
-        let (mut authorship, mut warned) = (Authorship::default(), false);
+    pub async fn run(self, control: Control) {
+        let Self { mut scanner, saves } = self;
+        let (mut authorship, mut tally, launcher) = (Authorship::default(), saves.tally.subscribe(), control.launcher);
         loop {
-            self.touched.notified().await;
+            let due = authorship.next_due();
+            tokio::select! {
+                _ = tally.wait_for(|tally| tally.touched > tally.judged) => {}
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            }
             let give_up = Instant::now() + MAX_DELAY;
-            while Instant::now() < give_up && timeout(QUIET, self.touched.notified()).await.is_ok() {}
+            while Instant::now() < give_up && timeout(QUIET, tally.changed()).await.is_ok() {}
+            let seen = *tally.borrow();
 
-            let roots = Arc::clone(&self.roots);
-            let files = match tokio::task::spawn_blocking(move || Files::scan(&roots))
-                .await
-                .map_err(anyhow::Error::from)
-                .flatten()
-            {
-                Ok(files) => files,
-                Err(error) => {
-                    warn!("{error:#}");
-                    continue;
-                }
-            };
-            if let Err(error) = self.watch_folders(&files) {
-                warn!("some new folders cannot be watched: {error}");
-            }
-            let changes = files.changes_since(&self.files);
-            self.files = files;
-            if changes.is_empty() {
-                continue;
-            }
-
-            let processes = launcher.processes();
-            if let Some(name) = reloader::among(&processes) {
-                if !std::mem::replace(&mut warned, true) {
-                    warn!("{name} reloads by itself, so --watch leaves it alone while it runs");
-                }
-                continue;
-            }
-            let written: HashSet<PathBuf> =
-                processes.iter().flat_map(|process| process.files_open_for_writing()).collect();
-            let changes = changes
-                .into_iter()
-                .filter(|change| !written.contains(&change.path) && !is_scratch(self.short(&change.path)));
+            let changes;
+            (changes, scanner) = unblock(move || (scanner.changes(launcher), scanner)).await;
+            let changes = changes.inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
             // A file that the developer named is theirs, whatever it looks like.
-            let (named, found): (Vec<_>, Vec<_>) = changes.partition(|change| self.roots.contains(&change.path));
-            let mut edits =
-                authorship.edits(found.into_iter().map(|change| (moment(store, &change), change)), Instant::now());
+            let (named, found): (Vec<_>, Vec<_>) =
+                changes.into_iter().partition(|change| scanner.is_named(&change.path));
+            let (snapshot, now) = (saves.store.snapshot(), Instant::now());
+            let mut edits = authorship.edits(found.into_iter().map(|it| (moment(&snapshot, it.at), it)), now);
             edits.extend(named.into_iter().map(|change| change.path));
+            edits.extend(authorship.due(now));
+            edits.extend(authorship.maybe_edited().filter(|_| seen.is_wanted && edits.is_empty()));
             if let Some(first) = edits.first() {
                 let others = if edits.len() > 1 { format!(" and {} more", edits.len() - 1) } else { String::new() };
-                info!("{}{others} changed; deploying", self.short(first).display());
-                if control.deploy().await.is_none() {
-                    return;
+                info!("{}{others} changed; deploying", scanner.short(first).display());
+                let deployed = control.deploy(SpecChanges::default()).await;
+                authorship.deployed(deployed.as_ref().ok().map(|deployment| deployment.id), now);
+                if let Err(error @ Refused::Invalid(_)) = deployed {
+                    warn!("cannot deploy: {error}");
                 }
             }
+            saves.tally.send_modify(|tally| {
+                (tally.judged, tally.is_holding) = (seen.touched, authorship.maybe_edited().is_some());
+                tally.is_wanted &= tally.touched > tally.judged;
+            });
         }
-    }
-
-    fn short<'a>(&self, path: &'a Path) -> &'a Path {
-        let relative =
-            self.roots.iter().find_map(|root| path.strip_prefix(root).ok().filter(|rest| *rest != Path::new("")));
-        relative.or(path.file_name().map(Path::new)).unwrap_or(path)
     }
 }
 
-fn moment(store: &StatusStore, change: &Change) -> Moment {
-    let is_starting = |ready: &Condition| ready.verdict.status == Status::Unknown || change.at <= ready.last_transition;
-    let starting = store.snapshot().revisions.last().is_some_and(|newest| is_starting(&newest.conditions.ready));
-    if starting { Moment::AppStarting } else { Moment::Other }
+/// Once somebody has used the new revision, a change may well be their answer to it.
+fn moment(snapshot: &Snapshot, at: SystemTime) -> Moment {
+    let Some((newest, revision)) = snapshot.revisions.last().and_then(|view| Some((view, view.name.parse().ok()?)))
+    else {
+        return Moment::Other;
+    };
+    let serving = snapshot.serving.as_ref().filter(|replica| replica.revision == revision);
+    let ready = &newest.conditions.ready;
+    match (ready.verdict.status, at.duration_since(ready.last_transition)) {
+        _ if serving.and_then(|replica| replica.first_use()).is_some_and(|used| used <= at + FILE_CLOCK_LAG) => {
+            Moment::Other
+        }
+        (Status::Unknown, _) | (_, Err(_)) => Moment::Start { revision, since_ready: Duration::ZERO },
+        (Status::True, Ok(since_ready)) => Moment::Start { revision, since_ready },
+        (Status::False, Ok(_)) => Moment::Other,
+    }
 }

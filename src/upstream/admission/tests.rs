@@ -22,12 +22,12 @@ fn admission(concurrency: usize, hold_clock: HoldClock) -> (Admission<u8, ()>, I
 fn a_sidecars_hold_is_for_the_outage_and_runs_for_each_request() {
     for (clock, late_comer_waits) in [(HoldClock::PerOutage, false), (HoldClock::PerRequest, true)] {
         let (mut admission, start) = admission(0, clock);
-        let (ticket, _) = admission.arrive(start);
+        let (ticket, _) = admission.arrive(Queueing::InTurn, start);
         admission.enqueue(ticket, ());
         admission.publish(Route::Hold(Reason::ExitCode(1)), start + HOLD / 2);
         assert_eq!(admission.deadline(), Some(start + HOLD));
         assert_eq!(admission.next(|| start + HOLD).unwrap().2, Err(Refusal::HoldTimeout(Reason::ExitCode(1))));
-        assert_eq!(matches!(admission.arrive(start + HOLD).1, Decision::Wait), late_comer_waits);
+        assert_eq!(matches!(admission.arrive(Queueing::InTurn, start + HOLD).1, Decision::Wait), late_comer_waits);
     }
 }
 
@@ -35,14 +35,30 @@ fn a_sidecars_hold_is_for_the_outage_and_runs_for_each_request() {
 fn a_request_that_comes_back_keeps_its_place() {
     let (mut admission, now) = admission(1, HoldClock::PerRequest);
     admission.publish(Route::Serve(vec![7]), now);
-    let [(first, _), (second, _)] = [(); 2].map(|()| admission.arrive(now));
+    let [(first, _), (second, _)] = [(); 2].map(|()| admission.arrive(Queueing::InTurn, now));
     admission.enqueue(second, ());
     admission.publish(Route::Hold(Reason::Unreachable), now);
     admission.enqueue(first, ());
-    admission.release(&7, Class::Ordinary);
+    admission.release(&7, Class::Ordinary, Queueing::InTurn);
     assert!(admission.next(|| now).is_none());
     admission.publish(Route::Serve(vec![7]), now);
     assert_eq!(admission.next(|| now).map(|(ticket, (), result)| (ticket, result)), Some((first, Ok(7))));
+}
+
+#[test]
+fn a_bypass_waits_for_readiness_but_neither_for_a_slot_nor_behind_others() {
+    let (mut admission, now) = admission(1, HoldClock::PerRequest);
+    let queueings = [Queueing::InTurn, Queueing::InTurn, Queueing::Bypass];
+    let [first, _, bypass] = queueings.map(|queueing| {
+        let (ticket, decision) = admission.arrive(queueing, now);
+        assert!(matches!(decision, Decision::Wait));
+        admission.enqueue(ticket, ());
+        ticket
+    });
+    admission.publish(Route::Serve(vec![7]), now);
+    let released: Vec<_> = std::iter::from_fn(|| admission.next(|| now)).map(|(ticket, ..)| ticket).collect();
+    assert_eq!((released, admission.demand()), (vec![bypass, first], 2));
+    assert!(matches!(admission.arrive(Queueing::Bypass, now).1, Decision::Go(7)));
 }
 
 #[derive(Clone, Debug)]
@@ -77,7 +93,7 @@ proptest! {
         let least = |running: &[u8], routed: &[u8]| routed.iter().map(|&it| load(running, it)).min().filter(|&least| least < limit);
         for step in steps {
             match step {
-                Step::Arrive => match admission.arrive(now) {
+                Step::Arrive => match admission.arrive(Queueing::InTurn, now) {
                     (_, Decision::Go(replica)) => {
                         prop_assert!(line.is_empty() && routed.contains(&replica));
                         prop_assert_eq!(Some(load(&running, replica)), least(&running, &routed));
@@ -93,7 +109,7 @@ proptest! {
                     (_, Decision::Refuse(Refusal::HoldLimit(_))) => prop_assert!(line.len() >= 4 && routed.is_empty()),
                     (_, Decision::Refuse(_)) => prop_assert!(failed),
                 },
-                Step::Finish(index) if !running.is_empty() => admission.release(&running.remove(index % running.len()), Class::Ordinary),
+                Step::Finish(index) if !running.is_empty() => admission.release(&running.remove(index % running.len()), Class::Ordinary, Queueing::InTurn),
                 Step::Leave(index) if !line.is_empty() => prop_assert!(admission.cancel(line.remove(index % line.len()).unwrap()).is_some()),
                 Step::Serve(replicas) => {
                     admission.publish(Route::Serve(replicas.clone()), now);

@@ -261,6 +261,11 @@ impl Anteroom {
         })
     }
 
+    pub fn children(&self) -> Vec<String> {
+        let listed = Command::new("pgrep").args(["-P", &self.pid()]).output().unwrap().stdout;
+        String::from_utf8(listed).unwrap().lines().map(String::from).collect()
+    }
+
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }

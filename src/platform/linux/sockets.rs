@@ -2,18 +2,34 @@
 
 use std::{
     collections::HashSet,
+    io,
     net::SocketAddr,
     os::fd::{AsFd, AsRawFd},
 };
 
 use procfs::net::{self, TcpNetEntry, TcpState};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::{Domain, Socket, Type};
+use tokio::{io::Interest, net::TcpStream};
 
-use super::Process;
+use crate::platform::{Listener, Process};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Listener {
-    pub address: SocketAddr,
-    pub inode: u64,
+/// Whether a socket whose connect was refused may be connected again.
+pub const REFUSED_SOCKETS_ARE_REUSABLE: bool = true;
+
+/// One that does not block.
+pub fn tcp_socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+/// Resolves once the peer has closed its side or the connection has failed, even behind bytes that nobody has read.
+pub async fn hung_up(stream: &TcpStream) -> io::Result<()> {
+    // The socket is not registered for priority data, so this interest is met by a hang-up alone.
+    stream.ready(Interest::PRIORITY).await.map(drop)
+}
+
+pub fn has_peer_closed(stream: &TcpStream) -> bool {
+    poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) != Ok(0)
 }
 
 /// A kernel without IPv6 has no second table.
@@ -29,7 +45,7 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
     }
     let listener = |TcpNetEntry { local_address, inode, .. }| Listener {
         address: SocketAddr::new(local_address.ip().to_canonical(), local_address.port()),
-        inode,
+        identity: inode,
     };
     sockets(TcpState::Listen).filter(|socket| inodes.contains(&socket.inode)).map(listener).collect()
 }
@@ -56,12 +72,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_real_listener_and_its_backlog_are_read_back() {
-        let us = Process { pid: rustix::process::getpid(), group: 0, session: 0 };
+    fn a_real_backlog_is_read_back() {
         for address in ["127.0.0.1:0", "[::1]:0"] {
             let listener = TcpListener::bind(address).unwrap();
             let address = listener.local_addr().unwrap();
-            assert!(listeners(&[us]).iter().any(|found| found.address == address));
             let client = TcpStream::connect(address).unwrap();
             let ports = (address.port(), client.local_addr().unwrap().port());
             assert_eq!(is_accepted(ports.0, ports.1), Some(false));

@@ -1,15 +1,24 @@
-//! Our descendants, as `/proc` shows them. A process may vanish at any point, so errors just mean "not there".
+//! Processes, as `/proc` shows them.
 
-use std::{ffi::OsStr, path::PathBuf};
+use std::{
+    ffi::{CStr, OsStr},
+    io,
+    path::PathBuf,
+};
 
-use procfs::process::{self as proc, FDInfo, FDPermissions, FDTarget};
-use rustix::process::{Pid, getpid};
+use procfs::process::{self as proc, FDInfo, FDPermissions, FDTarget, Stat};
+use rustix::process::{Pid, getpid, set_child_subreaper};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Process {
-    pub pid: Pid,
-    pub group: i32,
-    pub session: i32,
+use crate::platform::{Process, with_descendants};
+
+/// Orphaned descendants become our children instead of init's, so that none can slip away.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(set_child_subreaper(Some(getpid()))?)
+}
+
+/// The name that `pkill` and `top` go by.
+pub fn set_process_name(name: &CStr) -> io::Result<()> {
+    Ok(rustix::thread::set_name(name)?)
 }
 
 /// Those of our children that `belongs` picks, with everything below them. Zombies count until they are reaped.
@@ -23,17 +32,26 @@ pub fn descendants(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
     found
 }
 
+/// The living processes that `belongs` picks, wherever they are, with everything below them.
+pub fn processes(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let stats = proc::all_processes().into_iter().flatten().flatten().flat_map(|process| process.stat());
+    with_descendants(stats.filter(|stat| stat.state != 'Z').filter_map(describe).collect(), belongs)
+}
+
+fn describe(stat: Stat) -> Option<Process> {
+    // The session of a process that is being reaped reads as -1.
+    let pid = |number: i32| Pid::from_raw(number.max(0));
+    Some(Process { pid: pid(stat.pid)?, parent: pid(stat.ppid), session: pid(stat.session) })
+}
+
 fn open(pid: Pid) -> Option<proc::Process> {
     proc::Process::new(pid.as_raw_pid()).ok()
 }
 
 fn children(parent: Pid) -> impl Iterator<Item = Process> {
     let threads = open(parent).and_then(|parent| parent.tasks().ok()).into_iter().flatten().flatten();
-    threads.flat_map(|thread| thread.children().unwrap_or_default()).filter_map(|child| {
-        let pid = Pid::from_raw(child.try_into().ok()?)?;
-        let stat = open(pid)?.stat().ok()?;
-        Some(Process { pid, group: stat.pgrp, session: stat.session })
-    })
+    let children = threads.flat_map(|thread| thread.children().unwrap_or_default());
+    children.filter_map(|child| describe(proc::Process::new(child.try_into().ok()?).ok()?.stat().ok()?))
 }
 
 impl Process {
@@ -56,12 +74,13 @@ impl Process {
         })
     }
 
-    pub fn files_open_for_writing(&self) -> impl Iterator<Item = PathBuf> + use<> {
+    pub fn files_open_for_writing(&self) -> Vec<PathBuf> {
         let writable = self.descriptors().filter(|descriptor| descriptor.mode().contains(FDPermissions::WRITE));
-        writable.filter_map(|descriptor| match descriptor.target {
+        let paths = writable.filter_map(|descriptor| match descriptor.target {
             FDTarget::Path(path) => Some(path),
             _ => None,
-        })
+        });
+        paths.collect()
     }
 }
 

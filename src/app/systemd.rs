@@ -1,0 +1,63 @@
+//! Telling systemd how the app is doing, in a unit with `Type=notify`.
+
+use crate::revision::{Snapshot, StatusStore};
+
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has a systemd to tell"))]
+enum Notice {
+    Ready,
+    Status(String),
+    Stopping,
+}
+
+fn is_listening() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// Runs until anteroom exits.
+pub async fn report(store: &'static StatusStore) {
+    let (mut told, mut has_been_ready) = (String::new(), false);
+    while is_listening() {
+        let is_ready;
+        (told, is_ready) = store.until(|snapshot| Some(summary(snapshot)).filter(|(line, _)| *line != told)).await;
+        let is_first_readiness = is_ready && !std::mem::replace(&mut has_been_ready, true);
+        notify([Notice::Status(told.clone())].into_iter().chain(is_first_readiness.then_some(Notice::Ready)).collect())
+            .await;
+    }
+}
+
+pub async fn stopping() {
+    if is_listening() {
+        notify(vec![Notice::Stopping, Notice::Status("Draining".into())]).await;
+    }
+}
+
+/// One line without the app's output, since every user may read a unit's status, and whether the app is ready.
+fn summary(snapshot: &Snapshot) -> (String, bool) {
+    let (name, ready) = (&snapshot.current.name, &snapshot.current.conditions.ready.verdict);
+    match ready.reason {
+        Some(reason) => (format!("{reason}: {}", ready.message.summary()).replace(char::is_control, " "), false),
+        None if snapshot.is_scaled_to_zero => (format!("Ready: revision {name} is scaled to zero"), true),
+        None => (format!("Ready: revision {name} has the traffic"), true),
+    }
+}
+
+#[cfg(target_os = "linux")]
+async fn notify(notices: Vec<Notice>) {
+    use libsystemd::daemon::{self, NotifyState};
+    let convert = |notice| match notice {
+        Notice::Ready => NotifyState::Ready,
+        Notice::Status(line) => NotifyState::Status(line),
+        Notice::Stopping => NotifyState::Stopping,
+    };
+    let states: Vec<_> = notices.into_iter().map(convert).collect();
+    let sending = crate::unblock(move || daemon::notify(false, &states).map_err(|error| error.to_string()));
+    // A reader that has stalled must not hold up a shutdown.
+    if let Err(error) =
+        tokio::time::timeout(std::time::Duration::from_secs(1), sending).await.unwrap_or(Err("it takes nothing".into()))
+    {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+async fn notify(_: Vec<Notice>) {}

@@ -1,0 +1,61 @@
+//! `--then`: running the user's tests once the app is ready.
+
+use std::{ffi::OsString, process::ExitCode, time::Duration};
+
+use anyhow::{Context, anyhow};
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::supervised::exit_code;
+use crate::{
+    health::{Status, Verdict},
+    process::Launcher,
+    revision::{Snapshot, StatusStore},
+    unblock,
+};
+
+pub struct Then {
+    pub script: OsString,
+    pub url: String,
+    pub launcher: &'static Launcher,
+    pub store: &'static StatusStore,
+    pub progress_deadline: Duration,
+    pub stop_timeout: Duration,
+}
+
+impl Then {
+    /// Resolves with the script's exit code, or with an error as soon as the app has failed to start.
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        let Self { script, url, launcher, store, .. } = self;
+        let decided = |snapshot: &Snapshot| {
+            let conditions = &snapshot.current.conditions;
+            let has_failed = conditions.container_healthy.verdict.status == Status::False;
+            (has_failed || conditions.ready.verdict.status == Status::True).then(|| conditions.ready.verdict.clone())
+        };
+        let verdict = timeout(self.progress_deadline, store.until(decided)).await;
+        let verdict = verdict.unwrap_or_else(|_| store.snapshot().current.conditions.ready.verdict.clone());
+        if verdict.reason.is_some() {
+            return Err(not_run(&verdict));
+        }
+        info!("running --then");
+        let spawning = unblock(move || launcher.spawn_script(&script, ("ANTEROOM_URL", &url)));
+        let mut child = spawning.await.context("cannot run --then")?;
+        let code = child.exit().await.code;
+        child.stop(self.stop_timeout).await;
+        Ok(exit_code(code))
+    }
+}
+
+/// The app's output has been printed as it came, so the reason is enough.
+pub fn not_run(failure: &Verdict) -> anyhow::Error {
+    let reason = failure.reason.map(|reason| reason.to_string()).unwrap_or_default();
+    anyhow!("the app did not start, so --then was not run: {reason}: {}", failure.message.summary())
+}
+
+/// A restart can hide a crash from the tests, and their output can hide it from the reader.
+pub fn tell_of_crashes(snapshot: &Snapshot) {
+    let revisions = snapshot.revisions.iter();
+    if let Some(exit) = revisions.filter_map(|view| view.last_exit.as_ref()).max_by_key(|exit| exit.finished_at) {
+        warn!("the app crashed while --then ran: {}: {}", exit.reason(), exit.summary());
+    }
+}

@@ -1,0 +1,90 @@
+//! `--dir`, `--env` and `--env-file`, which `run` and `deploy` share.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs::File,
+    io::Read,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::flags::Launch;
+use crate::process::SpecChanges;
+
+/// Linux allows a process little more for all of its variables.
+const MAX_FILE_BYTES: u64 = 1024 * 1024;
+
+impl Launch {
+    /// No error quotes a value, or text that could be one.
+    pub fn changes(self) -> anyhow::Result<SpecChanges> {
+        let mut variables = BTreeMap::new();
+        if let Some(path) = &self.env_file {
+            variables = read_env_file(path).with_context(|| format!("--env-file {}", path.display()))?;
+        }
+        for pair in &self.env {
+            let (name, value) = pair.split_once('=').context("--env: expected NAME=VALUE")?;
+            let is_name = !name.trim().is_empty() && !name.trim().contains(char::is_whitespace);
+            ensure!(is_name, "--env: expected NAME=VALUE, with a name that is one word");
+            variables.insert(name.trim().into(), value.into());
+        }
+        let folder =
+            self.dir.map(|dir| if dir.is_absolute() { Ok(dir) } else { working_folder().map(|here| here.join(dir)) });
+        Ok(SpecChanges { folder: folder.transpose()?.map(OsString::from), command: self.command, variables })
+    }
+}
+
+/// As the user's shell names it, with its symlinks. `$PWD` is stale where something else has changed folder since.
+pub fn working_folder() -> anyhow::Result<PathBuf> {
+    let identity = |path: &Path| path.metadata().ok().map(|it| (it.dev(), it.ino()));
+    let is_here =
+        |path: &PathBuf| path.is_absolute() && identity(path).is_some_and(|it| Some(it) == identity(".".as_ref()));
+    let named = std::env::var_os("PWD").map(PathBuf::from).filter(is_here);
+    named.map_or_else(std::env::current_dir, Ok).context("cannot find the current folder")
+}
+
+fn read_env_file(path: &Path) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut text = String::new();
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 MiB");
+    parse_env_file(&text)
+}
+
+fn parse_env_file(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let explain = |error| match error {
+        dotenvy::Error::LineParse(quoted, _) => {
+            let line = text[..text.find(quoted.trim_end()).unwrap_or(0)].matches('\n').count() + 1;
+            anyhow!("line {line} is not NAME=VALUE; put a value with spaces or quotes in single quotes")
+        }
+        error => error.into(),
+    };
+    dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(explain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let clean = "# the database\nA=1\n\nexport B='two $words'\nC=\"x\ny\" # why\n";
+        let expected =
+            [("A", "1"), ("B", "two $words"), ("C", "x\ny")].map(|(name, value)| (name.into(), value.into()));
+        for text in [clean.into(), format!("\u{feff}{}", clean.replace('\n', "\r\n")), clean.replace("A=1", " A = 1 ")]
+        {
+            assert_eq!(parse_env_file(&text).unwrap(), BTreeMap::from(expected.clone()), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_error_names_the_line_and_never_quotes_it() {
+        for bad in ["KEY=hunter2 hunter2", "hunter2 hunter2", "KEY='hunter2", "KEY=\"hunter2\\q\""] {
+            let error = format!("{:#}", parse_env_file(&format!("A=1\n{bad}\n")).unwrap_err());
+            assert!(error.starts_with("line 2 ") && !error.contains("hunter2"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Any Unix, through `sysinfo` and `listeners`. The table of platforms in the README has what this cannot do.
+
+use std::{
+    ffi::CStr, io, mem::MaybeUninit, net::SocketAddr, os::fd::AsFd, path::PathBuf, sync::LazyLock, time::Duration,
+};
+
+use listeners::{Protocol, SocketState};
+use rustix::process::{Pid, getpid};
+use socket2::{Domain, SockRef, Socket, Type};
+use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
+use tokio::{io::Interest, net::TcpStream};
+
+use super::{Listener, Process, with_descendants};
+
+pub const REFUSED_SOCKETS_ARE_REUSABLE: bool = false;
+/// How often a connection with unread bytes is checked for a hang-up behind them.
+const HANG_UP_PAUSE: Duration = Duration::from_millis(20);
+
+/// Orphans go to init, so `descendants` has to look for them everywhere.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(())
+}
+
+pub fn set_process_name(_: &CStr) -> io::Result<()> {
+    Ok(())
+}
+
+pub fn memory_limit() -> Option<u64> {
+    None
+}
+
+pub fn oom_kills() -> Option<u64> {
+    None
+}
+
+/// `belongs` is asked about our children, and about every process that is no older than we are.
+pub fn descendants(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    static OUR_START: LazyLock<u64> =
+        LazyLock::new(|| inspect(getpid(), ProcessRefreshKind::nothing(), sysinfo::Process::start_time).unwrap_or(0));
+    with_descendants(all(*OUR_START), belongs)
+}
+
+pub fn processes(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    with_descendants(all(0), belongs)
+}
+
+/// Leaves out what started earlier or is a zombie, unless it is our child.
+fn all(earliest_start: u64) -> Vec<Process> {
+    let mut system = System::new();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
+    let convert = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32().try_into().ok()?);
+    let describe = |process: &sysinfo::Process| {
+        let (pid, parent) = (convert(process.pid())?, process.parent().and_then(convert));
+        // Start times are in whole seconds.
+        let is_current = process.status() != ProcessStatus::Zombie && process.start_time() + 1 >= earliest_start;
+        let session = || process.session_id().and_then(convert);
+        (is_current || parent == Some(getpid())).then(|| Process { pid, parent, session: session() })
+    };
+    system.processes().values().filter_map(describe).collect()
+}
+
+fn inspect<T>(pid: Pid, what: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> T) -> Option<T> {
+    let (pid, mut system) = (sysinfo::Pid::from_u32(pid.as_raw_pid().unsigned_abs()), System::new());
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, what.without_tasks());
+    system.process(pid).map(read)
+}
+
+impl Process {
+    pub fn arguments(&self) -> Vec<String> {
+        let read = |process: &sysinfo::Process| process.cmd().iter().map(|it| it.to_string_lossy().into()).collect();
+        inspect(self.pid, ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always), read).unwrap_or_default()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        inspect(self.pid, ProcessRefreshKind::nothing().with_environ(UpdateKind::Always), |process| {
+            process.environ().iter().find_map(|pair| Some(pair.to_str()?.strip_prefix(name)?.strip_prefix('=')?.into()))
+        })?
+    }
+
+    pub fn files_open_for_writing(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+}
+
+#[expect(unsafe_code, reason = "reading a signal's disposition has no safe wrapper")]
+pub fn ignores_signal(signal: i32) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only fills in the old one, and a zeroed `sigaction` is valid too.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr()) == 0
+            && action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn listeners(processes: &[Process]) -> Vec<Listener> {
+    let all = listeners::get_all().inspect_err(|error| tracing::debug!("cannot list sockets: {error}"));
+    let is_held = |socket: &listeners::Listener| {
+        (socket.protocol, socket.state) == (Protocol::TCP, SocketState::Listen)
+            && processes.iter().any(|process| process.pid.as_raw_pid().unsigned_abs() == socket.process.pid)
+    };
+    let address = |it: listeners::Listener| SocketAddr::new(it.socket.ip().to_canonical(), it.socket.port());
+    // Workers share their parent's socket.
+    let addresses: std::collections::BTreeSet<_> = all.into_iter().flatten().filter(is_held).map(address).collect();
+    addresses.into_iter().map(|address| Listener { address, identity: address.port().into() }).collect()
+}
+
+pub fn is_accepted(_server_port: u16, _our_port: u16) -> Option<bool> {
+    None
+}
+
+pub fn unacknowledged_bytes(_: &impl AsFd) -> usize {
+    0
+}
+
+pub fn tcp_socket(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+pub async fn hung_up(stream: &TcpStream) -> io::Result<()> {
+    while !stream.ready(Interest::READABLE).await?.is_read_closed() {
+        tokio::time::sleep(HANG_UP_PAUSE).await;
+    }
+    Ok(())
+}
+
+/// A close behind unread bytes goes unseen.
+pub fn has_peer_closed(stream: &TcpStream) -> bool {
+    match SockRef::from(stream).peek(&mut [MaybeUninit::uninit()]) {
+        Ok(count) => count == 0,
+        Err(error) => error.kind() != io::ErrorKind::WouldBlock,
+    }
+}

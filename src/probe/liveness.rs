@@ -1,0 +1,107 @@
+//! The probes that get a process replaced, with kubelet's meaning: the startup probe, and after it the liveness probe.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+
+use super::{
+    Handler,
+    attempt::{Failure, attempt},
+};
+use crate::{
+    health::{Event, Health, Reason},
+    monitor::HealthMonitor,
+    net::{DialError, Dialer},
+};
+
+/// A startup probe is tried far more often than its period, since requests wait for it. The period only sets its deadline.
+const CLOSED_PORT_PAUSE: Duration = Duration::from_millis(2);
+const OPEN_PORT_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RestartProbe {
+    pub handler: Handler,
+    /// `None` is the app's own.
+    pub port: Option<u16>,
+    pub begins: Begins,
+    pub period: Duration,
+    pub timeout: Duration,
+    pub failure_threshold: u32,
+    /// In place of `--stop-timeout`.
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Begins {
+    /// Counted from the start of the process.
+    After(Duration),
+    WhenReady,
+}
+
+/// Why a process has to be replaced.
+pub struct Hang {
+    pub reason: Reason,
+    pub detail: String,
+    pub grace: Option<Duration>,
+}
+
+/// The short form. It has no delay to set, so it spares an app that is slow to start, or busy for a few seconds.
+impl From<Handler> for RestartProbe {
+    fn from(handler: Handler) -> Self {
+        let (period, timeout) = (Duration::from_secs(1), Duration::from_secs(5));
+        Self { handler, port: None, begins: Begins::WhenReady, period, timeout, failure_threshold: 3, grace: None }
+    }
+}
+
+impl RestartProbe {
+    async fn attempt(&self, app: &Dialer) -> Result<(), Failure> {
+        let elsewhere = self.port.filter(|&port| port != app.address().port()).map(|port| app.with_port(port));
+        attempt(&self.handler, elsewhere.as_ref().unwrap_or(app), self.timeout).await
+    }
+
+    fn initial_delay(&self) -> Duration {
+        if let Begins::After(delay) = self.begins { delay } else { Duration::ZERO }
+    }
+
+    /// As a startup probe: resolves at its first pass, or when its periods have run out.
+    pub async fn await_startup(&self, app: &Dialer, monitor: &HealthMonitor) -> Result<(), Hang> {
+        sleep(self.initial_delay()).await;
+        let (began, allowed) = (Instant::now(), self.period.saturating_mul(self.failure_threshold));
+        loop {
+            let Err(failure) = self.attempt(app).await else { return Ok(()) };
+            if began.elapsed() >= allowed {
+                let detail =
+                    format!("the startup probe did not pass in {}: {failure}", humantime::format_duration(allowed));
+                return Err(Hang { reason: Reason::StartupProbeFailed, detail, grace: self.grace });
+            }
+            let epoch = monitor.health().epoch();
+            monitor.report(Event::ProbeFailed(epoch, format!("the startup probe has not passed yet: {failure}")));
+            sleep(if matches!(failure, Failure::Dial(_)) { CLOSED_PORT_PAUSE } else { OPEN_PORT_PAUSE }).await;
+        }
+    }
+
+    /// As a liveness probe: resolves when it has failed often enough in a row.
+    pub async fn await_hang(&self, app: &Dialer, monitor: &HealthMonitor, spawned: Instant) -> Hang {
+        if self.begins == Begins::WhenReady {
+            drop(monitor.subscribe().wait_for(Health::is_ready).await);
+        }
+        // kubelet's first attempt falls anywhere in the first period. This is the latest of those.
+        let first = (spawned + self.initial_delay()).max(Instant::now() + self.period);
+        let (mut ticks, mut failures) = (interval_at(first, self.period), 0);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            match self.attempt(app).await {
+                Ok(()) => failures = 0,
+                Err(Failure::Dial(DialError::Exhausted)) => tracing::debug!("no socket for the liveness probe"),
+                Err(failure) => {
+                    failures += 1;
+                    if failures >= self.failure_threshold {
+                        let detail = format!("the liveness probe failed {failures} time(s) in a row: {failure}");
+                        return Hang { reason: Reason::LivenessProbeFailed, detail, grace: self.grace };
+                    }
+                }
+            }
+        }
+    }
+}

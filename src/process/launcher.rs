@@ -1,0 +1,213 @@
+//! Starting processes, and knowing which of the machine's are ours.
+
+use std::{
+    ffi::OsStr,
+    io::{self, IsTerminal},
+    os::fd::{BorrowedFd, OwnedFd},
+    process::{Command, Stdio},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rustix::{
+    io::Errno,
+    process::{Pid, Signal, getpid},
+    stdio::{stderr, stdin, stdout},
+};
+
+use super::{
+    Child, MARK, Output, Spec, Terminal, Tree,
+    child::Streams,
+    output::{Capture, Stream},
+    reaper::Reaper,
+    send_signal,
+    tree::KILL_TIMEOUT,
+    watchdog::Watchdog,
+};
+use crate::{
+    health::StartError,
+    net::Descriptors,
+    platform::{self, Process},
+    telemetry::Sink,
+};
+
+/// What systemd tells anteroom alone. An app that saw them would report for the whole service.
+const SYSTEMD_VARIABLES: &[&str] = &["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDNAMES"];
+
+/// What the app's standard input is.
+#[derive(Clone, Copy)]
+pub enum Console {
+    Terminal(&'static Terminal),
+    Inherited,
+    /// The keyboard belongs to another command.
+    Closed,
+}
+
+pub struct Launcher {
+    reaper: &'static Reaper,
+    watchdog: Watchdog,
+    console: Console,
+    /// Begins the mark of every process of this instance.
+    prefix: String,
+    /// Whether processes that we did not start can become our children.
+    has_strangers: bool,
+    /// Held throughout a start, so that no child inherits descriptors that are being made for another.
+    starts: Mutex<u64>,
+    /// One for each start that has not been stopped yet. A session has the number of its leader.
+    sessions: Mutex<Vec<Pid>>,
+}
+
+/// Whether an error of `Launcher::spawn` may go away by itself.
+pub fn classify_start_error(error: &io::Error) -> StartError {
+    const PASSING: &[Errno] = &[
+        Errno::TXTBSY,
+        Errno::AGAIN,
+        Errno::MFILE,
+        Errno::NFILE,
+        Errno::NOMEM,
+        Errno::NOSPC,
+        Errno::INTR,
+        Errno::ADDRINUSE,
+    ];
+    if Errno::from_io_error(error).is_some_and(|errno| PASSING.contains(&errno)) {
+        StartError::Passing
+    } else {
+        StartError::Permanent
+    }
+}
+
+/// Every method blocks on the kernel.
+impl Launcher {
+    pub fn start(console: Console) -> io::Result<&'static Self> {
+        // A script that ends in `exec anteroom` leaves us its background jobs, and init gets the orphans of `docker exec`.
+        let has_strangers = getpid().is_init() || !platform::descendants(is_our_child).is_empty();
+        let (reaper, prefix) = (Reaper::start()?, format!("{}-{:08x}.", getpid(), fastrand::u32(..)));
+        let watchdog = Watchdog::start(reaper, &prefix);
+        let (starts, sessions) = Default::default();
+        Ok(crate::forever(Self { reaper, watchdog, console, prefix, has_strangers, starts, sessions }))
+    }
+
+    pub fn spawn(&'static self, spec: &Spec, port: u16, output: &Arc<Output>) -> io::Result<Child> {
+        let mut starts = self.starts.lock();
+        let mut command = spec.command(port);
+        output.forget();
+        let streams = self.connect_streams(&mut command, output)?;
+        let terminal = [stdin(), stdout()].into_iter().find(|stream| streams.pty.is_some() && stream.is_terminal());
+        self.launch(command, terminal, streams, &mut starts)
+    }
+
+    /// Runs a shell command of the user's on anteroom's own standard streams.
+    pub fn spawn_script(&'static self, script: &OsStr, variable: (&str, &str)) -> io::Result<Child> {
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(script).envs([variable]);
+        self.launch(command, None, Streams::default(), &mut self.starts.lock())
+    }
+
+    fn launch(
+        &'static self,
+        mut command: Command,
+        terminal: Option<BorrowedFd<'static>>,
+        streams: Streams,
+        starts: &mut u64,
+    ) -> io::Result<Child> {
+        *starts += 1;
+        let mark = format!("{}{starts}", self.prefix);
+        command.env(MARK, &mark);
+        for name in SYSTEMD_VARIABLES {
+            command.env_remove(name);
+        }
+        platform::detach(&mut command, terminal, Descriptors::get().inherited_limit());
+        let oom_kills_before = platform::oom_kills();
+        // Held until the new session is listed, or a search for another start's orphans could take it for one.
+        let mut sessions = self.sessions.lock();
+        let (leader, status) = self.reaper.spawn(&mut command)?;
+        sessions.push(leader);
+        self.watchdog.watch(leader);
+        Ok(Child::new(Tree { leader, mark, launcher: self }, status, streams, oom_kills_before))
+    }
+
+    /// Each of the child's streams is a terminal where ours is one. Otherwise output is piped.
+    fn connect_streams(&self, command: &mut Command, output: &Arc<Output>) -> io::Result<Streams> {
+        let (pty, terminal) = match self.console {
+            Console::Terminal(terminal) => Some(terminal.open_pty()?).unzip(),
+            Console::Inherited | Console::Closed => (None, None),
+        };
+        let mut captures = Vec::new();
+        if let Some(pty) = &pty {
+            let screen = if stdout().is_terminal() { Stream::Stdout } else { Stream::Stderr };
+            captures.push(Capture::start(pty.reader()?, screen, output)?);
+        }
+        let mut connect = |is_terminal: bool, stream| match &terminal {
+            Some(terminal) if is_terminal => terminal.try_clone(),
+            _ => {
+                let (reader, writer) = io::pipe()?;
+                captures.push(Capture::start(reader.into(), stream, output)?);
+                Ok(OwnedFd::from(writer))
+            }
+        };
+        let out = connect(stdout().is_terminal(), Stream::Stdout)?;
+        let is_merged = std::ptr::eq(Sink::stdout(), Sink::stderr());
+        let err = if is_merged { out.try_clone()? } else { connect(stderr().is_terminal(), Stream::Stderr)? };
+        command.stdout(out).stderr(err);
+        match (terminal, self.console) {
+            (Some(terminal), _) if stdin().is_terminal() => drop(command.stdin(terminal)),
+            (_, Console::Closed) => drop(command.stdin(Stdio::null())),
+            _ => {}
+        }
+        Ok(Streams { pty, captures, output: Some(Arc::clone(output)) })
+    }
+
+    /// Whether a process belongs to the start with this session and mark, or with `None` to any.
+    pub(super) fn owns(&self, process: &Process, start: Option<(Pid, &str)>) -> bool {
+        let sessions = self.sessions.lock().clone();
+        if let Some(session) = process.session.filter(|session| sessions.contains(session)) {
+            return start.is_none_or(|(leader, _)| leader == session);
+        }
+        match process.variable(MARK) {
+            Some(mark) => start.map_or(mark.starts_with(&self.prefix), |(_, own)| mark == own),
+            // An orphan that has left its session and wiped its environment. It is known only where nobody else can have
+            // started it.
+            None => {
+                let is_ours = is_our_child(process) && !self.has_strangers && !self.watchdog.is(process.pid);
+                is_ours && (start.is_none() || sessions.len() == 1)
+            }
+        }
+    }
+
+    /// Its number may now be given to a process that is not ours.
+    pub(super) fn forget(&self, session: Pid) {
+        self.sessions.lock().retain(|&known| known != session);
+        self.watchdog.forget(session);
+    }
+
+    /// To the main process of each start.
+    pub fn forward(&self, signal: Signal) {
+        let sessions = self.sessions.lock().clone();
+        sessions.into_iter().filter(|&pid| self.reaper.is_running(pid)).for_each(|pid| send_signal(pid, signal));
+    }
+
+    /// Every process that the app has, in any revision.
+    pub fn processes(&self) -> Vec<Process> {
+        platform::descendants(|process| self.owns(process, None))
+    }
+
+    /// The last thing that anteroom does. No process starts after it.
+    pub fn kill_everything(&self) {
+        std::mem::forget(self.starts.lock());
+        let deadline = Instant::now() + KILL_TIMEOUT;
+        let mut left = self.processes();
+        while !left.is_empty() && Instant::now() < deadline {
+            left.iter().for_each(|process| send_signal(process.pid, Signal::KILL));
+            std::thread::sleep(Duration::from_millis(1));
+            // A dying process no longer shows its mark, so those that were found once are followed to their end.
+            left = platform::descendants(|it| left.iter().any(|known| known.pid == it.pid) || self.owns(it, None));
+            self.reaper.reap();
+        }
+        self.watchdog.dismiss(deadline);
+    }
+}
+
+fn is_our_child(process: &Process) -> bool {
+    process.parent == Some(getpid())
+}

@@ -1,0 +1,156 @@
+//! What a revision runs: a folder, a command and variables, fixed when it is created.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::is_shell;
+
+/// It has no `Debug`, since variables hold secrets.
+#[derive(Clone, Default)]
+pub struct Spec {
+    /// Absolute, but with its symlinks, so that the next revision follows them anew.
+    named_folder: PathBuf,
+    folder: PathBuf,
+    command: Vec<OsString>,
+    /// The command's first word, with its folder resolved if it names one.
+    program: PathBuf,
+    variables: BTreeMap<String, String>,
+}
+
+/// What a new revision does not inherit.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct SpecChanges {
+    /// Absolute. Not a `PathBuf`, which serde takes only as UTF-8.
+    pub folder: Option<OsString>,
+    /// Empty keeps the command.
+    pub command: Vec<OsString>,
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Spec {
+    /// The spec of the next revision. It blocks on the file system.
+    pub fn with(&self, changes: SpecChanges) -> anyhow::Result<Self> {
+        let named_folder = changes.folder.map_or_else(|| self.named_folder.clone(), PathBuf::from);
+        let folder = resolve_folder(&named_folder)?;
+        let command = if changes.command.is_empty() { self.command.clone() } else { changes.command };
+        let program = resolve_program(&folder, command.first().context("there is no command")?);
+        let variables = self.variables.clone().into_iter().chain(changes.variables).collect();
+        Ok(Self { named_folder, folder, command, program, variables })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn words(&self) -> Vec<String> {
+        self.command.iter().map(|word| word.to_string_lossy().into()).collect()
+    }
+
+    pub fn program_name(&self) -> std::ffi::os_str::Display<'_> {
+        self.command.first().map_or(OsStr::new(""), OsString::as_os_str).display()
+    }
+
+    /// It blocks on the file system.
+    pub fn check_folder(&self) -> anyhow::Result<()> {
+        resolve_folder(&self.folder).map(drop)
+    }
+
+    /// It blocks on the file system.
+    pub fn has_program(&self) -> bool {
+        let path = self.variables.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
+        // Without a `PATH` the C library has a default, which is not known here.
+        path.is_none() || which::which_in(&self.program, path, &self.folder).is_ok()
+    }
+
+    pub(super) fn command(&self, port: u16) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(with_port(&self.command, port).iter().skip(1)).env("PWD", &self.folder);
+        if !is_current(&self.folder) {
+            command.current_dir(&self.folder);
+        }
+        // Python holds its output back when that is a pipe.
+        if std::env::var_os("PYTHONUNBUFFERED").is_none() {
+            command.env("PYTHONUNBUFFERED", "1");
+        }
+        command.envs(&self.variables).env("PORT", port.to_string());
+        command
+    }
+}
+
+/// A process can be in a folder that it may not enter by name, as after `sudo -u`.
+fn is_current(folder: &Path) -> bool {
+    std::env::current_dir().is_ok_and(|current| current == folder)
+}
+
+fn resolve_folder(named: &Path) -> anyhow::Result<PathBuf> {
+    if is_current(named) {
+        return Ok(named.into());
+    }
+    let folder = named.canonicalize().with_context(|| format!("cannot use the folder {}", named.display()))?;
+    ensure!(folder.is_dir(), "{} is not a folder", named.display());
+    Ok(folder)
+}
+
+/// The file itself stays a link if it is one: a virtual environment's `python` goes by where it was called.
+fn resolve_program(folder: &Path, program: &OsStr) -> PathBuf {
+    if !program.as_encoded_bytes().contains(&b'/') {
+        return program.into();
+    }
+    let path = folder.join(program);
+    let resolved = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));
+    resolved.unwrap_or_else(|| program.into())
+}
+
+/// Puts the port into the words that are not scripts. A script's own shell or interpreter reads `$PORT`.
+fn with_port(command: &[OsString], port: u16) -> Vec<OsString> {
+    let (mut is_in_shell, mut is_script) = (false, false);
+    let replace = |word: &OsString| {
+        let Some(text) = word.to_str() else { return word.clone() };
+        let takes_script = is_in_shell && text.starts_with('-') && !text.starts_with("--") && text.contains('c');
+        is_in_shell |= is_shell(text);
+        let keep = std::mem::replace(&mut is_script, takes_script) || text.contains(char::is_whitespace);
+        if keep { word.clone() } else { replace_port(text, port).into() }
+    };
+    command.iter().map(replace).collect()
+}
+
+fn replace_port(word: &str, port: u16) -> String {
+    let continues_name = |character: char| character.is_ascii_alphanumeric() || character == '_';
+    let mut pieces = word.split('$');
+    let mut replaced = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let bare = piece.strip_prefix("PORT").filter(|rest| !rest.starts_with(continues_name));
+        replaced += &match bare.or(piece.strip_prefix("(PORT)")).or(piece.strip_prefix("{PORT}")) {
+            Some(rest) => format!("{port}{rest}"),
+            None => format!("${piece}"),
+        };
+    }
+    replaced
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_port_goes_into_plain_words_and_never_into_scripts() {
+        for (command, expected) in [
+            ("uvicorn|--port|$PORT", "uvicorn|--port|81"),
+            ("app|--bind=:$(PORT)|${PORT}/x,$PORT", "app|--bind=:81|81/x,81"),
+            ("app|$PORTAL|$PORT_2|$HOME|5$", "app|$PORTAL|$PORT_2|$HOME|5$"),
+            ("node|-e|listen( $PORT )", "node|-e|listen( $PORT )"),
+            ("/bin/sh|-ec|PORT=1;./$PORT|name|$PORT", "/bin/sh|-ec|PORT=1;./$PORT|name|81"),
+            ("server|-c|$PORT", "server|-c|81"),
+        ] {
+            let words: Vec<OsString> = command.split('|').map(Into::into).collect();
+            assert_eq!(with_port(&words, 81).join(OsStr::new("|")), expected);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! `--access-log`: a line on standard output for each request, when its response has ended.
+
+use std::{
+    net::IpAddr,
+    time::{Duration, SystemTime},
+};
+
+use http::{Method, Uri, Version};
+use serde::Serialize;
+
+use super::{Observer, ProxyRequest, Record, Stage, Step};
+use crate::telemetry::{Sink, metrics::Dropped};
+
+#[derive(Clone, Copy)]
+pub enum AccessLog {
+    Text,
+    Json,
+}
+
+struct Begun {
+    format: AccessLog,
+    client: IpAddr,
+    method: Method,
+    target: Uri,
+    version: Version,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Line<'a> {
+    time: String,
+    client: IpAddr,
+    method: &'a str,
+    path: &'a str,
+    protocol: String,
+    status: u16,
+    bytes: u64,
+    revision: Option<String>,
+    queued_ms: f64,
+    app_ms: f64,
+}
+
+impl Stage for AccessLog {
+    fn enter(&'static self, mut call: ProxyRequest) -> Step {
+        let (client, request) = (call.exchange.peer().address.ip(), &call.request);
+        let (method, target, version) = (request.method().clone(), request.uri().clone(), request.version());
+        call.exchange.observe(Begun { format: *self, client, method, target, version });
+        Step::Next(call)
+    }
+}
+
+impl Observer for Begun {
+    fn finished(self: Box<Self>, record: &Record) {
+        let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.;
+        let admitted = record.admitted.unwrap_or(record.ended);
+        let line = Line {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            client: self.client,
+            method: self.method.as_str(),
+            path: self.target.path_and_query().map_or("", |target| target.as_str()),
+            protocol: format!("{:?}", self.version),
+            status: record.status_code(),
+            bytes: record.response_bytes,
+            revision: record.revision.map(|revision| revision.to_string()),
+            queued_ms: milliseconds(admitted - record.started),
+            app_ms: milliseconds(record.ended - admitted),
+        };
+        let text = match self.format {
+            AccessLog::Json => serde_json::to_string(&line).unwrap_or_default(),
+            AccessLog::Text => line.text(),
+        };
+        Sink::stdout().write((text + "\n").as_bytes(), Dropped::RequestLog);
+    }
+}
+
+impl Line<'_> {
+    fn text(&self) -> String {
+        let Self { time, client, method, path, protocol, status, bytes, revision, queued_ms, app_ms } = self;
+        let (path, revision) = (path.escape_debug(), revision.as_deref().unwrap_or("-"));
+        format!(
+            "{time} {client} \"{method} {path} {protocol}\" {status} bytes={bytes} revision={revision} \
+             queued={queued_ms:.1}ms app={app_ms:.1}ms"
+        )
+    }
+}

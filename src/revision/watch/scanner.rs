@@ -1,0 +1,96 @@
+//! Finding out what has changed. All of this blocks on the disk.
+
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Context;
+use notify::{RecommendedWatcher, RecursiveMode, Watcher};
+use tracing::warn;
+
+use super::{
+    Saves,
+    authorship::is_scratch,
+    files::{self, Change, Files},
+};
+use crate::{discovery::reloader, process::Launcher};
+
+pub struct Scanner {
+    roots: Vec<PathBuf>,
+    files: Files,
+    /// Each folder is watched by itself: a recursive watch would spend inotify's limit on ignored ones.
+    watcher: RecommendedWatcher,
+    saves: &'static Saves,
+    told_of_reloader: bool,
+}
+
+impl Scanner {
+    pub fn new(paths: &[PathBuf], saves: &'static Saves) -> anyhow::Result<Self> {
+        let absolute = |path: &PathBuf| path.canonicalize().with_context(|| format!("--watch {}", path.display()));
+        let roots: Vec<PathBuf> = paths.iter().map(absolute).collect::<anyhow::Result<_>>()?;
+        let named = roots.clone();
+        let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
+            let is_noise = |path: &PathBuf| files::is_noise(path) && !named.contains(path);
+            let is_idle = |event: notify::Event| {
+                event.kind.is_access() || !event.paths.is_empty() && event.paths.iter().all(is_noise)
+            };
+            if !event.is_ok_and(is_idle) {
+                saves.touch();
+            }
+        });
+        let (files, watcher) = (Files::scan(&roots)?, watcher.context("--watch")?);
+        let mut scanner = Self { roots, files: Files::default(), watcher, saves, told_of_reloader: false };
+        scanner.watch_folders(&files).context("--watch")?;
+        scanner.files = files;
+        Ok(scanner)
+    }
+
+    fn watch_folders(&mut self, files: &Files) -> notify::Result<()> {
+        let new: Vec<_> = files.new_folders(&self.files).collect();
+        let watched = new.iter().try_for_each(|folder| match self.watcher.watch(folder, RecursiveMode::NonRecursive) {
+            Err(_) if !folder.exists() => Ok(()),
+            result => result,
+        });
+        // Files may have landed in them before the watch did.
+        if !new.is_empty() {
+            self.saves.touch();
+        }
+        watched
+    }
+
+    /// The changes since the last call, less those that are plainly the app's business.
+    pub fn changes(&mut self, launcher: &Launcher) -> anyhow::Result<Vec<Change>> {
+        let files = Files::scan(&self.roots)?;
+        if let Err(error) = self.watch_folders(&files) {
+            warn!("some new folders cannot be watched: {error}");
+        }
+        let mut changes = files.changes_since(&self.files);
+        self.files = files;
+        if changes.is_empty() {
+            return Ok(changes);
+        }
+        let processes = launcher.processes();
+        if let Some(name) = reloader::among(&processes) {
+            if !std::mem::replace(&mut self.told_of_reloader, true) {
+                warn!("{name} reloads by itself, so --watch leaves it alone while it runs");
+            }
+            return Ok(Vec::new());
+        }
+        let written: HashSet<PathBuf> = processes.iter().flat_map(|process| process.files_open_for_writing()).collect();
+        let is_written = |path: &Path| path.canonicalize().is_ok_and(|real| written.contains(&real));
+        changes.retain(|change| !is_written(&change.path) && !is_scratch(self.short(&change.path)));
+        Ok(changes)
+    }
+
+    /// Whether `--watch` names this very file.
+    pub fn is_named(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| root == path)
+    }
+
+    pub fn short<'a>(&self, path: &'a Path) -> &'a Path {
+        let relative =
+            self.roots.iter().find_map(|root| path.strip_prefix(root).ok().filter(|rest| *rest != Path::new("")));
+        relative.or(path.file_name().map(Path::new)).unwrap_or(path)
+    }
+}
