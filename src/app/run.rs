@@ -7,6 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use futures_util::{
+    FutureExt,
+    future::{FusedFuture, join},
+};
 use http::uri::Scheme;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
@@ -114,13 +118,21 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let launcher = processes.as_ref().map(|processes| processes.launcher);
     let then = settings.then.zip(launcher);
     let has_script = then.is_some();
-    let then = then.map(|(script, launcher)| Then { script, url, launcher, store, progress_deadline, stop_timeout });
-    let testing = pin!(async { Some(then?.run().await) });
+    let then = then.map(|(script, launcher)| Then {
+        script,
+        url,
+        launcher,
+        store,
+        progress_deadline,
+        stop_timeout,
+        interrupted: stop.clone(),
+    });
+    let mut testing = pin!(async { Some(then?.run().await) }.fuse());
     let mut cause = tokio::select! {
         biased;
         signal = signals.next() => Cause::Signal(signal.as_raw_value()),
         () = stop.cancelled() => Cause::StopCommand,
-        Some(result) = testing => Cause::Then(result),
+        Some(result) = &mut testing => Cause::Then(result),
         ending = supervise(&mut supervised) => Cause::App(ending),
     };
 
@@ -128,8 +140,14 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let is_attended = has_script || processes.as_ref().is_some_and(|processes| processes.terminal.is_some());
     let patience = is_attended.then_some(stop_timeout);
     let shutdown = Shutdown { server, admin_server, drain, router, store, patience, is_activated };
+    stop.cancel();
+    let script_ended = async {
+        if !testing.is_terminated() {
+            testing.await;
+        }
+    };
     tokio::select! {
-        () = shutdown.run(&mut supervised, &mut cause) => {}
+        _ = join(shutdown.run(&mut supervised, &mut cause), script_ended) => {}
         _ = signals.next() => return Ok(ExitCode::FAILURE),
     }
     if has_script && has_started {

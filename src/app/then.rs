@@ -4,6 +4,7 @@ use std::{ffi::OsString, process::ExitCode, time::Duration};
 
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::supervised::exit_code;
@@ -20,7 +21,10 @@ pub struct Then {
     pub launcher: &'static Launcher,
     pub store: &'static StatusStore,
     pub progress_deadline: Duration,
+    /// From SIGTERM to SIGKILL, for the script and whatever it leaves behind.
     pub stop_timeout: Duration,
+    /// Cancelled when anteroom has to stop before the script has.
+    pub interrupted: CancellationToken,
 }
 
 impl Then {
@@ -32,7 +36,8 @@ impl Then {
             let has_failed = conditions.container_healthy.verdict.status == Status::False;
             (has_failed || conditions.ready.verdict.status == Status::True).then(|| conditions.ready.verdict.clone())
         };
-        let verdict = timeout(self.progress_deadline, store.until(decided)).await;
+        let starting = timeout(self.progress_deadline, store.until(decided));
+        let Some(verdict) = self.interrupted.run_until_cancelled(starting).await else { return Ok(ExitCode::FAILURE) };
         let verdict = verdict.unwrap_or_else(|_| store.snapshot().current.conditions.ready.verdict.clone());
         if verdict.reason.is_some() {
             return Err(not_run(&verdict));
@@ -40,9 +45,9 @@ impl Then {
         info!("running --then");
         let spawning = unblock(move || launcher.spawn_script(&script, ("ANTEROOM_URL", &url)));
         let mut child = spawning.await.context("cannot run --then")?;
-        let code = child.exit().await.code;
+        self.interrupted.run_until_cancelled(child.ended()).await;
         child.stop(self.stop_timeout).await;
-        Ok(exit_code(code))
+        Ok(exit_code(child.exit().await.code))
     }
 }
 

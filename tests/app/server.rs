@@ -5,7 +5,10 @@
 //! - `crash` prints an error and exits with 1;
 //! - `gate` serves only once it has been able to remove the file `open`;
 //! - `doomed` opens its port, takes one connection and dies;
-//! - `port N` ignores `$PORT`.
+//! - `port N` ignores `$PORT`;
+//! - `upgrade N` does too, and answers 426 as a hot-reload socket does.
+//!
+//! `$SCRIPT` takes the place of the file.
 //!
 //! With `$GOAWAY_AFTER` it ends each HTTP/2 connection after that many requests, and refuses those that come later.
 //!
@@ -15,12 +18,17 @@ use std::{
     convert::Infallible,
     fs,
     io::Write,
+    pin::pin,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt, stream};
+use futures_util::{
+    SinkExt, StreamExt,
+    future::{Either, select},
+    stream,
+};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Frame, Incoming};
@@ -41,6 +49,9 @@ use tokio_tungstenite::{
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 static PROBED: AtomicBool = AtomicBool::new(false);
+static ONLY_UPGRADES: AtomicBool = AtomicBool::new(false);
+static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
+static CLOSE: Notify = Notify::const_new();
 static BUSY: AtomicUsize = AtomicUsize::new(0);
 
 fn note(line: &str) {
@@ -50,7 +61,7 @@ fn note(line: &str) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let script = fs::read_to_string("script").unwrap_or("ok first".into());
+    let script = std::env::var("SCRIPT").or(fs::read_to_string("script")).unwrap_or("ok first".into());
     let (verb, argument) = script.trim().split_once(' ').unwrap_or((script.trim(), ""));
     note(&format!("start {}", std::process::id()));
     println!("starting {}", script.trim());
@@ -61,16 +72,24 @@ async fn main() {
     while verb == "gate" && fs::remove_file("open").is_err() {
         sleep(Duration::from_millis(5)).await;
     }
-    let port = if verb == "port" { argument.into() } else { std::env::var("PORT").unwrap() };
-    let Ok(listener) = TcpListener::bind(format!("127.0.0.1:{port}")).await else { std::process::exit(98) };
+    let port = if ["port", "upgrade"].contains(&verb) { argument.into() } else { std::env::var("PORT").unwrap() };
     let name: &str = format!("{argument} {}", std::process::id()).leak();
+    ONLY_UPGRADES.store(verb == "upgrade", SeqCst);
     loop {
-        let (stream, _) = listener.accept().await.unwrap();
-        if verb == "doomed" {
-            std::process::exit(3);
+        let Ok(listener) = TcpListener::bind(format!("127.0.0.1:{port}")).await else { std::process::exit(98) };
+        while let Either::Left((accepted, _)) = select(pin!(listener.accept()), pin!(CLOSE.notified())).await {
+            if verb == "doomed" {
+                std::process::exit(3);
+            }
+            let (stream, _) = accepted.unwrap();
+            CONNECTIONS.fetch_add(1, SeqCst);
+            stream.set_nodelay(true).unwrap();
+            tokio::spawn(connection(stream, name));
         }
-        stream.set_nodelay(true).unwrap();
-        tokio::spawn(connection(stream, name));
+        drop(listener);
+        while fs::remove_file("open").is_err() {
+            sleep(Duration::from_millis(5)).await;
+        }
     }
 }
 
@@ -87,7 +106,7 @@ async fn connection(stream: TcpStream, name: &'static str) {
         }
     });
     let builder = Builder::new(TokioExecutor::new());
-    let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
         () = is_spent.notified() => connection.as_mut().graceful_shutdown(),
@@ -107,6 +126,14 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
         note("unprobed");
     }
     match request.uri().path() {
+        _ if ONLY_UPGRADES.load(SeqCst) => return Response::builder().status(426).body(text("")).unwrap(),
+        "/variable" => return Response::new(text(std::env::var(argument).unwrap_or("unset".into()))),
+        "/connections" => return Response::new(text(CONNECTIONS.load(SeqCst).to_string())),
+        "/header" => {
+            return Response::new(text(format!("{:?} {:?}", request.version(), request.headers().get(argument))));
+        }
+        // As a reloader does, until it can remove the file `open`.
+        "/close" => CLOSE.notify_one(),
         "/exit" => {
             eprintln!("fatal: told to exit");
             std::process::exit(argument.parse().unwrap());

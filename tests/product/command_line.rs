@@ -24,6 +24,10 @@ async fn a_mistake_gives_one_line_before_the_app_is_started() {
         (touch("--probe-file probe").file("probe", "tcpSocket: {}\nperiod: 1\n"), "line 2"),
         (touch("--probe-file probe").file("probe", &"[".repeat(60_000)), "--probe-file probe"),
         (touch("--probe-file /dev/zero"), "larger than 64 KiB"),
+        (touch("--dir nowhere"), "nowhere: No such file"),
+        (touch("--tls-cert crt"), "--tls-cert and --tls-key go together"),
+        (touch("--bypass healthz"), "such as /healthz"),
+        (Setup::upstream(taken.port, "--liveness-probe tcp"), "needs a command to start"),
         (Setup::run(""), "nothing to proxy to"),
         (without_port, "required key USER_PORT missing value"),
         (sidecar().env("CONTAINER_CONCURRENCY", ""), "CONTAINER_CONCURRENCY"),
@@ -44,17 +48,31 @@ async fn a_mistake_gives_one_line_before_the_app_is_started() {
 async fn a_command_with_no_proxy_there_exits_2() {
     let mut anteroom = Setup::run("").spawn();
     anteroom.exit_code().await;
-    for command in ["status", "status --wait 50ms", "deploy", "rollback"] {
+    for command in ["status", "status --wait 50ms", "deploy", "rollback", "stop"] {
         let (code, printed) = anteroom.command(command).await.unwrap();
         assert!(code == 2 && printed.contains("no anteroom answers at"), "{printed}");
     }
 }
 
+fn printed(arguments: &[&str]) -> String {
+    String::from_utf8(std::process::Command::new(binary()).args(arguments).output().unwrap().stdout).unwrap()
+}
+
+#[test]
+fn each_help_has_an_example_and_only_its_own_defaults() {
+    for command in ["run", "sidecar", "status", "deploy", "rollback", "stop", "list", "completions"] {
+        let help = printed(&[command, "--help"]);
+        assert!(help.split_once("Examples:").unwrap().1.contains(&format!("anteroom {command}")), "{help}");
+        assert_eq!(help.contains("for each outage"), command == "sidecar");
+    }
+    assert!(!printed(&["run", "--help"]).contains("sidecar"));
+    assert!(printed(&["--version"]).starts_with(concat!("anteroom ", env!("CARGO_PKG_VERSION"), " (")));
+}
+
 #[test]
 fn completions_name_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
-        let output = std::process::Command::new(binary()).args(["completions", shell]).output().unwrap();
-        assert!(String::from_utf8(output.stdout).unwrap().contains("queue-depth"), "{shell}");
+        assert!(printed(&["completions", shell]).contains("queue-depth"), "{shell}");
     }
 }
 

@@ -1,22 +1,51 @@
 //! Tests that drive the real binary.
 
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, reason = "some of its users need Linux"))]
 mod support;
 
-mod admin;
-mod admission;
-mod command_line;
-mod h2c;
-mod limits;
-mod pod;
-mod probing;
-mod protocol;
-mod proxying;
-mod retries;
+mod https;
+mod instances;
+mod liveness;
+mod releases;
 mod revisions;
-mod shutdown;
-mod sidecar;
-mod soak;
-mod stalls;
-mod supervision;
-mod timeouts;
+mod scaling;
+mod then;
 mod watching;
+
+// These use `/proc`, util-linux, systemd's protocols, or a loopback address for each sidecar.
+#[cfg(target_os = "linux")]
+mod admin;
+#[cfg(target_os = "linux")]
+mod admission;
+#[cfg(target_os = "linux")]
+mod command_line;
+#[cfg(target_os = "linux")]
+mod h2c;
+#[cfg(target_os = "linux")]
+mod limits;
+#[cfg(target_os = "linux")]
+mod pod;
+#[cfg(target_os = "linux")]
+mod probing;
+#[cfg(target_os = "linux")]
+mod protocol;
+#[cfg(target_os = "linux")]
+mod proxying;
+#[cfg(target_os = "linux")]
+mod retries;
+#[cfg(target_os = "linux")]
+mod shutdown;
+#[cfg(target_os = "linux")]
+mod sidecar;
+#[cfg(target_os = "linux")]
+mod soak;
+#[cfg(target_os = "linux")]
+mod stalls;
+#[cfg(target_os = "linux")]
+mod stopping;
+#[cfg(target_os = "linux")]
+mod supervision;
+#[cfg(target_os = "linux")]
+mod systemd;
+#[cfg(target_os = "linux")]
+mod timeouts;

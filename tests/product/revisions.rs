@@ -9,7 +9,6 @@ use std::{
 };
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::support::*;
 
@@ -35,10 +34,6 @@ async fn revision(anteroom: &Anteroom, index: usize) -> String {
 
 async fn until_revision(anteroom: &Anteroom, index: usize, expected: &str) {
     until(expected, async || revision(anteroom, index).await == expected).await;
-}
-
-fn alive(anteroom: &Anteroom) -> usize {
-    anteroom.ledger("start").iter().filter(|pid| is_alive(pid)).count()
 }
 
 #[tokio::test]
@@ -69,7 +64,7 @@ async fn while_the_old_revision_is_warm_an_exit_or_a_rollback_returns_to_it() {
     assert!(code == 0 && printed.starts_with("Revision 00001 has the traffic\n"), "{printed}");
     assert!(printed.contains("shares its folder with revision 00003, so the files may have changed"), "{printed}");
     assert_eq!(serving(&anteroom).await, before);
-    until("the others to stop", async || alive(&anteroom) == 1).await;
+    until("the others to stop", async || anteroom.apps().len() == 1).await;
 }
 
 #[tokio::test]
@@ -87,7 +82,7 @@ async fn ready_means_min_scale_and_a_routed_revision_serves_from_what_it_has() {
     }
     anteroom.write("open", "");
     assert_eq!(deploying.await.unwrap().0, 0);
-    until("the old replicas to stop", async || alive(&anteroom) == 3).await;
+    until("the old replicas to stop", async || anteroom.apps().len() == 3).await;
 
     kill(&serving(&anteroom).await.1, Signal::KILL);
     anteroom.until_condition("ContainerHealthy", "ExitCode137").await;
@@ -113,7 +108,7 @@ async fn an_old_revision_finishes_its_requests_but_not_its_streams() {
     assert_eq!(deploy(&anteroom, "ok second").await.0, 0);
     anteroom.write("release", "");
     assert!(held.await.unwrap().said().starts_with("200 first"));
-    until("the old revision to stop", async || alive(&anteroom) == 1).await;
+    until("the old revision to stop", async || anteroom.apps().len() == 1).await;
 }
 
 #[tokio::test]
@@ -126,9 +121,11 @@ async fn of_overlapping_deploys_the_newest_wins() {
     let (code, printed) = older.await.unwrap();
     assert!(code == 1 && printed.contains("starting gate") && printed.contains("Superseded"), "{printed}");
     assert_eq!(serving(&anteroom).await.0, "third");
-    until("the others to stop", async || alive(&anteroom) == 1).await;
+    assert!(!anteroom.succeed("status").await.contains("Deploying"));
+    until("the others to stop", async || anteroom.apps().len() == 1).await;
 }
 
+#[cfg_attr(not(target_os = "linux"), ignore = "only Linux refuses to run a file that is being written")]
 #[tokio::test]
 async fn a_program_that_is_being_written_is_retried_and_a_missing_one_is_not() {
     let setup = Setup::run("--keep-warm 0 -- ./app").file("app", &format!("#!/bin/sh\nexec {}\n", test_app()));
@@ -158,7 +155,7 @@ async fn never_becoming_ready_fails_at_the_deadline() {
     anteroom.until_condition("Ready", "True").await;
     let (code, printed) = deploy(&anteroom, "gate").await;
     assert!(code == 1 && printed.contains("ProgressDeadlineExceeded"), "{printed}");
-    until("the candidate to stop", async || alive(&anteroom) == 1).await;
+    until("the candidate to stop", async || anteroom.apps().len() == 1).await;
 }
 
 #[tokio::test]
@@ -167,7 +164,7 @@ async fn with_a_fixed_port_requests_wait_across_the_restart() {
     anteroom.write("script", "gate second");
     let deploying = anteroom.command("deploy");
     until("the new process", async || anteroom.ledger("start").len() == 2).await;
-    assert_eq!(alive(&anteroom), 1);
+    assert_eq!(anteroom.apps().len(), 1);
     let held = anteroom.begin("/");
     anteroom.until_metric("queue_length", 1).await;
     anteroom.write("open", "");
@@ -216,6 +213,7 @@ async fn no_request_fails_across_100_deploys_under_load() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_thousand_deploys_leak_nothing() {
     let anteroom = Setup::app("--keep-warm 0", "ok").ready().await;
@@ -225,7 +223,7 @@ async fn a_thousand_deploys_leak_nothing() {
             anteroom.write("script", ["ok", "crash"][number % 2]);
             assert_eq!(admin.fetch(post("/deploy", text(""))).await.status, [200, 422][number % 2]);
         }
-        let revisions = async || anteroom.status().await["revisions"].as_array().map_or(0, Vec::<Value>::len);
+        let revisions = async || anteroom.status().await["revisions"].as_array().map_or(0, Vec::len);
         until("the old revisions to go", async || revisions().await == 11).await;
         (anteroom.descriptors(), anteroom.metric("tasks").await, anteroom.heap_kib())
     };

@@ -1,5 +1,5 @@
-//! Mixed traffic under kills, freezes, deploys and drains, with a ledger on both sides. anteroom has a cap on its
-//! memory, the app sends GOAWAY every few requests, and some clients keep their connections, stall or leave.
+//! Mixed traffic under kills, freezes, deploys, cold rollbacks, scaling and drains, with a ledger on both sides. anteroom
+//! has a cap on its memory, the app sends GOAWAY every few requests, and some clients keep their connections, stall or leave.
 //!
 //! `SOAK_SECONDS` sets how long it runs and `SOAK_SEED` what it does, though not how that interleaves.
 
@@ -21,6 +21,8 @@ use crate::support::*;
 
 const CONCURRENCY: usize = 3;
 const CLIENTS: u64 = 12;
+/// So short a delay that replicas come and go all the time.
+const SCALING: &str = "--min-scale 0 --max-scale 3 --scale-down-delay 20ms";
 const ROUND: Duration = Duration::from_secs(3);
 
 #[derive(Debug, PartialEq)]
@@ -170,29 +172,43 @@ async fn under_load(address: SocketAddr, rng: &mut Rng, meanwhile: impl Future<O
     futures_util::future::join_all(clients).await.into_iter().flat_map(Result::unwrap).collect()
 }
 
+/// A process of the routed revision. Scaling may end it at any time, so a signal can come too late.
+async fn signal_one(anteroom: &Anteroom, signal: Signal) -> Option<String> {
+    let status = anteroom.status().await;
+    let routed = status["revisions"].as_array()?.iter().find(|revision| revision["percent"] == 100)?;
+    let pid = rustix::process::Pid::from_raw(routed["pids"][0].as_i64()? as i32)?;
+    rustix::process::kill_process(pid, signal).ok().map(|()| pid.to_string())
+}
+
 /// Returns when the app died, from the signal to its being gone.
 async fn disturb(anteroom: &Anteroom, rng: &mut Rng) -> Option<(Instant, Instant)> {
-    let pid = anteroom.ledger("start").into_iter().rfind(|pid| is_alive(pid)).unwrap();
     let began = Instant::now();
-    match rng.u8(0..4) {
+    match rng.u8(0..5) {
         0 => {
-            let restarts = anteroom.metric("restarts_total").await;
-            kill(&pid, Signal::KILL);
+            // One that dies before it is ready has its requests refused until the next attempt.
+            let pid = signal_one(anteroom, Signal::KILL).await?;
             until("the app to be gone", async || !is_alive(&pid)).await;
-            let gone = Instant::now();
-            anteroom.until_metric("restarts_total", restarts as usize + 1).await;
-            anteroom.until_condition("Ready", "True").await;
+            let mut gone = Instant::now();
+            let is_listed = async || anteroom.status().await["revisions"].to_string().contains(&format!("[{pid}"));
+            until("the exit to be seen", async || !is_listed().await).await;
+            if anteroom.get("/healthz").await.text().starts_with("the app has failed") {
+                anteroom.until_condition("ContainerHealthy", "True").await;
+                gone = Instant::now();
+            }
+            anteroom.until_condition("ContainerHealthy", "True").await;
             return Some((began, gone));
         }
         1 => {
-            kill(&pid, Signal::STOP);
+            let pid = signal_one(anteroom, Signal::STOP).await?;
             sleep(Duration::from_millis(rng.u64(10..200))).await;
-            kill(&pid, Signal::CONT);
+            // A stop by anteroom wakes it too.
+            rustix::process::kill_process(rustix::process::Pid::from_raw(pid.parse().ok()?)?, Signal::CONT).ok()?;
         }
-        kind => {
-            anteroom.write("script", if kind == 2 { "ok soak" } else { "crash" });
-            assert_eq!(anteroom.command("deploy").await.unwrap().0, i32::from(kind - 2));
-            anteroom.write("script", "ok soak");
+        2 => drop(anteroom.succeed("deploy").await),
+        3 => assert_eq!(anteroom.command("deploy --env SCRIPT=crash").await.unwrap().0, 1),
+        _ => {
+            let (code, printed) = anteroom.command("rollback").await.unwrap();
+            assert!(code == 0 || printed.contains("there is no"), "{printed}");
         }
     }
     None
@@ -223,9 +239,9 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     }
 }
 
-async fn round(on_disconnect: &str, rng: &mut Rng) -> usize {
+async fn round(variation: &str, rng: &mut Rng) -> usize {
     let flags = format!(
-        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz --on-disconnect {on_disconnect} --keep-warm 0 --threads {}",
+        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {variation} --keep-warm 0 --threads {}",
         rng.u8(1..=2)
     );
     let setup = Setup::app(&flags, "ok soak").env("GOAWAY_AFTER", "20");
@@ -282,8 +298,8 @@ async fn the_promises_hold() {
     let setting = |name, default| std::env::var(name).map_or(default, |value: String| value.parse::<u64>().unwrap());
     let (mut rng, began, mut served) = (Rng::with_seed(setting("SOAK_SEED", 1)), Instant::now(), 0);
     while began.elapsed() < Duration::from_secs(setting("SOAK_SECONDS", 8)) {
-        for on_disconnect in ["cancel", "finish"] {
-            served += round(on_disconnect, &mut rng).await;
+        for variation in ["--on-disconnect cancel", "--on-disconnect finish", SCALING] {
+            served += round(variation, &mut rng).await;
         }
     }
     println!("{served} requests were served");

@@ -91,43 +91,6 @@ async fn restart_never_exits_with_the_apps_code_and_leaves_a_termination_message
     assert_eq!(Setup::run("--restart never -- ./missing").spawn().exit_code().await, Some(127));
 }
 
-/// Starts one descendant that ignores SIGTERM, one that leaves the session, and one that also wipes its environment.
-const STUBBORN: &str = r#"
-    for start in "" setsid "env -i setsid"; do ($start sh -c 'trap "" TERM HUP; echo $$ >> pids; exec sleep 600' &); done
-    exec "$APP""#;
-
-async fn stubborn(anteroom: &Anteroom) -> Vec<String> {
-    until("the descendants", async || anteroom.read("pids").lines().count() == 3).await;
-    anteroom.read("pids").lines().map(String::from).chain(anteroom.ledger("start")).collect()
-}
-
-#[tokio::test]
-async fn no_descendant_survives_anteroom() {
-    for (stop_timeout, signals) in [
-        ("100ms", &[Signal::TERM][..]),
-        ("100ms", &[Signal::INT]),
-        ("100ms", &[Signal::HUP]),
-        ("10m", &[Signal::TERM, Signal::INT]),
-    ] {
-        let setup = Setup::shell(&format!("--stop-timeout {stop_timeout}"), STUBBORN);
-        // Under nohup the test itself ignores SIGHUP, and anteroom would rightly inherit that.
-        let mut anteroom = setup.through("env", &["--default-signal=HUP"]).ready().await;
-        let pids = stubborn(&anteroom).await;
-        signals.iter().for_each(|&signal| anteroom.signal(signal));
-        assert_eq!(anteroom.exit_code().await, Some(signals.len() as i32 - 1));
-        assert!(!pids.iter().any(|pid| is_alive(pid)), "{signals:?}");
-    }
-}
-
-#[tokio::test]
-async fn what_a_dead_app_left_behind_is_reaped_before_its_restart() {
-    let anteroom = Setup::shell("--stop-timeout 200ms", STUBBORN).ready().await;
-    let pids = stubborn(&anteroom).await;
-    anteroom.get("/exit?1").await;
-    anteroom.until_metric("restarts_total", 1).await;
-    assert!(!pids.iter().any(|pid| is_alive(pid)));
-}
-
 #[tokio::test]
 async fn user_signals_reach_the_app() {
     let anteroom =
@@ -185,6 +148,10 @@ async fn a_browser_is_shown_the_output_of_an_app_that_lives_but_does_not_serve()
     assert_eq!(program.await.unwrap().status, 200);
     until("the page to be told", async || poll().await == 204).await;
 
+    if cfg!(feature = "portable") {
+        // It cannot see whether a connection has been accepted.
+        return;
+    }
     // A slow page has been accepted and is waited for. A frozen app accepts nothing.
     let slow = anteroom.send(Version::HTTP_11, get("/hold", &[("accept", "text/html")]));
     until("the slow page", async || !anteroom.ledger("holding").is_empty()).await;
@@ -193,4 +160,65 @@ async fn a_browser_is_shown_the_output_of_an_app_that_lives_but_does_not_serve()
     kill(&anteroom.ledger("start")[0], Signal::CONT);
     anteroom.write("release", "");
     assert_eq!(slow.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn a_ready_app_is_not_dialled_and_its_closed_port_is_noticed() {
+    for (flags, is_dialled) in [("", false), ("--probe accept", true)] {
+        let anteroom = Setup::app(flags, "ok").ready().await;
+        let connections = async || anteroom.get("/connections").await.text().parse::<usize>().unwrap();
+        let (before, probes) = (connections().await, anteroom.metric("probes_total").await);
+        until("two more checks", async || anteroom.metric("probes_total").await >= probes + 2.).await;
+        // The second request may need a connection of its own.
+        assert_eq!(connections().await > before + 1, is_dialled, "{flags}");
+        anteroom.get("/close").await;
+        anteroom.until_condition("Ready", "ProbeFailed").await;
+        anteroom.write("open", "");
+        anteroom.until_condition("Ready", "True").await;
+    }
+}
+
+#[tokio::test]
+async fn an_app_that_goes_into_the_background_is_told_so() {
+    for script in [r#""$APP" &"#, r#"echo starting; (setsid "$APP" >/dev/null 2>&1 &)"#] {
+        let anteroom = Setup::shell("", script).start().await;
+        let message = anteroom.until_condition("ContainerHealthy", "ExitCode0").await;
+        assert!(message.contains("went into the background") && message.contains("--daemon"), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn a_crash_loop_prints_its_output_once_and_again_when_that_changes() {
+    let anteroom = Setup::shell("", "echo out; cat error >&2; exit 3").file("error", "no database\n").start().await;
+    anteroom.until_logged("the same exit and output, 3 times in a row").await;
+    assert_eq!((anteroom.read("stdout.log").as_str(), anteroom.log().matches("no database").count()), ("out\n", 1));
+    assert!(anteroom.until_condition("Ready", "ExitCode3").await.contains("no database"));
+    anteroom.write("error", "no disk\n");
+    anteroom.until_logged("no disk").await;
+    until("the rest of that run's output", async || anteroom.read("stdout.log") == "out\nout\n").await;
+}
+
+#[tokio::test]
+async fn a_side_port_gives_way_to_the_pages_and_a_second_server_is_named() {
+    let (first, second) = (free_port(), free_port());
+    for (verb, serving, words) in [
+        ("upgrade", second, format!("also listens on 127.0.0.1:{second}, so requests now go there")),
+        ("port", first, format!("ports {first} and {second}, and requests go to {first}; choose with --port")),
+    ] {
+        let script = format!(
+            r#"SCRIPT="{verb} {first}" "$APP" & until [ -e go ]; do sleep 0.01; done; SCRIPT="port {second}" "$APP""#
+        );
+        let anteroom = Setup::shell("", &script).ready().await;
+        anteroom.write("go", "");
+        anteroom.until_logged(&words).await;
+        assert!(anteroom.get("/").await.said().starts_with(&format!("200 {serving}")));
+    }
+}
+
+#[tokio::test]
+async fn the_port_is_put_into_an_argument() {
+    let setup = Setup::run("-- env GIVEN=$PORT,$(PORT),$PORTAL").args(&[&test_app()]);
+    let anteroom = setup.ready().await;
+    let port = anteroom.get("/variable?PORT").await.text();
+    assert_eq!(anteroom.get("/variable?GIVEN").await.text(), format!("{port},{port},$PORTAL"));
 }

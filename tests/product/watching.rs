@@ -25,6 +25,7 @@ async fn an_edit_deploys_and_a_bad_one_leaves_the_last_good_version() {
     assert_eq!(deploys(&anteroom), ["script", "script"]);
 }
 
+#[cfg_attr(any(feature = "portable", not(target_os = "linux")), ignore = "it cannot see which files the app has open")]
 #[tokio::test]
 async fn ignored_files_and_the_apps_own_writes_deploy_nothing() {
     let app = r#"exec 3>>journal.txt; echo $$ >&3; echo $$ > app.log; mkdir -p cache; echo $$ > cache/$$.json; sleep 0.3; exec "$APP""#;
@@ -50,4 +51,81 @@ async fn a_server_that_reloads_itself_is_left_alone() {
     anteroom.write("main.js", "edited");
     anteroom.until_logged("nodemon reloads by itself").await;
     assert_eq!(anteroom.status().await["revisions"].as_array().unwrap().len(), 1);
+}
+
+async fn navigate(anteroom: &Anteroom) -> Got {
+    anteroom.send(Version::HTTP_11, get("/", &[("accept", "text/html")])).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_browser_never_gets_an_older_version_than_the_last_save() {
+    let anteroom = Setup::app("--watch script --show-output", "ok first").ready().await;
+    for round in 0..5 {
+        anteroom.write("script", &format!("ok round{round}"));
+        assert!(navigate(&anteroom).await.said().starts_with(&format!("200 round{round}")));
+    }
+    anteroom.write("script", "crash");
+    let page = navigate(&anteroom).await;
+    assert!(
+        page.status == 503 && page.text().contains("SyntaxError") && page.text().contains("on-recovery"),
+        "{page:?}"
+    );
+    assert!(anteroom.get("/").await.said().starts_with("200 round4"));
+
+    let poll = async || anteroom.send(Version::HTTP_11, get("/", &[("anteroom-poll", "1")])).await.unwrap().status;
+    assert_eq!(poll().await, 503);
+    anteroom.write("script", "ok repaired");
+    until("the page to be told", async || poll().await == 204).await;
+    assert!(navigate(&anteroom).await.said().starts_with("200 repaired"));
+}
+
+/// Its name is what the file held when it started.
+fn reading(file: &str) -> Setup {
+    Setup::shell("--watch web", &format!(r#"SCRIPT="ok $(cat {file})"; export SCRIPT; echo >> starts; until [ -e go ]; do sleep 0.01; done; exec "$APP""#)).file("go", "")
+}
+
+#[tokio::test]
+async fn saves_that_fall_into_starts_are_not_lost() {
+    let anteroom = reading("web/home.ejs").file("web/home.ejs", "zero").ready().await;
+    std::fs::remove_file(anteroom.folder.path().join("go")).unwrap();
+    for (starts, text) in (2..).zip(["one", "two", "three", "four"]) {
+        anteroom.write("web/home.ejs", text);
+        until(text, async || anteroom.read("starts").len() == starts).await;
+    }
+    anteroom.write("go", "");
+    until_serving(&anteroom, "four").await;
+    anteroom.write("web/home.ejs", "five");
+    assert!(navigate(&anteroom).await.text().starts_with("five"));
+}
+
+#[tokio::test]
+async fn an_app_that_writes_at_each_start_ends_up_left_alone() {
+    let anteroom =
+        Setup::shell("--watch web", r#"echo $$ > web/state.json; exec "$APP""#).file("web/a.js", "").ready().await;
+    anteroom.until_logged("state.json at each start").await;
+    let before = deploys(&anteroom).len();
+    anteroom.write("web/a.js", "edited");
+    for _ in 0..2 {
+        assert_eq!(navigate(&anteroom).await.status, 200);
+    }
+    assert_eq!(deploys(&anteroom)[before..], ["a.js"]);
+}
+
+#[tokio::test]
+async fn links_are_followed_without_cycling() {
+    let setup =
+        reading("shared/v.js other/w.js").file("shared/v.js", "a").file("other/w.js", "b").file("web/main.js", "");
+    let links = [
+        ("web/shared", "../shared"),
+        ("web/w.js", "../other/w.js"),
+        ("shared/back", "../web"),
+        ("web/up", ".."),
+        ("web/none", "none"),
+    ];
+    let anteroom = links.iter().fold(setup, |setup, (name, target)| setup.link(name, target)).ready().await;
+    for (file, expected) in [("shared/v.js", "xb"), ("other/w.js", "xx")] {
+        anteroom.write(file, "x");
+        until_serving(&anteroom, expected).await;
+    }
+    assert_eq!(deploys(&anteroom), ["shared/v.js", "w.js"]);
 }

@@ -44,6 +44,7 @@ impl Setup {
         let mut command = command_in(&folder, binary());
         command.arg(mode).args(flags.split_whitespace());
         command.env("ANTEROOM_LISTEN", address.to_string()).env("ANTEROOM_ADMIN", admin.to_string());
+        command.env("XDG_RUNTIME_DIR", folder.path());
         command.env("ANTEROOM_TERMINATION_LOG", "termination").env_remove("KUBERNETES_SERVICE_HOST");
         Self { command, folder, address, admin }
     }
@@ -98,7 +99,14 @@ impl Setup {
     }
 
     pub fn file(self, name: &str, content: &str) -> Self {
-        fs::write(self.folder.path().join(name), content).unwrap();
+        let path = self.folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+        self
+    }
+
+    pub fn link(self, name: &str, target: &str) -> Self {
+        std::os::unix::fs::symlink(target, self.folder.path().join(name)).unwrap();
         self
     }
 
@@ -251,14 +259,23 @@ impl Anteroom {
         until(&format!("{series} to be {wanted}"), async || self.metric(series).await == wanted as f64).await;
     }
 
-    /// Runs `anteroom status`, `deploy` or `rollback` against it, and gives the exit code and all output.
+    /// Runs a command such as `status` or `deploy` against it, in its folder, and gives the exit code and all output.
     pub fn command(&self, arguments: &str) -> JoinHandle<(i32, String)> {
         let mut command = tokio::process::Command::new(binary());
-        command.args(arguments.split(' ')).args(["--admin", &self.admin.to_string()]);
-        tokio::spawn(async move {
-            let output = super::soon("the command", command.output()).await.unwrap();
-            (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-        })
+        command.args(arguments.split(' ')).env("ANTEROOM_ADMIN", self.admin.to_string()).current_dir(&self.folder);
+        tokio::spawn(super::finish(command))
+    }
+
+    /// The same for a command that has to succeed.
+    pub async fn succeed(&self, arguments: &str) -> String {
+        let (code, printed) = self.command(arguments).await.unwrap();
+        assert_eq!(code, 0, "{arguments}: {printed}");
+        printed
+    }
+
+    /// The processes of the test app that have not been reaped.
+    pub fn apps(&self) -> Vec<String> {
+        self.ledger("start").into_iter().filter(|pid| super::is_alive(pid)).collect()
     }
 
     pub fn children(&self) -> Vec<String> {
@@ -266,10 +283,12 @@ impl Anteroom {
         String::from_utf8(listed).unwrap().lines().map(String::from).collect()
     }
 
+    #[cfg(target_os = "linux")]
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
+    #[cfg(target_os = "linux")]
     pub fn heap_kib(&self) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok()).unwrap()

@@ -8,7 +8,10 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 
 use super::soon;
 
@@ -69,6 +72,13 @@ impl Client {
 
     pub async fn over(stream: TcpStream, version: Version) -> hyper::Result<Self> {
         stream.set_nodelay(true).unwrap();
+        Self::handshake(stream, version).await
+    }
+
+    pub async fn handshake(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        version: Version,
+    ) -> hyper::Result<Self> {
         if version == Version::HTTP_2 {
             let (sender, connection) = http2::Builder::new(TokioExecutor::new())
                 .max_header_list_size(1 << 20)

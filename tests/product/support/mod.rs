@@ -6,13 +6,7 @@ mod client;
 pub mod frames;
 mod raw;
 
-use std::{
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixDatagram},
-    },
-    time::Duration,
-};
+use std::{net::UdpSocket, time::Duration};
 
 pub use anteroom::{Anteroom, Setup, binary, test_app};
 pub use app::{App, RawApp};
@@ -41,18 +35,33 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 /// A port below those that the kernel and anteroom hand out, claimed against other tests until this process ends.
 pub fn free_port() -> u16 {
     let is_ours = |port: &u16| {
-        let name = SocketAddr::from_abstract_name(format!("anteroom-test-port-{port}")).unwrap();
-        UnixDatagram::bind_addr(&name).map(std::mem::forget).is_ok()
+        UdpSocket::bind(("127.0.0.1", *port)).map(std::mem::forget).is_ok()
             && std::net::TcpStream::connect(("127.0.0.1", *port)).is_err()
     };
     std::iter::repeat_with(|| fastrand::u16(14_000..20_000)).find(is_ours).unwrap()
 }
 
+fn to_pid(text: &str) -> rustix::process::Pid {
+    rustix::process::Pid::from_raw(text.trim().parse().unwrap()).unwrap()
+}
+
+/// A zombie counts, since it has not been reaped.
 pub fn is_alive(pid: &str) -> bool {
-    std::fs::exists(format!("/proc/{}", pid.trim())).unwrap()
+    rustix::process::test_kill_process(to_pid(pid)).is_ok()
+}
+
+/// For a process whose reaping is the business of the machine's init.
+pub fn has_ended(pid: &str) -> bool {
+    let state = std::process::Command::new("ps").args(["-o", "stat=", "-p", pid.trim()]).output().unwrap().stdout;
+    state.trim_ascii().first().is_none_or(|&state| state == b'Z')
 }
 
 pub fn kill(pid: &str, signal: rustix::process::Signal) {
-    let pid = rustix::process::Pid::from_raw(pid.trim().parse().unwrap()).unwrap();
-    rustix::process::kill_process(pid, signal).unwrap();
+    rustix::process::kill_process(to_pid(pid), signal).unwrap();
+}
+
+/// Runs one of anteroom's commands, and gives the exit code and all output.
+pub async fn finish(mut command: tokio::process::Command) -> (i32, String) {
+    let output = soon("the command", command.output()).await.unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }

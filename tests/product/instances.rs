@@ -1,0 +1,62 @@
+//! Several instances at once, and finding the right one.
+
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// Runs a command with no `--admin`, as the user whose instances are listed in `home`.
+async fn command(home: &Path, folder: &Path, arguments: &str) -> (i32, String) {
+    let mut command = tokio::process::Command::new(binary());
+    command.args(arguments.split(' ')).env("XDG_RUNTIME_DIR", home).current_dir(folder);
+    finish(command).await
+}
+
+#[tokio::test]
+async fn a_command_finds_the_instance_of_its_folder_and_a_killed_one_is_not_listed() {
+    let home = tempfile::tempdir().unwrap();
+    let start = |name| {
+        Setup::app("", name).file("src/deep/file", "").env("XDG_RUNTIME_DIR", home.path().to_str().unwrap()).ready()
+    };
+    let (mut web, mut api) = (start("ok web").await, start("ok api").await);
+    let (home, below_api) = (home.path(), api.folder.path().join("src/deep"));
+    let url = |anteroom: &Anteroom| format!("http://localhost:{}", anteroom.address.port());
+
+    let (_, listed) = command(home, home, "list").await;
+    assert!(listed.lines().count() == 3 && listed.contains(&url(&web)) && listed.contains(&url(&api)), "{listed}");
+    assert!(command(home, &below_api, "status --json").await.1.contains(&format!(r#""url": "{}""#, url(&api))));
+    for verb in ["deploy", "rollback", "stop"] {
+        assert_eq!(command(home, &below_api, verb).await.0, 0, "{verb}");
+    }
+    assert_eq!((api.exit_code().await, api.ledger("start").len(), web.ledger("start").len()), (Some(0), 2, 1));
+
+    web.signal(Signal::KILL);
+    web.exit_code().await;
+    assert_eq!(command(home, home, "list --json").await, (0, "[]\n".into()));
+    assert_eq!(home.join("anteroom").read_dir().unwrap().count(), 0);
+}
+
+/// The default ports are tried on a loopback address of the test's own.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn default_ports_give_way_to_another_anteroom_and_to_nothing_else() {
+    let ([high, low], home) = (free_port().to_be_bytes(), tempfile::tempdir().unwrap());
+    let ip = format!("127.2.{high}.{low}");
+    let spawn = |listen: &str| {
+        let setup = Setup::app("", "ok").env("ANTEROOM_LISTEN", listen).env("ANTEROOM_ADMIN", &ip);
+        setup.env("XDG_RUNTIME_DIR", home.path().to_str().unwrap()).spawn()
+    };
+    let stranger = App::at(ip.parse().unwrap(), 8012);
+    assert_eq!(spawn(&ip).exit_code().await, Some(1));
+    stranger.kill().await;
+
+    let first = spawn(&ip);
+    first.until_logged(&format!("listening on http://{ip}:8012 ")).await;
+    let second = spawn(&ip);
+    second.until_logged("another anteroom has port 8012").await;
+    second.until_logged("the app is ready").await;
+    assert_eq!(command(home.path(), second.folder.path(), "deploy").await.0, 0);
+    assert_eq!((first.ledger("start").len(), second.ledger("start").len()), (1, 2));
+    assert_eq!(spawn(&format!("{ip}:8012")).exit_code().await, Some(1));
+}
