@@ -4,6 +4,9 @@ ARG BUILDER=rust:1-bookworm
 FROM ${BUILDER} AS source
 WORKDIR /src
 COPY . .
+# For --version, since the context has no .git: --build-arg BUILD_COMMIT=$(git rev-parse HEAD)
+ARG BUILD_COMMIT
+ENV BUILD_COMMIT=$BUILD_COMMIT
 
 FROM source AS build-controller
 RUN --mount=type=cache,target=/src/target,sharing=locked release/build-controller /anteroom-controller

@@ -27,6 +27,7 @@ SECTIONS = {
     "requests": cpu.requests,
     "bodies": cpu.bodies,
     "h2c": cpu.h2c,
+    "https": cpu.https,
     "latency": latency.percentiles,
     "scaling": scaling.connections,
     "features": cpu.features,
@@ -35,6 +36,7 @@ SECTIONS = {
     "stress": memory.stress,
     "stalls": stalls.peers,
     "start": reactions.start,
+    "wake": reactions.wake,
     "probing": reactions.probing,
 }
 

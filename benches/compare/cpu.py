@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
-from contenders import EVERY_ADDRESS, HEADERS, ORIGIN_H2, PEERS, RATIOS, Bench, Contender, Figures, Running
+from contenders import EVERY_ADDRESS, HEADERS, ORIGIN, ORIGIN_H2, PEERS, PROXY, PROXY_SERVER, RATIOS, Bench, Contender, Figures, Running
 
 AT_200 = "CPU per request at 200 a second (µs)"
 AT_2000 = "CPU per request at 2,000 a second (µs)"
@@ -136,3 +137,32 @@ def bodies(bench: Bench) -> Figures:
 def h2c(bench: Bench) -> Figures:
     contenders = bench.sidecars(ORIGIN_H2) | bench.builds(ORIGIN_H2) | {"HAProxy": bench.haproxy(ORIGIN_H2)}
     return cost(bench, H2C, contenders, h2load("-c8", "-m8"))
+
+
+def https(bench: Bench) -> Figures:
+    """`anteroom run` ends TLS 1.3 in front of an HTTP/1 app. Both proxies use AES-128-GCM and one P-256 certificate."""
+    certificate, key = bench.folder / "tls.crt", bench.folder / "tls.key"
+    new = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=bench"]
+    subprocess.run([*new, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    tls = f"ssl_certificate {certificate}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;"
+
+    def contenders() -> dict[str, Contender]:
+        def anteroom(binary: Path) -> Contender:
+            ip = next(bench.addresses)
+            flags = ["--listen", f"{ip}:{PROXY}", "--admin", ip, "--tls-cert", certificate, "--tls-key", key]
+            return Contender([binary, "run", "--upstream", str(ORIGIN), *flags], ip)
+
+        builds = {"anteroom": bench.binary} | {f"anteroom, {name}": path for name, path in bench.other_builds.items()}
+        nginx = bench.nginx(tls + PROXY_SERVER.replace("ADDRESS", "ADDRESS ssl http2"))
+        return {name: anteroom(path) for name, path in builds.items()} | {"nginx": nginx}
+
+    def secure(*options: str, path: str = "/") -> Load:
+        plain = h2load("--tls13-ciphers=TLS_AES_128_GCM_SHA256", *options)
+        return lambda proxy, seconds: [*plain(proxy, seconds)[:-1], proxy.url(path).replace("http:", "https:")]
+
+    return (
+        cost(bench, "CPU per HTTPS request at 2,000 a second (µs)", contenders(), secure("--h1", "-c8", "--rps=250"), at_once)
+        | cost(bench, "CPU per HTTPS request at saturation (µs)", contenders(), secure("--h1", "-c64"))
+        | cost(bench, "CPU per HTTPS request over HTTP/2 (µs)", contenders(), secure("-c8", "-m8"))
+        | cost(bench, "CPU per 1 MiB response over HTTPS (µs)", contenders(), secure("--h1", "-c16", path="/large"))
+    )

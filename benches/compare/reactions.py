@@ -8,9 +8,9 @@ import signal
 import socket
 import statistics
 import time
-from pathlib import Path
+from typing import Any
 
-from contenders import ADMIN, GET, ORIGIN, Bench, Contender, Figures, Running, ask, connect
+from contenders import ADMIN, GET, ORIGIN, ORIGIN_SERVER, Bench, Contender, Figures, Running, ask, connect
 
 START = "Start to first answer (ms)"
 
@@ -49,19 +49,65 @@ def listen_to_release(bench: Bench, contender: Contender) -> tuple[float, float]
                         return (time.perf_counter() - began) * 1000, share
 
 
+def status(admin: http.client.HTTPConnection) -> dict[str, Any]:
+    admin.request("GET", "/status")
+    return json.load(admin.getresponse())
+
+
 def exit_to_condition(bench: Bench) -> float:
     command = [bench.binary, "run", "--admin", str(ADMIN), "--", "sleep", "60"]
-    with bench.start(Contender(command)) as proxy:
+    with bench.start(Contender(command)):
         admin = http.client.HTTPConnection("127.0.0.1", ADMIN)
         admin.sock = connect(ADMIN)
         time.sleep(0.1)
-        child = int(Path(f"/proc/{proxy.pid}/task/{proxy.pid}/children").read_text())
+        [child] = status(admin)["revisions"][0]["pids"]
         began = time.perf_counter()
         os.kill(child, signal.SIGKILL)
-        while True:
-            admin.request("GET", "/status")
-            if json.load(admin.getresponse())["conditions"][0]["status"] == "False":
-                return (time.perf_counter() - began) * 1000
+        while status(admin)["conditions"][0]["status"] != "False":
+            pass
+        return (time.perf_counter() - began) * 1000
+
+
+def own_start(bench: Bench, app: Contender) -> float:
+    """Milliseconds from before the app's exec to its first answer. A fork of Python would add to that, so there is none."""
+    os.sched_setaffinity(0, {bench.proxy_core})
+    began = time.perf_counter()
+    pid = os.posix_spawnp(app.command[0], app.command, os.environ)
+    os.sched_setaffinity(0, {bench.load_core})
+    try:
+        with connect(ORIGIN) as connection:
+            ask(connection)
+        return (time.perf_counter() - began) * 1000
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def wake(bench: Bench) -> Figures:
+    """The same app is started directly and by a request at zero replicas, in turns."""
+    figures: Figures = {}
+    quick = bench.nginx(ORIGIN_SERVER)
+    slow = Contender(["sh", "-c", 'sleep 0.3; exec "$@"', "-", *quick.command])
+    for name, app in {"nginx": quick, "nginx after 0.3 s": slow}.items():
+        flags = ["--admin", str(ADMIN), "--port", str(ORIGIN), "--min-scale=0", "--scale-down-delay=50ms"]
+        direct, woken = [], []
+        with bench.start(Contender([bench.binary, "run", *flags, "--", *app.command])) as proxy, proxy.connect() as client:
+            ask(client)
+            admin = http.client.HTTPConnection("127.0.0.1", ADMIN)
+            for _ in range(bench.rounds * 5):
+                while status(admin)["revisions"][0]["pids"]:
+                    time.sleep(0.01)
+                time.sleep(0.05)
+                direct.append(own_start(bench, app))
+                time.sleep(0.05)
+                began = time.perf_counter()
+                ask(client)
+                woken.append((time.perf_counter() - began) * 1000)
+        added = [through - alone for through, alone in zip(woken, direct)]
+        figures.setdefault("The app's own start (ms)", {})[name] = statistics.median(direct)
+        figures.setdefault("Added by a wake from zero, median (ms)", {})[name] = statistics.median(added)
+        figures.setdefault("Added by a wake from zero, p95 (ms)", {})[name] = statistics.quantiles(added, n=20, method="inclusive")[18]
+    return figures
 
 
 def probing(bench: Bench) -> Figures:

@@ -40,6 +40,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("stop", &["anteroom stop", "anteroom stop --admin 8023"]),
     ("list", &["anteroom list"]),
     ("completions", &["anteroom completions bash >> ~/.bashrc"]),
+    ("man", &["anteroom man > anteroom.1 && man ./anteroom.1"]),
 ];
 
 pub fn complete(command: Command) -> Command {

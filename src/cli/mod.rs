@@ -2,6 +2,7 @@
 
 mod commands;
 mod help;
+mod man;
 mod remote;
 mod status;
 
@@ -84,6 +85,8 @@ enum Command {
     },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man,
 }
 
 #[derive(Args)]
@@ -150,10 +153,14 @@ fn execute(mut arguments: Vec<OsString>) -> Result<ExitCode, Exit> {
             print(&String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
+        Command::Man => {
+            print(&man::page(definition()).map_err(|error| failure(error.into()))?);
+            Ok(ExitCode::SUCCESS)
+        }
     }
 }
 
-pub fn definition() -> clap::Command {
+fn definition() -> clap::Command {
     help::complete(Cli::command())
 }
 

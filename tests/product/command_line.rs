@@ -70,6 +70,14 @@ fn each_help_has_an_example_and_only_its_own_defaults() {
 }
 
 #[test]
+fn the_man_page_has_every_command_with_its_flags_and_examples() {
+    let page = printed(&["man"]).replace(r"\-", "-");
+    for words in [".TH anteroom 1", "ANTEROOM RUN", "ANTEROOM ROLLBACK", "--queue-depth", "anteroom rollback 00003"] {
+        assert!(page.contains(words), "{words}: {page}");
+    }
+}
+
+#[test]
 fn completions_name_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
         assert!(printed(&["completions", shell]).contains("queue-depth"), "{shell}");

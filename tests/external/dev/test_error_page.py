@@ -79,6 +79,38 @@ def test_a_slow_start_shows_its_output_and_then_the_app(tmp_path, page):
         expect(page.locator("h1")).to_have_text("serving /")
 
 
+@pytest.mark.parametrize("width", [1400, 360])
+def test_the_error_is_in_view_and_long_lines_wrap(tmp_path, page, width):
+    noise, stack = "console.log('starting\\n'.repeat(20) + 'x'.repeat(400));", "Error.stackTraceLimit = 50;"
+    (tmp_path / "app.js").write_text(f"{noise}\n{stack}\nconst call = (n) => n ? call(n - 1) : undefined.port;\ncall(60);")
+    page.set_viewport_size({"width": width, "height": 700})
+    with session(tmp_path, "--", "node", "app.js") as dev:
+        wait_for("the exit", lambda: dev.proxy.condition("Ready").get("reason") == "ExitCode1")
+        page.goto(dev.proxy.url())
+        for place in [".error", "pre mark"]:
+            expect(page.locator(place)).to_contain_text("TypeError: Cannot read properties of undefined")
+            expect(page.locator(place)).to_be_in_viewport()
+        for box in ["html", "pre"]:
+            assert page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth"), box
+
+
+def test_a_refresh_after_a_save_is_never_stale_and_a_broken_edit_recovers(tmp_path, page):
+    (tmp_path / "app.py").write_text(WORKING)
+    with session(tmp_path, "--watch", ".", "--", sys.executable, "app.py") as dev:
+        page.goto(dev.proxy.url())
+        expect(page.locator("h1")).to_have_text("serving /")
+        (tmp_path / "app.py").write_text(WORKING.replace("serving", "edited"))
+        assert "edited /" in page.reload().text()
+
+        (tmp_path / "app.py").write_text("def (( = ;\n")
+        assert page.reload().status == 503
+        expect(page.locator(".error")).to_contain_text("SyntaxError")
+        assert "edited /" in dev.get().text
+
+        (tmp_path / "app.py").write_text(WORKING.replace("serving", "repaired"))
+        expect(page.locator("h1")).to_have_text("repaired /")
+
+
 @pytest.fixture
 def nginx_port(crashed: Session, tmp_path_factory: pytest.TempPathFactory) -> Iterator[int]:
     """Stock nginx rewrites Host and adds no forwarding header, so its visitors look local."""

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,20 @@ def test_after_a_crash_orphans_are_gone_and_keys_reach_the_new_process(dev):
     assert not Path(f"/proc/{orphan}").exists()
     dev.press("again\r")
     dev.expect("line 'again'")
+
+
+@pytest.mark.parametrize("command", [("no-such-program",), ("sh", "-c", "no-such-program")], ids=["direct", "in-a-shell"])
+def test_a_command_that_does_not_exist_ends_the_run(tmp_path, command):
+    with closing(Session(tmp_path, ("--", *command), True, Hangup.HEEDED)) as dev:
+        assert dev.ends_tidily() == 127
+        dev.expect("no-such-program")
+
+
+def test_with_watch_a_command_that_does_not_exist_yet_is_waited_for(tmp_path):
+    with session(tmp_path, "--watch", ".", "--", "./server") as dev:
+        wait_for("the failure", lambda: dev.proxy.condition("Ready").get("reason") == "RevisionFailed")
+        draft = tmp_path / "draft"
+        draft.write_text(f"#!/bin/sh\nexec {sys.executable} -m http.server --bind 127.0.0.1 $PORT\n")
+        draft.chmod(0o755)
+        draft.rename(tmp_path / "server")
+        dev.proxy.wait_until_ready()
