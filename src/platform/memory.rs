@@ -1,6 +1,6 @@
 //! Giving freed memory back to the kernel after a burst.
 
-#![expect(unsafe_code, reason = "mallopt and malloc_trim have no safe wrappers")]
+#![cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "mallopt and malloc_trim have no safe wrappers"))]
 
 use std::time::Duration;
 

@@ -44,6 +44,17 @@ async fn ignored_files_and_the_apps_own_writes_deploy_nothing() {
 }
 
 #[tokio::test]
+async fn anterooms_own_output_deploys_nothing() {
+    let setup = Setup::shell("--watch .", r#"echo $$; exec "$APP""#).file(".gitignore", "ledger").file("script", "ok");
+    let anteroom = setup.through("sh", &["-c", r#"exec "$@" > output.txt"#, "-"]).ready().await;
+    for round in 1..=3 {
+        anteroom.write("script", &format!("ok round{round}"));
+        assert!(navigate(&anteroom).await.said().starts_with(&format!("200 round{round}")));
+    }
+    assert_eq!(deploys(&anteroom), ["script"; 3]);
+}
+
+#[tokio::test]
 async fn a_server_that_reloads_itself_is_left_alone() {
     let anteroom =
         Setup::run("--watch main.js -- sh ./nodemon").file("nodemon", r#""$APP"; true"#).env("APP", &test_app());

@@ -2,14 +2,17 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    fs::{File, Metadata},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    os::unix::fs::MetadataExt,
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
+    sync::LazyLock,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use ignore::{DirEntry, WalkBuilder};
 use parking_lot::Mutex;
+use rustix::stdio::{stderr, stdout};
 
 const MAX_ENTRIES: usize = 200_000;
 const MAX_DIGESTED: u64 = 256 * 1024;
@@ -44,6 +47,15 @@ const NOISE_ENDINGS: &[&str] = &[
 pub fn is_noise(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     NOISE_NAMES.contains(&&*name) || NOISE_ENDINGS.iter().any(|ending| name.ends_with(ending)) || name.starts_with(".#")
+}
+
+/// With `anteroom run --watch . > output.txt`, each deploy's own log line would cause the next.
+fn is_our_output(file: &Metadata) -> bool {
+    static OUTPUTS: LazyLock<Vec<(u64, u64)>> = LazyLock::new(|| {
+        let metadata = |output: BorrowedFd| File::from(output.try_clone_to_owned().ok()?).metadata().ok();
+        [stdout(), stderr()].into_iter().filter_map(metadata).map(|output| (output.dev(), output.ino())).collect()
+    });
+    OUTPUTS.contains(&(file.dev(), file.ino()))
 }
 
 /// A link is followed once, and not to a folder above the root, which would take in all of the root's neighbours.
@@ -120,7 +132,7 @@ impl Files {
     fn add(&mut self, path: PathBuf) {
         match path.metadata() {
             Ok(it) if it.is_dir() => drop(self.folders.insert(path, (it.ino(), it.created().ok()))),
-            Ok(it) if it.is_file() => {
+            Ok(it) if it.is_file() && !is_our_output(&it) => {
                 let changed = UNIX_EPOCH + Duration::new(it.ctime().unsigned_abs(), it.ctime_nsec() as u32);
                 self.files.insert(path, Stamp { inode: it.ino(), size: it.size(), changed });
             }
