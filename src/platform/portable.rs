@@ -108,8 +108,8 @@ pub fn is_accepted(_server_port: u16, _our_port: u16) -> Option<bool> {
     None
 }
 
-pub fn unacknowledged_bytes(_: &impl AsFd) -> usize {
-    0
+pub fn unacknowledged_bytes(_: &impl AsFd) -> Option<usize> {
+    None
 }
 
 pub fn tcp_socket(address: SocketAddr) -> io::Result<Socket> {

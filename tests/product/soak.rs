@@ -264,15 +264,11 @@ async fn round(variation: &str, rng: &mut Rng) -> usize {
             && anteroom.heap_kib() <= heap + 4096
     })
     .await;
-    let (counted, answered) = (
-        anteroom.metric("requests_total").await as usize,
-        ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count(),
-    );
-    assert!(
-        (answered..=ledger.len()).contains(&counted),
-        "{counted} counted, {answered} answered, {} sent",
-        ledger.len()
-    );
+    // After each kill, `disturb` made one request of its own.
+    let sent = ledger.len() + excused.len();
+    let answered = ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count() + excused.len();
+    let counted = anteroom.metric("requests_total").await as usize;
+    assert!((answered..=sent).contains(&counted), "{counted} counted, {answered} answered, {sent} sent");
 
     // A drain under load. Connections that come as the port closes are lost, but no request that has reached the app.
     let (address, mut signalled) = (anteroom.address, Instant::now());

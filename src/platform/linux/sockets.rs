@@ -58,11 +58,11 @@ pub fn is_accepted(server_port: u16, our_port: u16) -> Option<bool> {
 
 /// What has been written to a TCP socket and not yet confirmed by the peer's kernel. A failed socket has nothing left.
 #[expect(unsafe_code, reason = "SIOCOUTQ has no safe wrapper")]
-pub fn unacknowledged_bytes(socket: &impl AsFd) -> usize {
+pub fn unacknowledged_bytes(socket: &impl AsFd) -> Option<usize> {
     let mut bytes: libc::c_int = 0;
     // SAFETY: the descriptor is open for the length of the borrow, and this request writes one int to the pointer.
     let result = unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    if result == 0 { bytes.try_into().unwrap_or(0) } else { 0 }
+    usize::try_from(bytes).ok().filter(|_| result == 0)
 }
 
 #[cfg(test)]

@@ -21,6 +21,9 @@ pub const MAX_DELIVERY: Duration = Duration::from_secs(300);
 /// How long the rest of a refused upload is read. Many clients look at the response only when they have sent it all.
 const MAX_DISCARD: Duration = Duration::from_secs(30);
 const ACKNOWLEDGEMENT_POLL: Duration = Duration::from_millis(50);
+/// Where the system does not say what has been acknowledged, a client that is silent for this long is taken to stay so.
+/// The kernel then delivers the rest after the close.
+const SILENCE: Duration = Duration::from_millis(500);
 
 /// What the client may still send.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,9 +55,19 @@ pub async fn close(stream: &mut Rewind, peer: &Peer, input: Input) {
 
 async fn delivered(peer: &Peer) {
     let Some(socket) = &peer.socket else { return pending().await };
-    // The FIN counts as a byte, and its acknowledgement may be delayed.
-    while platform::unacknowledged_bytes(socket) > 1 {
-        sleep(ACKNOWLEDGEMENT_POLL).await;
+    loop {
+        match platform::unacknowledged_bytes(socket) {
+            // The FIN counts as a byte, and its acknowledgement may be delayed.
+            Some(0 | 1) => return,
+            Some(_) => sleep(ACKNOWLEDGEMENT_POLL).await,
+            None => {
+                let before = socket.bytes_read();
+                sleep(SILENCE).await;
+                if socket.bytes_read() == before {
+                    return;
+                }
+            }
+        }
     }
 }
 
