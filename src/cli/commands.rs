@@ -99,10 +99,11 @@ fn conclude(verb: &str, Outcome { revision, routed, reason, summary, warning, ..
 }
 
 pub async fn stop(target: Target) -> anyhow::Result<ExitCode> {
-    let socket = target.find().await?.control_socket().await?;
+    let (status, _) = target.find().await?.status().await?;
+    let socket = status.control_socket.map(PathBuf::from);
     let mut stream = send(socket, &Command::Stop).await.with_context(|| format!("cannot stop it: {NEEDS_SOCKET}"))?;
     stream.read_u8().await.context("anteroom did not take the command")?;
     tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
-    print("Stopped\n");
+    print(&format!("Stopped {}\n", status.url.as_deref().unwrap_or("anteroom")));
     Ok(ExitCode::SUCCESS)
 }

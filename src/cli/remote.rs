@@ -1,6 +1,6 @@
 //! Finding the anteroom that a command means, and calling its admin port.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -62,7 +62,7 @@ impl Remote {
     }
 
     pub fn absent(self) -> String {
-        format!("no anteroom answers at {}; start one, or give its --admin address", self.0)
+        format!("no anteroom answers at {}; start one, or give its --admin address (see `anteroom list`)", self.0)
     }
 
     pub async fn call(self, method: Method, path: &str) -> anyhow::Result<Response<Incoming>> {
@@ -77,10 +77,6 @@ impl Remote {
     pub async fn status(self) -> anyhow::Result<(Status, String)> {
         let json = read(self.call(Method::GET, "/status").await?).await?;
         Ok((serde_json::from_str(&json).ok().with_context(|| self.absent())?, json))
-    }
-
-    pub async fn control_socket(self) -> anyhow::Result<Option<PathBuf>> {
-        Ok(self.status().await?.0.control_socket.map(PathBuf::from))
     }
 }
 

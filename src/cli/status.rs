@@ -88,7 +88,11 @@ fn revision_row(revision: &Revision) -> [String; 8] {
         revision.name.clone(),
         format!("{}%", revision.percent),
         revision.ready_replicas.to_string(),
-        trouble(&revision.conditions).map(|condition| condition.reason.clone()).unwrap_or_default(),
+        match trouble(&revision.conditions) {
+            Some(condition) => condition.reason.clone(),
+            None if revision.pids.as_ref().is_some_and(Vec::is_empty) => "ScaledToZero".into(),
+            None => String::new(),
+        },
         age.split(' ').next().unwrap_or_default().into(),
         revision.pids.iter().flatten().map(i32::to_string).collect::<Vec<_>>().join(","),
         revision.folder.clone().unwrap_or_default(),

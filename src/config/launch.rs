@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 
 use super::flags::Launch;
-use crate::process::SpecChanges;
+use crate::process::{SpecChanges, Variable};
 
 /// Linux allows a process little more for all of its variables.
 const MAX_FILE_BYTES: u64 = 1024 * 1024;
@@ -20,20 +20,28 @@ const MAX_FILE_BYTES: u64 = 1024 * 1024;
 impl Launch {
     /// No error quotes a value, or text that could be one.
     pub fn changes(self) -> anyhow::Result<SpecChanges> {
+        let env_file = self.env_file.as_deref().map(absolute).transpose()?;
         let mut variables = BTreeMap::new();
         if let Some(path) = &self.env_file {
-            variables = read_env_file(path).with_context(|| format!("--env-file {}", path.display()))?;
+            for (name, value) in read_env_file(path).with_context(|| format!("--env-file {}", path.display()))? {
+                variables.insert(name, Variable { value, file: env_file.clone() });
+            }
         }
         for pair in &self.env {
             let (name, value) = pair.split_once('=').context("--env: expected NAME=VALUE")?;
             let is_name = !name.trim().is_empty() && !name.trim().contains(char::is_whitespace);
             ensure!(is_name, "--env: expected NAME=VALUE, with a name that is one word");
-            variables.insert(name.trim().into(), value.into());
+            variables.insert(name.trim().into(), Variable { value: value.into(), file: None });
         }
-        let folder =
-            self.dir.map(|dir| if dir.is_absolute() { Ok(dir) } else { working_folder().map(|here| here.join(dir)) });
-        Ok(SpecChanges { folder: folder.transpose()?.map(OsString::from), command: self.command, variables })
+        let folder = self.dir.as_deref().map(absolute).transpose()?;
+        Ok(SpecChanges { folder, command: self.command, env_file, variables })
     }
+}
+
+/// With its symlinks, and without the `.` that a user may or may not type.
+fn absolute(path: &Path) -> anyhow::Result<OsString> {
+    let path = if path.is_absolute() { path.into() } else { working_folder()?.join(path) };
+    Ok(std::path::absolute(path)?.into())
 }
 
 /// As the user's shell names it, with its symlinks. `$PWD` is stale where something else has changed folder since.
@@ -55,6 +63,9 @@ fn read_env_file(path: &Path) -> anyhow::Result<BTreeMap<String, String>> {
 fn parse_env_file(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
     ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    // dotenvy would cut the password `pa$sword` to `pa`, so it is shown only the dollars of `${NAME}` and `\$`.
+    let text = text.replace('$', "\0").replace("\0{", "${").replace("\\\0", "\\$");
+    let restore = |(name, value): (String, String)| (name, value.replace('\0', "$"));
     let explain = |error| match error {
         dotenvy::Error::LineParse(quoted, _) => {
             let line = text[..text.find(quoted.trim_end()).unwrap_or(0)].matches('\n').count() + 1;
@@ -62,7 +73,7 @@ fn parse_env_file(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
         }
         error => error.into(),
     };
-    dotenvy::from_read_iter(text.as_bytes()).collect::<Result<_, _>>().map_err(explain)
+    dotenvy::from_read_iter(text.as_bytes()).map(|pair| pair.map(restore)).collect::<Result<_, _>>().map_err(explain)
 }
 
 #[cfg(test)]
@@ -77,6 +88,20 @@ mod tests {
         for text in [clean.into(), format!("\u{feff}{}", clean.replace('\n', "\r\n")), clean.replace("A=1", " A = 1 ")]
         {
             assert_eq!(parse_env_file(&text).unwrap(), BTreeMap::from(expected.clone()), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_dollar_is_text_unless_it_begins_a_name_in_braces() {
+        for (written, value) in [
+            ("pa$sword", "pa$sword"),
+            ("\"$2b$12$abc\"", "$2b$12$abc"),
+            ("5$", "5$"),
+            ("a\\$b", "a$b"),
+            ("${FIRST_NAME}/x", "one/x"),
+            ("'${FIRST_NAME}'", "${FIRST_NAME}"),
+        ] {
+            assert_eq!(parse_env_file(&format!("FIRST_NAME=one\nB={written}\n")).unwrap()["B"], value);
         }
     }
 

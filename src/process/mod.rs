@@ -14,7 +14,7 @@ pub mod watchdog;
 pub use child::Child;
 pub use launcher::{Console, Launcher, classify_start_error};
 pub use output::Output;
-pub use spec::{Spec, SpecChanges};
+pub use spec::{Spec, SpecChanges, Variable};
 pub use terminal::Terminal;
 pub use tree::Tree;
 

@@ -21,7 +21,14 @@ pub struct Spec {
     command: Vec<OsString>,
     /// The command's first word, with its folder resolved if it names one.
     program: PathBuf,
-    variables: BTreeMap<String, String>,
+    variables: BTreeMap<String, Variable>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub value: String,
+    /// The env file that it came from.
+    pub file: Option<OsString>,
 }
 
 /// What a new revision does not inherit.
@@ -31,7 +38,9 @@ pub struct SpecChanges {
     pub folder: Option<OsString>,
     /// Empty keeps the command.
     pub command: Vec<OsString>,
-    pub variables: BTreeMap<String, String>,
+    /// Absolute. What this file set before is not inherited, so that a line can be deleted from it.
+    pub env_file: Option<OsString>,
+    pub variables: BTreeMap<String, Variable>,
 }
 
 impl Spec {
@@ -41,7 +50,9 @@ impl Spec {
         let folder = resolve_folder(&named_folder)?;
         let command = if changes.command.is_empty() { self.command.clone() } else { changes.command };
         let program = resolve_program(&folder, command.first().context("there is no command")?);
-        let variables = self.variables.clone().into_iter().chain(changes.variables).collect();
+        let mut variables = self.variables.clone();
+        variables.retain(|_, variable| variable.file.is_none() || variable.file != changes.env_file);
+        variables.extend(changes.variables);
         Ok(Self { named_folder, folder, command, program, variables })
     }
 
@@ -64,7 +75,8 @@ impl Spec {
 
     /// It blocks on the file system.
     pub fn has_program(&self) -> bool {
-        let path = self.variables.get("PATH").map(OsString::from).or_else(|| std::env::var_os("PATH"));
+        let path =
+            self.variables.get("PATH").map(|path| OsString::from(&path.value)).or_else(|| std::env::var_os("PATH"));
         // Without a `PATH` the C library has a default, which is not known here.
         path.is_none() || which::which_in(&self.program, path, &self.folder).is_ok()
     }
@@ -79,7 +91,8 @@ impl Spec {
         if std::env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
         }
-        command.envs(&self.variables).env("PORT", port.to_string());
+        command.envs(self.variables.iter().map(|(name, variable)| (name, &variable.value)));
+        command.env("PORT", port.to_string());
         command
     }
 }

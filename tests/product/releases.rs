@@ -70,6 +70,21 @@ async fn what_is_not_given_is_inherited_and_no_value_is_ever_shown() {
 }
 
 #[tokio::test]
+async fn an_env_file_that_is_named_again_replaces_what_it_set_before() {
+    let setup = releases("--dir one --env-file first --env C=flag");
+    let anteroom = setup.file("first", "A=old\nB=old\nC=old\n").file("second", "D=other\n").ready().await;
+    anteroom.succeed("deploy --env-file second").await;
+    let variables = async || {
+        let values = ["A", "B", "C", "D"].map(async |name| anteroom.get(&format!("/variable?{name}")).await.text());
+        futures_util::future::join_all(values).await
+    };
+    assert_eq!(variables().await, ["old", "old", "flag", "other"]);
+    anteroom.write("first", "A=new\n");
+    anteroom.succeed("deploy --env-file ./first").await;
+    assert_eq!(variables().await, ["new", "unset", "flag", "other"]);
+}
+
+#[tokio::test]
 async fn arguments_go_only_by_a_socket_that_is_its_owners_alone() {
     let anteroom = releases("--dir one").ready().await;
     let socket = std::path::PathBuf::from(anteroom.status().await["controlSocket"].as_str().unwrap());

@@ -24,6 +24,7 @@ async fn at_zero_the_app_stays_ready_and_the_next_request_starts_it() {
             assert_eq!(anteroom.send(Version::HTTP_11, post("/post", text("x"))).await.unwrap().status, 200);
         }
         until_processes(&anteroom, 0).await;
+        until("the status to say so", async || anteroom.succeed("status").await.contains("ScaledToZero")).await;
         let status = anteroom.status().await;
         assert_eq!((&status["conditions"], status["restartCount"].as_u64()), (&before, Some(0)));
         assert_eq!((anteroom.ledger("start").len(), anteroom.metric("exits_total").await), (4, 0.));

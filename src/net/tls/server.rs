@@ -32,8 +32,8 @@ pub enum ClientAuth {
 
 impl Identity {
     fn load(&self, provider: &CryptoProvider) -> anyhow::Result<CertifiedKey> {
-        let key =
-            PrivateKeyDer::from_pem_file(&self.key).with_context(|| format!("cannot read {}", self.key.display()))?;
+        let key = PrivateKeyDer::from_pem_file(&self.key)
+            .with_context(|| format!("cannot read a private key from {}", self.key.display()))?;
         CertifiedKey::from_der(super::read_certificates(&self.certificate)?, key, provider)
             .with_context(|| format!("{} and {} are not a usable pair", self.certificate.display(), self.key.display()))
     }
