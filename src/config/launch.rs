@@ -62,7 +62,7 @@ fn read_env_file(path: &Path) -> anyhow::Result<BTreeMap<String, String>> {
 
 fn parse_env_file(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
     ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     // dotenvy would cut the password `pa$sword` to `pa`, so it is shown only the dollars of `${NAME}` and `\$`.
     let text = text.replace('$', "\0").replace("\0{", "${").replace("\\\0", "\\$");
     let restore = |(name, value): (String, String)| (name, value.replace('\0', "$"));
@@ -85,8 +85,8 @@ mod tests {
         let clean = "# the database\nA=1\n\nexport B='two $words'\nC=\"x\ny\" # why\n";
         let expected =
             [("A", "1"), ("B", "two $words"), ("C", "x\ny")].map(|(name, value)| (name.into(), value.into()));
-        for text in [clean.into(), format!("\u{feff}{}", clean.replace('\n', "\r\n")), clean.replace("A=1", " A = 1 ")]
-        {
+        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        for text in [clean.into(), windows, clean.replace('\n', "\r"), clean.replace("A=1", " A = 1 ")] {
             assert_eq!(parse_env_file(&text).unwrap(), BTreeMap::from(expected.clone()), "{text:?}");
         }
     }
