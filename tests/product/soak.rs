@@ -11,7 +11,8 @@ use std::{
 
 use fastrand::Rng;
 use futures_util::{SinkExt, StreamExt};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 use rustix::process::Signal;
 use tokio::{net::TcpStream, time::sleep};
 use tokio_tungstenite::tungstenite::Message;
@@ -125,17 +126,17 @@ async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng
                 Outcome::Left
             }
             7 => {
-                let ((mut upload, body), stall) = (channel(), Duration::from_millis(rng.u64(0..50)));
+                let stall = Duration::from_millis(rng.u64(0..50));
                 posted = Some((id, Some(length * 10)));
-                tokio::spawn(async move {
-                    for message in 0..length {
-                        upload.send_data(vec![0; 10].into()).await.ok()?;
-                        if message == length / 2 {
-                            sleep(stall).await;
-                        }
+                // Not `channel`: that loses a last message which another thread sends just before it drops the sender.
+                let messages = futures_util::stream::iter(0..length).then(move |message| async move {
+                    if message == length / 2 {
+                        sleep(stall).await;
                     }
-                    Some(())
+                    tokio::task::yield_now().await;
+                    Ok(Frame::data(vec![0; 10].into()))
                 });
+                let body = BodyExt::boxed(StreamBody::new(messages));
                 judge(Got::read(client.send(post(&path, body)).await?).await, |got| got.text().starts_with("soak"))
             }
             _ => {
@@ -256,14 +257,12 @@ async fn round(variation: &str, rng: &mut Rng) -> usize {
     };
     let mut ledger = under_load(anteroom.address, rng, disturbing).await;
 
-    until("gauges, descriptors, tasks and memory to be back", async || {
-        anteroom.metric("queue_length").await + anteroom.metric("requests_in_flight").await == 0.
-            && anteroom.metric("memory_reserved_bytes").await == 0.
-            && anteroom.metric("tasks").await <= tasks
-            && anteroom.descriptors() <= descriptors
-            && anteroom.heap_kib() <= heap + 4096
-    })
-    .await;
+    for gauge in ["queue_length", "requests_in_flight", "memory_reserved_bytes"] {
+        anteroom.until_metric(gauge, 0).await;
+    }
+    until(&format!("at most {tasks} tasks"), async || anteroom.metric("tasks").await <= tasks).await;
+    until(&format!("at most {descriptors} descriptors"), async || anteroom.descriptors() <= descriptors).await;
+    until("the memory to be back", async || anteroom.heap_kib() <= heap + 4096).await;
     // After each kill, `disturb` made one request of its own.
     let sent = ledger.len() + excused.len();
     let answered = ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count() + excused.len();
