@@ -9,6 +9,7 @@ use std::{
     io::{self, PipeWriter, Write},
     os::unix::process::CommandExt,
     process::{Command, ExitCode, Stdio},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
     time::{Duration, Instant},
 };
 
@@ -24,6 +25,7 @@ const NAME: &CStr = c"app-watchdog";
 pub(super) struct Watchdog {
     reaper: &'static Reaper,
     process: Option<(Pid, PipeWriter)>,
+    is_dismissed: AtomicBool,
 }
 
 impl Watchdog {
@@ -42,7 +44,7 @@ impl Watchdog {
         let process = (!rustix::process::getpid().is_init()).then(spawn).and_then(|spawned| {
             spawned.inspect_err(|error| warn!("the app will outlive anteroom if that is killed: {error}")).ok()
         });
-        Self { reaper, process }
+        Self { reaper, process, is_dismissed: AtomicBool::default() }
     }
 
     pub fn is(&self, pid: Pid) -> bool {
@@ -60,6 +62,7 @@ impl Watchdog {
     fn tell(&self, line: &str) {
         if let Some(mut pipe) = self.process.as_ref().map(|(_, pipe)| pipe)
             && let Err(error) = pipe.write_all(line.as_bytes())
+            && !self.is_dismissed.load(SeqCst)
         {
             warn!("the watchdog is gone, so the app will outlive anteroom if that is killed: {error}");
         }
@@ -67,6 +70,7 @@ impl Watchdog {
 
     pub fn dismiss(&self, deadline: Instant) {
         let Some((pid, _)) = self.process else { return };
+        self.is_dismissed.store(true, SeqCst);
         while self.reaper.is_running(pid) && Instant::now() < deadline {
             send_signal(pid, Signal::KILL);
             std::thread::sleep(Duration::from_millis(1));
