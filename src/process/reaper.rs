@@ -16,7 +16,10 @@ pub struct Reaper {
 
 impl Reaper {
     pub fn start() -> io::Result<&'static Self> {
-        crate::platform::adopt_orphans()?;
+        // Some emulators lack this, such as qemu-user 7.
+        if let Err(error) = crate::platform::adopt_orphans() {
+            tracing::warn!("cannot adopt orphans, so a process that leaves the app may outlive it: {error}");
+        }
         let mut exits = signal(SignalKind::child())?;
         let reaper = crate::forever(Self::default());
         tokio::spawn(async move {
