@@ -39,8 +39,11 @@ class Api:
             return json.load(response)
 
     def watch(self, url: str) -> Iterator[Json]:
-        with urllib.request.urlopen(f"{url}?watch=true") as lines:
-            yield from (json.loads(line)["object"] for line in lines)
+        # From any version: the API server's cache may never catch up with the newest one, which a pod has set.
+        with urllib.request.urlopen(f"{url}?watch=true&resourceVersion=0") as lines:
+            for event in map(json.loads, lines):
+                assert event["type"] != "ERROR", event
+                yield event["object"]
 
 
 def in_parallel(work: Callable[[int], object], numbers: Iterable[int]) -> None:
