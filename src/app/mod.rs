@@ -16,6 +16,7 @@ use std::{
     num::NonZeroUsize,
     process::ExitCode,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, anyhow};
@@ -36,6 +37,9 @@ use crate::{
     upstream::{self, Replica, RevisionId, Router},
 };
 
+/// A thread for blocking work holds a heap of its own for as long as it lives.
+const SPARE_THREAD_LIFE: Duration = Duration::from_secs(1);
+
 fn block_on(
     threads: NonZeroUsize,
     memory_budget: usize,
@@ -44,7 +48,8 @@ fn block_on(
     net::budget::BUDGET.set_limit(memory_budget);
     let mut builder =
         if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    builder.worker_threads(threads.get()).max_blocking_threads(8);
+    builder.worker_threads(threads.get()).max_blocking_threads(8).thread_keep_alive(SPARE_THREAD_LIFE);
+    builder.on_thread_park(platform::memory::release_if_asked).on_thread_stop(platform::memory::note_activity);
     let runtime = builder.enable_all().build().context("cannot start")?;
     runtime.spawn(platform::memory::release_after_activity());
     let result = runtime.block_on(main);

@@ -100,7 +100,6 @@ struct Target {
 struct Exit(u8, String);
 
 pub fn main() -> ExitCode {
-    crate::platform::memory::configure();
     let arguments: Vec<OsString> = std::env::args_os().collect();
     if let Some(code) = watchdog::run_if_asked(&arguments) {
         return code;

@@ -107,9 +107,12 @@ impl Tuning {
 /// The other half of a limit is for the code, idle connections, the kernel's socket buffers and the allocator's slack.
 fn default_memory_budget() -> usize {
     const WITHOUT_LIMIT: usize = 1 << 30;
-    let process_limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current);
-    let limit = process_limits.into_iter().chain([platform::memory_limit()]).flatten().min();
-    limit.map_or(WITHOUT_LIMIT, |limit| usize::try_from(limit / 2).unwrap_or(usize::MAX))
+    // These two limits also count stacks and what the allocator has mapped but does not use.
+    const UNUSED_ADDRESSES: u64 = 64 << 20;
+    let of_addresses = |limit: u64| limit.saturating_sub(UNUSED_ADDRESSES).clamp(limit / 8, limit / 2);
+    let process_limits = [Resource::Data, Resource::As].map(|resource| getrlimit(resource).current.map(of_addresses));
+    let budget = process_limits.into_iter().chain([platform::memory_limit().map(|limit| limit / 2)]).flatten().min();
+    budget.map_or(WITHOUT_LIMIT, |budget| usize::try_from(budget).unwrap_or(usize::MAX))
 }
 
 impl Probing {

@@ -1,45 +1,48 @@
 //! Giving freed memory back to the kernel after a burst.
 
-#![cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "mallopt and malloc_trim have no safe wrappers"))]
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
-use std::time::Duration;
-
-use tokio::sync::Notify;
+use parking_lot::Mutex;
+use tokio::{runtime::Handle, sync::Notify};
 
 /// Longer than a connection keeps its buffers while idle, so that those are freed too.
 const DELAY: Duration = Duration::from_secs(2);
 
 static ACTIVITY: Notify = Notify::const_new();
+/// How many times the threads have been asked to give memory back.
+static ASKED: AtomicU64 = AtomicU64::new(0);
 
-/// Called as connections open, close and shed their buffers.
+/// Called as connections close or shed their buffers, and as threads end.
 pub fn note_activity() {
     ACTIVITY.notify_one();
 }
 
-/// Sets glibc's allocator up. It has to be called before a second thread starts.
-pub fn configure() {
-    // SAFETY: they take no pointer, and glibc allows the calls from any thread at any time.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        // By itself glibc gives back the top of its heap at once. Buffers that come and go with each request would then
-        // cost their page faults anew.
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
-        // Setting one threshold fixes the other, by default so low that each large buffer would be mapped anew.
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
-        // `malloc_trim` leaves the top of other threads' heaps alone, so what they had freed would stay for good.
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-    }
-}
-
-/// Without this, a burst's memory would stay for as long as anything above it in the heap is in use.
+/// The allocator gives memory back only while it is being used, so an idle proxy would keep its last burst's.
 pub async fn release_after_activity() {
     loop {
         ACTIVITY.notified().await;
         tokio::time::sleep(DELAY).await;
-        // SAFETY: as in `configure`.
-        #[cfg(target_env = "gnu")]
-        unsafe {
-            libc::malloc_trim(0);
+        ASKED.fetch_add(1, Relaxed);
+        // These wake the workers that sleep. One that gets none of them does its part before it sleeps again.
+        for _ in 0..Handle::current().metrics().num_workers() {
+            tokio::spawn(async { release_if_asked() });
         }
+    }
+}
+
+/// Each thread has a heap of its own, and no other thread can empty it.
+pub fn release_if_asked() {
+    static TURN: Mutex<()> = Mutex::new(());
+    thread_local!(static ANSWERED: Cell<u64> = const { Cell::new(0) });
+    let asked = ASKED.load(Relaxed);
+    if ANSWERED.replace(asked) != asked {
+        // mimalloc skips the step that calls the kernel if another thread is at it.
+        let _turn = TURN.lock();
+        #[cfg(target_os = "linux")]
+        mimalloc::collect(true);
     }
 }

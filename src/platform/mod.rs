@@ -5,6 +5,8 @@
 #[cfg_attr(not(all(target_os = "linux", not(feature = "portable"))), path = "portable.rs")]
 mod system;
 
+#[cfg(target_os = "linux")]
+mod allocator;
 pub mod memory;
 
 use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt, process::Command};
@@ -48,6 +50,8 @@ pub fn detach(command: &mut Command, terminal: Option<BorrowedFd<'static>>, desc
     let prepare = move || -> io::Result<()> {
         process::setsid()?;
         terminal.map(process::ioctl_tiocsctty).transpose()?;
+        #[cfg(target_os = "linux")]
+        allocator::restore_huge_pages()?;
         Ok(process::setrlimit(Resource::Nofile, descriptors)?)
     };
     // SAFETY: the closure only makes raw system calls. It takes no lock and allocates nothing.

@@ -91,6 +91,20 @@ async fn restart_never_exits_with_the_apps_code_and_leaves_a_termination_message
     assert_eq!(Setup::run("--restart never -- ./missing").spawn().exit_code().await, Some(127));
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn the_allocator_reserves_little_and_its_refusal_of_huge_pages_is_not_passed_to_the_app() {
+    let setup = Setup::app("", "ok").env("MIMALLOC_RESERVE_OS_MEMORY", "1GiB").env("MIMALLOC_ALLOW_THP", "0");
+    let anteroom = setup.ready().await;
+    let field = |pid: &str, name: &str| -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.split_whitespace().skip_while(|word| *word != name).nth(1).unwrap().parse().unwrap()
+    };
+    assert!(field(&anteroom.pid(), "VmData:") < 32 * 1024);
+    assert_eq!(field(&anteroom.pid(), "THP_enabled:"), 0);
+    assert_eq!(field(&anteroom.apps()[0], "THP_enabled:"), field("self", "THP_enabled:"));
+}
+
 #[tokio::test]
 async fn user_signals_reach_the_app() {
     let anteroom =
