@@ -9,13 +9,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
+use regex_lite::Regex;
 
 use super::flags::Launch;
 use crate::process::{SpecChanges, Variable};
 
 /// Linux allows a process little more for all of its variables.
 const MAX_FILE_BYTES: u64 = 1024 * 1024;
+const QUOTING: &str = r#"put the whole value in single quotes, or in double quotes with \" for each " in it"#;
 
 impl Launch {
     /// No error quotes a value, or text that could be one.
@@ -64,16 +66,32 @@ fn parse_env_file(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
     ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     // dotenvy would cut the password `pa$sword` to `pa`, so it is shown only the dollars of `${NAME}` and `\$`.
-    let text = text.replace('$', "\0").replace("\0{", "${").replace("\\\0", "\\$");
+    // A backslash that is itself escaped does not escape the dollar behind it.
+    let hide = |piece: &str| piece.replace('$', "\0").replace("\0{", "${").replace("\\\0", "\\$");
+    let text = text.split(r"\\").map(hide).collect::<Vec<_>>().join(r"\\");
     let restore = |(name, value): (String, String)| (name, value.replace('\0', "$"));
+    let line_at = |offset: usize| text[..offset].matches('\n').count() + 1;
     let explain = |error| match error {
         dotenvy::Error::LineParse(quoted, _) => {
-            let line = text[..text.find(quoted.trim_end()).unwrap_or(0)].matches('\n').count() + 1;
-            anyhow!("line {line} is not NAME=VALUE; put a value with spaces or quotes in single quotes")
+            let line = line_at(text.find(quoted.trim_end()).unwrap_or(0));
+            anyhow!("line {line} is not NAME=VALUE; if its value has spaces or quotes, {QUOTING}")
         }
         error => error.into(),
     };
-    dotenvy::from_read_iter(text.as_bytes()).map(|pair| pair.map(restore)).collect::<Result<_, _>>().map_err(explain)
+    let pairs = dotenvy::from_read_iter(text.as_bytes()).map(|pair| pair.map(restore));
+    let variables = pairs.collect::<Result<_, _>>().map_err(explain)?;
+    if let Some(offset) = find_inner_quote(&text)? {
+        bail!("line {} has quotes inside its value; {QUOTING}", line_at(offset));
+    }
+    Ok(variables)
+}
+
+/// dotenvy drops the quotes of `K={"a":1}` as a shell does, while Docker and Node keep them. So a value has to be one
+/// piece: a comment, a quoted string or a word.
+fn find_inner_quote(text: &str) -> anyhow::Result<Option<usize>> {
+    let value = r#"\#.* | '[^']*' | "(?:\\[\s\S]|[^"\\])*" | (?:\\.|[^\s'"\\])*"#;
+    let assignment = Regex::new(&format!(r"(?mx) ^[^\#=\n]+ =[\ \t]* (?:{value}) (?<rest>\S)?"))?;
+    Ok(assignment.captures_iter(text).find_map(|found| Some(found.name("rest")?.start())))
 }
 
 #[cfg(test)]
@@ -98,6 +116,10 @@ mod tests {
             ("\"$2b$12$abc\"", "$2b$12$abc"),
             ("5$", "5$"),
             ("a\\$b", "a$b"),
+            (r"a\\$b", r"a\$b"),
+            (r#""a\\\$b""#, r"a\$b"),
+            (r"a\\${FIRST_NAME}", r"a\one"),
+            (r"'a\\$b'", r"a\\$b"),
             ("${FIRST_NAME}/x", "one/x"),
             ("'${FIRST_NAME}'", "${FIRST_NAME}"),
         ] {
@@ -106,8 +128,36 @@ mod tests {
     }
 
     #[test]
+    fn quotes_that_reach_the_app_or_stand_in_a_comment_are_no_error() {
+        for (written, value) in [
+            (r#"'{"a":1}'"#, r#"{"a":1}"#),
+            (r#"a\"b"#, r#"a"b"#),
+            ("1 # it's one\n# B=['old']", "1"),
+            ("\"key\nAA==\"", "key\nAA=="),
+            (r#""['a']""#, "['a']"),
+            (r#""{\"a\":'b'}" # JSON's"#, r#"{"a":'b'}"#),
+            ("it\\'s\nB=other", "other"),
+            ("prod\nC='x\nB=[\"a\"]\n'", "prod"),
+            (" # it's", ""),
+        ] {
+            assert_eq!(parse_env_file(&format!("B={written}\n")).unwrap()["B"], value);
+        }
+    }
+
+    #[test]
     fn an_error_names_the_line_and_never_quotes_it() {
-        for bad in ["KEY=hunter2 hunter2", "hunter2 hunter2", "KEY='hunter2", "KEY=\"hunter2\\q\""] {
+        for bad in [
+            "KEY=hunter2 hunter2",
+            "hunter2 hunter2",
+            "KEY='hunter2",
+            "KEY=\"hunter2\\q\"",
+            r#"KEY={"a":"hunter2"}"#,
+            "export KEY=['hunter2']",
+            "KEY='['hunter2']'",
+            r#"KEY="{"hunter2":1}""#,
+            r#"KEY="hunter2","b""#,
+            r#"KEY={"a":"hunter2\"y"}"#,
+        ] {
             let error = format!("{:#}", parse_env_file(&format!("A=1\n{bad}\n")).unwrap_err());
             assert!(error.starts_with("line 2 ") && !error.contains("hunter2"), "{error}");
         }
