@@ -60,11 +60,11 @@ impl Watchdog {
     }
 
     fn tell(&self, line: &str) {
-        if let Some(mut pipe) = self.process.as_ref().map(|(_, pipe)| pipe)
-            && let Err(error) = pipe.write_all(line.as_bytes())
-            && !self.is_dismissed.load(SeqCst)
-        {
-            warn!("the watchdog is gone, so the app will outlive anteroom if that is killed: {error}");
+        let Some(mut pipe) = self.process.as_ref().map(|(_, pipe)| pipe) else { return };
+        match pipe.write_all(line.as_bytes()) {
+            Ok(()) => {}
+            Err(error) if self.is_dismissed.load(SeqCst) => debug!("the watchdog has been ended already: {error}"),
+            Err(error) => warn!("the watchdog is gone, so the app will outlive anteroom if that is killed: {error}"),
         }
     }
 
