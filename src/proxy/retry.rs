@@ -93,6 +93,7 @@ pub async fn send(
             }
             Err(SendError::Broken(cause)) if repeat == Repeat::Allowed && lease.is_reused() => {
                 has_repeated = true;
+                watch_for_informational(request, state);
                 cause
             }
             Err(SendError::Malformed(cause)) => return fail(ProxyError::BadResponse("it is not valid HTTP"), &cause),

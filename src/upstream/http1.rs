@@ -5,17 +5,16 @@ use std::{
     io::{self, ErrorKind, IoSlice},
     net::SocketAddr,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::{client::conn::http1::SendRequest, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
@@ -27,9 +26,16 @@ use crate::net::{self, Descriptor, Socket, body::Source, protocol};
 pub(super) struct H1Connection {
     sender: SendRequest<RequestBody>,
     pub socket: Socket,
-    awaits_head: Arc<AtomicBool>,
-    copy: HeadCopy,
+    heads: Arc<Mutex<Heads>>,
+    case: HeaderCase,
     _task: AbortOnDropHandle<()>,
+}
+
+/// What follows the current request's two heads as they cross the socket.
+#[derive(Default)]
+struct Heads {
+    request: HeadCopy,
+    response: HeadGuard,
 }
 
 impl H1Connection {
@@ -39,9 +45,8 @@ impl H1Connection {
         case: HeaderCase,
         descriptor: Descriptor,
     ) -> hyper::Result<Self> {
-        let awaits_head = Arc::<AtomicBool>::default();
-        let stream =
-            AppStream { socket: socket.clone(), guard: HeadGuard::default(), awaits_head: Arc::clone(&awaits_head) };
+        let heads = Arc::<Mutex<Heads>>::default();
+        let stream = AppStream { socket: socket.clone(), heads: Arc::clone(&heads) };
         let mut builder = protocol::traffic_client();
         builder.preserve_header_case(case == HeaderCase::AsReceived);
         let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
@@ -52,7 +57,7 @@ impl H1Connection {
             }
             drop(descriptor);
         });
-        Ok(Self { sender, socket, awaits_head, copy: HeadCopy::default(), _task: AbortOnDropHandle::new(task) })
+        Ok(Self { sender, socket, heads, case, _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn send(
@@ -60,11 +65,16 @@ impl H1Connection {
         request: &mut Request<RequestBody>,
         repeat: Repeat,
     ) -> Result<Response<Source>, SendError> {
-        let spare = if repeat == Repeat::Allowed { self.copy.save(request) } else { Request::default() };
-        self.awaits_head.store(true, Relaxed);
-        let mut error = match self.sender.try_send_request(std::mem::replace(request, spare)).await {
+        {
+            let mut heads = self.heads.lock();
+            heads.response = HeadGuard::default();
+            if repeat == Repeat::Allowed {
+                heads.request.start();
+            }
+        }
+        let mut error = match self.sender.try_send_request(std::mem::take(request)).await {
             Ok(response) => {
-                self.copy.clear();
+                self.heads.lock().request.stop();
                 return Ok(response.map(Source::Http1));
             }
             Err(error) => error,
@@ -78,7 +88,12 @@ impl H1Connection {
         if error.is_parse() || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_guarded) {
             return Err(SendError::Malformed(error.into()));
         }
-        self.copy.restore(request).map_err(|error| SendError::Reset(error.into()))?;
+        if repeat == Repeat::Allowed {
+            let copy = std::mem::take(&mut self.heads.lock().request);
+            let unusable = |cause| SendError::Reset(anyhow!("{error}, and the request cannot be repeated: {cause}"));
+            let head = Box::pin(copy.restore(self.case)).await.map_err(unusable)?;
+            *request = Request::from_parts(head, RequestBody::default());
+        }
         Err(SendError::Broken(error.into()))
     }
 
@@ -98,26 +113,21 @@ impl H1Connection {
 
 /// The connection after a 101, with what the app has sent behind its head. hyper's buffers are left behind.
 pub async fn upgraded(upgrade: OnUpgrade) -> anyhow::Result<(Socket, Bytes)> {
-    let parts = upgrade.await?.downcast::<TokioIo<AppStream>>().map_err(|_| anyhow::anyhow!("it is not ours"))?;
+    let parts = upgrade.await?.downcast::<TokioIo<AppStream>>().map_err(|_| anyhow!("it is not ours"))?;
     Ok((parts.io.into_inner().socket, Bytes::copy_from_slice(&parts.read_buf)))
 }
 
 /// The socket as hyper's client sees it.
 struct AppStream {
     socket: Socket,
-    guard: HeadGuard,
-    /// Set with each request, and taken by the first read of its response.
-    awaits_head: Arc<AtomicBool>,
+    heads: Arc<Mutex<Heads>>,
 }
 
 impl AsyncRead for AppStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
-        if self.awaits_head.swap(false, Relaxed) {
-            self.guard = HeadGuard::default();
-        }
-        Poll::Ready(self.guard.inspect(&buf.filled()[start..]).map_err(|error| {
+        Poll::Ready(self.heads.lock().response.inspect(&buf.filled()[start..]).map_err(|error| {
             buf.set_filled(start);
             io::Error::new(ErrorKind::InvalidData, error)
         }))
@@ -136,7 +146,9 @@ impl AsyncWrite for AppStream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match ready!(Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)) {
+        let written = Pin::new(&mut self.socket).poll_write_vectored(cx, bufs);
+        self.heads.lock().request.record(bufs, if let Poll::Ready(Ok(count)) = written { count } else { 0 });
+        match ready!(written) {
             Err(error) if net::is_closed_by_peer(&error) => {
                 debug!("the app takes no more of a request, but may have answered it: {error}");
                 Poll::Pending

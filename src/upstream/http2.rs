@@ -21,7 +21,7 @@ use tokio::{io::AsyncWrite, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{RequestBody, SendError, head_copy::without_headers};
+use super::{RequestBody, SendError};
 use crate::net::{
     self, Descriptor, Socket,
     body::{BodyError, Chunk, Flow, Source},
@@ -109,7 +109,9 @@ impl H2Connection {
         request: &mut Request<RequestBody>,
     ) -> Result<(Response<Source>, Option<AbortOnDropHandle<()>>), SendError> {
         let has_body = !request.body().is_end_stream();
-        let mut head = without_headers(request);
+        let mut head = Request::new(());
+        (*head.method_mut(), *head.uri_mut()) = (request.method().clone(), request.uri().clone());
+        *head.version_mut() = request.version();
         *head.headers_mut() = request.headers().clone();
         let (mut response, stream) = self.sender.clone().send_request(head, !has_body).map_err(|error| {
             self.retire();

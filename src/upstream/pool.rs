@@ -77,10 +77,11 @@ pub enum SendError {
     Refused(anyhow::Error),
     /// The same, but more of the body has gone out than was kept.
     RefusedLate(anyhow::Error),
-    /// The app has seen the request and ended its stream.
+    /// The app may have seen the request, and it cannot be sent again: its stream was reset, or its copy is unusable.
     Reset(anyhow::Error),
     Malformed(anyhow::Error),
-    /// The connection or the request body failed. With `Repeat::Allowed`, the request is as it was.
+    /// The connection or the request body failed. With `Repeat::Allowed`, the request is back, but without its
+    /// `on_informational` callback.
     Broken(anyhow::Error),
 }
 

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
+const DONE: &str = "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n";
 
 /// Sends the request on a pooled connection, which the app closes once it has read it.
 async fn race(
@@ -21,7 +22,7 @@ async fn race(
         if pooled.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
             return got;
         }
-        app.next().await.write("HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n").await;
+        app.next().await.write(DONE).await;
     }
 }
 
@@ -43,6 +44,40 @@ async fn a_get_survives_a_keep_alive_race_once() {
     drop(app.next().await);
     assert_eq!(got.await.unwrap().status, 502);
     assert!(app.is_untouched());
+}
+
+#[tokio::test]
+async fn a_request_that_is_sent_again_has_the_same_head_byte_for_byte() {
+    let most_headers: String = (0..510).map(|number| format!("x-ODD_{number}: {}\r\n", "v".repeat(400))).collect();
+    let requests = [
+        "GET /?q={\"a\":1} HTTP/1.1\r\nhOST: h\r\nx-ODD_case: é\r\nEmpty:\r\nX-ODD_case: 2\r\n\r\n".to_owned(),
+        "PUT /old HTTP/1.0\r\nExpect: 100-continue\r\n\r\n".into(),
+        "HEAD http://h/absolute HTTP/1.1\r\nHost: h\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n".into(),
+        format!("GET / HTTP/1.1\r\nHost: h\r\nX-Forwarded-Proto: https\r\n{most_headers}\r\n"),
+    ];
+    for setup in [Setup::upstream, Setup::sidecar] {
+        let mut app = RawApp::start();
+        let anteroom = setup(app.port, "").ready().await;
+        for request in &requests {
+            let (mut client, first) = loop {
+                let warm_up = anteroom.begin("/");
+                let mut pooled = app.next().await;
+                pooled.head().await;
+                pooled.write(OK).await;
+                warm_up.await.unwrap();
+                let client = anteroom.raw(request).await;
+                // On a stalled machine the pooled connection expires first.
+                if pooled.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
+                    break (client, pooled.head().await);
+                }
+                app.next().await.write(DONE).await;
+            };
+            let mut fresh = app.next().await;
+            assert_eq!(fresh.head().await, first);
+            fresh.write(DONE).await;
+            assert!(client.head().await.contains(" 204 "));
+        }
+    }
 }
 
 #[tokio::test]
