@@ -99,7 +99,7 @@ impl Flow {
     }
 }
 
-/// Bytes of a body, which tell it when they have been written.
+/// Bytes of a body, which tell it when they have been written, or copied into a connection's own small buffer.
 #[derive(Default)]
 pub struct Chunk {
     bytes: Bytes,

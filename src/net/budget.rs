@@ -24,6 +24,7 @@ pub struct Budget {
     bulk_bodies: AtomicUsize,
     waiters: AtomicUsize,
     released: Notify,
+    wanted: Notify,
 }
 
 /// Large uploads stop short of the limit, so that a crowd of stalled ones leaves room for other requests.
@@ -44,6 +45,7 @@ impl Budget {
             bulk_bodies: AtomicUsize::new(0),
             waiters: AtomicUsize::new(0),
             released: Notify::const_new(),
+            wanted: Notify::const_new(),
         }
     }
 
@@ -62,6 +64,14 @@ impl Budget {
     /// Whether there is room for what is merely useful.
     pub fn is_ample(&self) -> bool {
         self.used() < self.limit() / 2
+    }
+
+    /// Resolves when memory is short, for whoever holds some that it could give up. Each charge that asks for more
+    /// wakes only the one that has waited longest, so the oldest idle connections go first, and no more than are needed.
+    pub async fn shortage(&self) {
+        while self.is_ample() {
+            self.wanted.notified().await;
+        }
     }
 
     /// The most to read at once from a socket that has delivered `so_far` bytes. Large reads cost less CPU for each byte,
@@ -88,6 +98,12 @@ impl Budget {
     /// An empty one.
     pub fn charge(&'static self) -> Charge {
         Charge { budget: self, bytes: AtomicUsize::new(0) }
+    }
+
+    fn note_demand(&self) {
+        if !self.is_ample() {
+            self.wanted.notify_one();
+        }
     }
 
     fn release(&self, bytes: usize) {
@@ -122,6 +138,7 @@ impl Charge {
         let before = self.bytes.swap(bytes, Relaxed);
         if bytes > before {
             self.budget.used.fetch_add(bytes - before, SeqCst);
+            self.budget.note_demand();
         } else if bytes < before {
             self.budget.release(before - bytes);
         }
@@ -133,7 +150,9 @@ impl Charge {
         let limit = self.budget.limit();
         let limit = if priority == Priority::Low { limit - limit / 8 } else { limit };
         let fits = |used: usize| used.checked_add(more).filter(|&used| used <= limit);
-        self.budget.used.fetch_update(SeqCst, SeqCst, fits).map_err(|_| Exhausted)?;
+        let grown = self.budget.used.fetch_update(SeqCst, SeqCst, fits);
+        self.budget.note_demand();
+        grown.map_err(|_| Exhausted)?;
         self.bytes.fetch_add(more, Relaxed);
         Ok(())
     }
@@ -184,6 +203,20 @@ mod tests {
         assert_eq!((waiting.now_or_never(), budget.used()), (Some(()), 800));
         drop((upload, waiter));
         assert_eq!((budget.used(), budget.waiters.load(SeqCst)), (0, 0));
+    }
+
+    #[test]
+    fn each_charge_past_half_asks_one_idle_holder_to_give_way_the_oldest_first() {
+        let budget = crate::forever(Budget::new(800));
+        let (mut idle, busy) = ([(); 3].map(|()| Box::pin(budget.shortage())), budget.charge());
+        let mut is_asked = |index: usize| (&mut idle[index]).now_or_never().is_some();
+        assert_eq!([0, 1, 2].map(&mut is_asked), [false; 3]);
+        busy.set(399);
+        assert_eq!([0, 1, 2].map(&mut is_asked), [false; 3]);
+        busy.set(400);
+        assert_eq!([0, 1, 2].map(&mut is_asked), [true, false, false]);
+        assert_eq!(busy.try_grow(801, Priority::Normal), Err(Exhausted));
+        assert_eq!([1, 2].map(&mut is_asked), [true, false]);
     }
 
     #[test]

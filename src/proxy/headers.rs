@@ -143,7 +143,9 @@ fn renew_hop_by_hop(headers: &mut HeaderMap, version: Version) -> Option<HeaderV
 pub fn convert<B: Body>(request: &mut Request<B>, version: Version, app: SocketAddr) {
     *request.version_mut() = version;
     let (has_body, is_sized) = (!request.body().is_end_stream(), request.body().size_hint().exact().is_some());
-    if !has_body && matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH) {
+    // h2 lets an empty length pass, which an HTTP/1 app may refuse or misread.
+    let expects_length = matches!(*request.method(), Method::POST | Method::PUT | Method::PATCH);
+    if !has_body && (expects_length || request.headers().contains_key(CONTENT_LENGTH)) {
         request.headers_mut().insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
     }
     if version == Version::HTTP_2 {

@@ -33,6 +33,8 @@ static WAITERS: Budget = Budget::new(128 * KIB * KIB);
 /// What a request holds in memory before it is sent.
 pub struct Footprint {
     head: usize,
+    /// The unused room in a buffer that has doubled to hold the head.
+    slack: usize,
     /// What the client can send of its body before anybody asks for it.
     body: usize,
     overhead: usize,
@@ -47,14 +49,16 @@ impl Footprint {
     /// These bytes come whether or not the request waits, so with no room for them it is refused at once.
     pub fn charge_arrival(request: &Request<RequestBody>, state: &RequestState) -> Result<Self, ProxyError> {
         let unasked = if request.version() == Version::HTTP_2 { STREAM_WINDOW as usize } else { HTTP1_UNASKED };
+        let target = request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+        let head = header_footprint(request.headers()) + target;
         let footprint = Self {
-            head: header_footprint(request.headers())
-                + request.uri().path_and_query().map_or(0, |it| it.as_str().len()),
+            head,
+            slack: if head > HTTP1_UNASKED { head } else { 0 },
             body: request.body().size_hint().exact().map_or(unasked, |size| size.min(unasked as u64) as usize),
             overhead: overhead(request.version()),
             priority: if request.body().is_small() { Priority::Normal } else { Priority::Low },
         };
-        let bytes = footprint.head + footprint.body + footprint.overhead;
+        let bytes = footprint.head + footprint.slack + footprint.body + footprint.overhead;
         state.buffers.charge.try_grow(bytes, footprint.priority).map_err(|_| ProxyError::OUT_OF_MEMORY)?;
         Ok(footprint)
     }
@@ -89,8 +93,9 @@ pub async fn for_memory(
     body: &mut RequestBody,
     state: &RequestState,
 ) -> Result<(), ProxyError> {
-    // The head is kept twice while it may be sent again.
-    let bytes = 2 * footprint.head + BODY_BYTES + footprint.overhead + overhead(app);
+    // The head is in a buffer on each hop. A large one's copy for a retry counts too.
+    let bytes =
+        2 * (footprint.head + footprint.slack) + footprint.slack + BODY_BYTES + footprint.overhead + overhead(app);
     let charge = &state.buffers.charge;
     if charge.try_grow(bytes, footprint.priority).is_ok() {
         return Ok(());

@@ -1,6 +1,9 @@
 //! What is particular to HTTP/2: streams that the app did not process, small frames, and the limits.
 
-use std::error::Error;
+use std::{
+    error::Error,
+    time::{Duration, Instant},
+};
 
 use rustix::process::Signal;
 
@@ -247,6 +250,18 @@ async fn either_protocol_can_be_sent_on_as_the_other() {
     }
 }
 
+#[tokio::test]
+async fn an_empty_length_does_not_reach_an_http1_app() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let mut client = anteroom.raw("").await;
+    client.open_http2(1000).await;
+    // Entry 28 of the static table is content-length.
+    client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, &[GET, b"\x0f\x0d\0"].concat()).await;
+    let head = app.next().await.head().await;
+    assert!(head.contains("Content-Length: 0\r\n"), "{head}");
+}
+
 /// A header from the static table takes one byte on the wire.
 fn with_headers(count: usize) -> Vec<u8> {
     [GET, &vec![0x90; count]].concat()
@@ -285,6 +300,26 @@ async fn idle_connections_are_sent_away_before_they_take_the_memory_that_request
     let got = anteroom.begin("/");
     app.next().await.answer(200, "");
     assert_eq!(got.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn while_memory_is_short_the_idle_time_counts_from_the_last_response() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--memory-budget 2Mi").ready().await;
+    let mut unanswered = Vec::new();
+    while anteroom.metric("memory_reserved_bytes").await < 1.1e6 {
+        unanswered.push((anteroom.begin("/"), app.next().await));
+    }
+    let mut client = anteroom.raw("").await;
+    client.open_http2(LARGE_WINDOW).await;
+    client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, GET).await;
+    let request = app.next().await;
+    // The app's slowness is the input here.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    let answered = Instant::now();
+    request.answer(200, "");
+    client.frame_of(GOAWAY).await;
+    assert!(answered.elapsed() >= Duration::from_secs(1), "{:?}", answered.elapsed());
 }
 
 #[tokio::test]

@@ -1,10 +1,15 @@
 //! What `run` offers to the open internet: TLS and the access log.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc, time::Duration};
 
+use rcgen::{CertificateParams, KeyPair, date_time_ymd};
 use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider, pki_types::CertificateDer};
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tokio_rustls::client::TlsStream;
 
 use crate::support::*;
 
@@ -15,8 +20,14 @@ struct Pair {
 }
 
 fn pair() -> Pair {
-    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-    Pair { der: made.cert.der().clone(), certificate: made.cert.pem(), key: made.signing_key.serialize_pem() }
+    pair_for(2000..3000)
+}
+
+fn pair_for(years: Range<i32>) -> Pair {
+    let (key, mut params) = (KeyPair::generate().unwrap(), CertificateParams::new(["localhost".to_owned()]).unwrap());
+    (params.not_before, params.not_after) = (date_time_ymd(years.start, 1, 1), date_time_ymd(years.end, 1, 1));
+    let made = params.self_signed(&key).unwrap();
+    Pair { der: made.der().clone(), certificate: made.pem(), key: key.serialize_pem() }
 }
 
 fn secured(flags: &str, certificate: &str, key: &str) -> Setup {
@@ -25,6 +36,10 @@ fn secured(flags: &str, certificate: &str, key: &str) -> Setup {
 
 /// `None` if the server does not show this certificate.
 async fn connect(anteroom: &Anteroom, trusted: &Pair, version: Version) -> Option<Client> {
+    Client::handshake(secure(anteroom, trusted, version).await?, version).await.ok()
+}
+
+async fn secure(anteroom: &Anteroom, trusted: &Pair, version: Version) -> Option<TlsStream<TcpStream>> {
     let mut roots = RootCertStore::empty();
     roots.add(trusted.der.clone()).unwrap();
     let builder = ClientConfig::builder_with_provider(default_provider().into());
@@ -43,7 +58,7 @@ async fn connect(anteroom: &Anteroom, trusted: &Pair, version: Version) -> Optio
         .await
         .ok()?;
     assert_eq!(stream.get_ref().1.alpn_protocol(), Some(name.as_bytes()));
-    Client::handshake(stream, version).await.ok()
+    Some(stream)
 }
 
 #[tokio::test]
@@ -66,6 +81,19 @@ async fn the_app_is_told_of_https_and_gets_http2_only_for_grpc_or_on_request() {
 }
 
 #[tokio::test]
+async fn plain_http_is_told_that_the_port_takes_https() {
+    let pair = pair();
+    let anteroom = secured("", &pair.certificate, &pair.key).ready().await;
+    for body in [String::new(), "x".repeat(4 << 20)] {
+        let mut client = Raw::connect(anteroom.address).await;
+        client.write(&format!("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}", body.len())).await;
+        let (answer, end) = client.rest().await;
+        assert!(answer.starts_with("HTTP/1.1 400 ") && end.is_ok(), "{answer} {end:?}");
+        assert!(answer.ends_with("\r\n\r\nthis port takes HTTPS, not plain HTTP\n"), "{answer}");
+    }
+}
+
+#[tokio::test]
 async fn a_renewal_is_picked_up_once_its_key_matches() {
     let (old, new) = (pair(), pair());
     let anteroom = secured("", &old.certificate, &old.key).ready().await;
@@ -78,6 +106,143 @@ async fn a_renewal_is_picked_up_once_its_key_matches() {
     let mut mismatched = secured("", &old.certificate, &new.key).spawn();
     assert_eq!((mismatched.exit_code().await, mismatched.ledger("start").len()), (Some(1), 0));
     assert!(mismatched.log().contains("crt and key are not a usable pair"));
+}
+
+#[tokio::test]
+async fn a_renewal_that_is_out_of_date_or_cut_off_is_named_and_not_served() {
+    let mut cut = pair();
+    cut.certificate.truncate(200);
+    let renewals = [
+        (pair_for(2010..2020), "crt has expired"),
+        (pair_for(2900..3000), "crt is not valid yet"),
+        (cut, "it is cut off"),
+    ];
+    let renew = async |(bad, words): (Pair, &str)| {
+        let old = pair();
+        let anteroom = secured("", &old.certificate, &old.key).ready().await;
+        anteroom.write("crt", &bad.certificate);
+        anteroom.write("key", &bad.key);
+        anteroom.until_logged(words).await;
+        assert!(connect(&anteroom, &old, Version::HTTP_2).await.is_some());
+    };
+    futures_util::future::join_all(renewals.map(renew)).await;
+
+    let expired = pair_for(2010..2020);
+    let anteroom = secured("", &expired.certificate, &expired.key).ready().await;
+    anteroom.until_logged("clients will refuse TLS: crt has expired").await;
+    anteroom.until_logged("keeping the old TLS certificate: crt has expired").await;
+    anteroom.write("crt", &pair().certificate);
+    anteroom.until_logged("crt and key are not a usable pair").await;
+}
+
+#[tokio::test]
+async fn stalled_handshakes_and_idle_connections_are_charged_and_give_way_when_memory_is_short() {
+    let pair = pair();
+    let anteroom = secured("--memory-budget 1Mi", &pair.certificate, &pair.key).ready().await;
+    // Seven eighths of the budget have room for 14 connections.
+    let (mut stalled, mut idle) = (Vec::new(), Vec::new());
+    for _ in 0..20 {
+        stalled.push(anteroom.raw("\x16\x03\x01\x3e\x00\x01\x00").await);
+    }
+    anteroom.until_metric("memory_reserved_bytes", 14 << 16).await;
+    for _ in 0..20 {
+        idle.push(soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap());
+    }
+    assert_eq!(stalled[0].rest().await.0, "");
+    assert_eq!(soon("the close", idle[0].read(&mut [0])).await.unwrap(), 0);
+    drop((stalled, idle));
+    anteroom.until_metric("memory_reserved_bytes", 0).await;
+    assert_eq!(connect(&anteroom, &pair, Version::HTTP_11).await.unwrap().fetch(get("/", &[])).await.status, 200);
+}
+
+#[tokio::test]
+async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
+    let (pair, mut app) = (pair(), App::start());
+    let flags = "--tls-cert crt --tls-key key --memory-budget 2Mi";
+    let anteroom = Setup::upstream(app.port, flags).file("crt", &pair.certificate).file("key", &pair.key).ready().await;
+    let mut silent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+    let mut half_sent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+    half_sent.write_all(b"G").await.unwrap();
+    let multiplexed = connect(&anteroom, &pair, Version::HTTP_2).await.unwrap();
+    // The idle time is the input here: it has to be over the second after which they are first looked at.
+    tokio::time::sleep(Duration::from_millis(1500)).await;
+    assert!(!multiplexed.is_closed());
+
+    let mut held = Vec::new();
+    for _ in 0..10 {
+        let mut client = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+        client.write_all(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n").await.unwrap();
+        held.push((client, app.next().await));
+    }
+    assert_eq!(soon("the close", silent.read(&mut [0])).await.unwrap(), 0);
+    let mut answer = String::new();
+    soon("the answer", half_sent.read_to_string(&mut answer)).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.ends_with("memory for buffers\n"), "{answer}");
+    until("the GOAWAY", async || multiplexed.is_closed()).await;
+}
+
+#[tokio::test]
+async fn new_clients_are_served_beside_stalled_uploads_and_told_when_the_budget_is_full() {
+    let (pair, mut app) = (pair(), App::start());
+    let flags = "--tls-cert crt --tls-key key --memory-budget 4Mi";
+    let anteroom = Setup::upstream(app.port, flags).file("crt", &pair.certificate).file("key", &pair.key).ready().await;
+    let mut held = Vec::new();
+    let mut fill = async |app: &mut App, head: &str| {
+        loop {
+            let mut client = soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap();
+            client.write_all(head.as_bytes()).await.unwrap();
+            let mut status = [0; 12];
+            tokio::select! {
+                seen = app.next() => held.push((client, seen)),
+                _ = client.read_exact(&mut status) => break assert_eq!(&status, b"HTTP/1.1 503"),
+            }
+        }
+    };
+    fill(&mut app, "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 1000000000\r\n\r\n").await;
+    // Small requests take what is left below the uploads' ceiling, so that no handshake fits there.
+    let mut small = Vec::new();
+    for version in [Version::HTTP_11, Version::HTTP_2, Version::HTTP_11] {
+        let mut client = soon("a handshake", connect(&anteroom, &pair, version)).await.unwrap();
+        let got = tokio::spawn(async move { client.fetch(get("/", &[])).await });
+        small.push((got, app.next().await));
+    }
+    fill(&mut app, "GET / HTTP/1.1\r\nHost: h\r\n\r\n").await;
+    for (got, seen) in small {
+        seen.answer(200, "");
+        assert_eq!(got.await.unwrap().status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_closing_connection_holds_no_memory_while_it_waits_for_its_client() {
+    let pair = pair();
+    let anteroom = secured("", &pair.certificate, &pair.key).ready().await;
+    let mut client = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+    anteroom.until_metric("memory_reserved_bytes", 1 << 16).await;
+    client.write_all(b"POST / HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n").await.unwrap();
+    until("the memory to be given back during the upload", async || {
+        client.write_all(&[0; 1000]).await.unwrap();
+        anteroom.metric("memory_reserved_bytes").await == 0.
+    })
+    .await;
+    client.write_all(&vec![0; 8 << 20]).await.unwrap();
+    let mut answer = String::new();
+    soon("the answer", client.read_to_string(&mut answer)).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 400"), "{answer}");
+}
+
+#[tokio::test]
+async fn a_client_that_is_evicted_over_the_connection_limit_finds_its_503() {
+    let pair = pair();
+    let anteroom = secured("", &pair.certificate, &pair.key).through("prlimit", &["--nofile=200"]).ready().await;
+    let mut clients = Vec::new();
+    for _ in 0..150 {
+        clients.push(secure(&anteroom, &pair, Version::HTTP_11).await.unwrap());
+    }
+    let mut answer = String::new();
+    clients[100].write_all(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n").await.unwrap();
+    soon("the answer", clients[100].read_to_string(&mut answer)).await.unwrap();
+    assert!(answer.starts_with("HTTP/1.1 503") && answer.ends_with("limit of connections\n"), "{answer}");
 }
 
 #[tokio::test]

@@ -135,6 +135,30 @@ async fn unfinished_heads_count_against_the_budget() {
 }
 
 #[tokio::test]
+async fn a_small_ulimit_gets_a_small_budget_and_an_unfinished_head_is_charged_for_its_copy_too() {
+    let anteroom = Setup::upstream(free_port(), "").through("prlimit", &["--data=67108864"]).start().await;
+    assert_eq!(anteroom.metric("memory_budget_bytes").await, f64::from(8 << 20));
+    let _client = anteroom.raw(&format!("GET / HTTP/1.1\r\nX: {}", "x".repeat(200_000))).await;
+    until("twice the head", async || anteroom.metric("memory_reserved_bytes").await >= 400_000.).await;
+}
+
+#[tokio::test]
+async fn connections_do_not_keep_the_buffers_that_large_requests_have_grown() {
+    let anteroom = Setup::upstream(free_port(), "--memory-budget 8Mi").start().await;
+    let probe = "POST / HTTP/1.1\r\nHost: h\r\nK-Network-Probe: probe\r\nK-Network-Hash: 1\r\n";
+    let (request, before) = (format!("{probe}X: {}\r\n\r\n", "x".repeat(250_000)), anteroom.heap_kib());
+    let mut clients = Vec::new();
+    for _ in 0..100 {
+        let mut client = anteroom.raw(&request).await;
+        assert!(client.head().await.starts_with("HTTP/1.1 200"));
+        assert!(anteroom.heap_kib() < before + 8 * 1024, "{} KiB after {}", anteroom.heap_kib(), clients.len());
+        clients.push(client);
+    }
+    clients[99].write(&format!("{probe}\r\n")).await;
+    assert!(clients[99].head().await.starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
 async fn an_uploader_that_resets_frees_its_slot_though_the_app_does_not_read() {
     let mut app = RawApp::start();
     let anteroom = Setup::upstream(app.port, "--concurrency 1").ready().await;

@@ -1,17 +1,25 @@
 //! Serving TLS with a certificate that is renewed under us.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use parking_lot::RwLock;
 use rustls::{
-    ServerConfig,
+    CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext},
+    Error::InvalidCertificate,
+    RootCertStore, ServerConfig,
+    client::verify_server_cert_signed_by_trust_anchor,
     crypto::CryptoProvider,
-    pki_types::{PrivateKeyDer, pem::PemObject},
-    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
+    pki_types::{PrivateKeyDer, UnixTime, pem::PemObject},
+    server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
 };
 use tokio_rustls::TlsAcceptor;
+use tracing::{info, warn};
 
 use super::Policy;
 
@@ -33,9 +41,22 @@ pub enum ClientAuth {
 impl Identity {
     fn load(&self, provider: &CryptoProvider) -> anyhow::Result<CertifiedKey> {
         let key = PrivateKeyDer::from_pem_file(&self.key)
+            .map_err(super::explain)
             .with_context(|| format!("cannot read a private key from {}", self.key.display()))?;
         CertifiedKey::from_der(super::read_certificates(&self.certificate)?, key, provider)
             .with_context(|| format!("{} and {} are not a usable pair", self.certificate.display(), self.key.display()))
+    }
+}
+
+/// Only the dates are judged. Whom to trust is the client's business, so any other verdict is a pass.
+fn check_dates(pair: &CertifiedKey, path: &Path) -> anyhow::Result<()> {
+    let certificate = ParsedCertificate::try_from(pair.end_entity_cert()?)?;
+    match verify_server_cert_signed_by_trust_anchor(&certificate, &RootCertStore::empty(), &[], UnixTime::now(), &[]) {
+        Err(InvalidCertificate(Expired | ExpiredContext { .. })) => bail!("{} has expired", path.display()),
+        Err(InvalidCertificate(NotValidYet | NotValidYetContext { .. })) => {
+            bail!("{} is not valid yet", path.display())
+        }
+        _ => Ok(()),
     }
 }
 
@@ -52,7 +73,10 @@ impl ResolvesServerCert for Current {
 /// Also starts the task that reads the files again.
 pub fn acceptor(identity: Identity, policy: Policy, client_auth: &ClientAuth) -> anyhow::Result<TlsAcceptor> {
     let provider = Arc::new(policy.provider);
-    let current = Arc::new(Current(RwLock::new(Arc::new(identity.load(&provider)?))));
+    let pair = identity.load(&provider)?;
+    // With no other to serve, this one at least lets a renewal take over without a restart.
+    check_dates(&pair, &identity.certificate).unwrap_or_else(|error| warn!("clients will refuse TLS: {error:#}"));
+    let current = Arc::new(Current(RwLock::new(Arc::new(pair))));
     let verifying = |path| {
         super::read_roots(path)
             .map(|roots| WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)))
@@ -73,18 +97,23 @@ pub fn acceptor(identity: Identity, policy: Policy, client_auth: &ClientAuth) ->
 }
 
 async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<Current>) {
-    let mut failing = false;
+    let mut last_error = None;
     loop {
         tokio::time::sleep(RELOAD_PERIOD).await;
         let (identity, provider) = (identity.clone(), Arc::clone(&provider));
-        let loaded = crate::unblock(move || identity.load(&provider)).await;
-        let was_failing = std::mem::replace(&mut failing, loaded.is_err());
+        let load = move || {
+            let pair = identity.load(&provider)?;
+            check_dates(&pair, &identity.certificate).map(|()| pair)
+        };
+        let loaded = crate::unblock(load).await;
+        let error = loaded.as_ref().err().map(|error| format!("{error:#}"));
+        let is_news = std::mem::replace(&mut last_error, error) != last_error;
         match loaded {
             Ok(pair) if pair.cert != current.0.read().cert => {
                 *current.0.write() = Arc::new(pair);
-                tracing::info!("loaded a new TLS certificate");
+                info!("loaded a new TLS certificate");
             }
-            Err(error) if !was_failing => tracing::warn!("keeping the old TLS certificate: {error:#}"),
+            Err(error) if is_news => warn!("keeping the old TLS certificate: {error:#}"),
             _ => {}
         }
     }

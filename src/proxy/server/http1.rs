@@ -1,6 +1,7 @@
 //! An HTTP/1 connection: read a head, let hyper serve that request, and repeat.
 
 use std::{
+    convert::Infallible,
     future::poll_fn,
     pin::{Pin, pin},
     sync::Arc,
@@ -28,11 +29,12 @@ use super::{
     linger::Input,
     phase::{Phase, PhaseWatch},
     request_stream::{Head, Lent, RequestStream},
-    rewind::Rewind,
+    rewind::{READ_AHEAD, Rewind},
 };
 use crate::{
     net::{
         body::Source,
+        budget::{BUDGET, Budget, Charge},
         protocol::{MAX_HEAD_BYTES, MAX_HEADERS},
     },
     platform::memory,
@@ -56,11 +58,16 @@ const HEAD_GRACE: Duration = Duration::from_secs(1);
 /// A client may close as soon as it has sent its body. What is in the socket by then gets this long to reach the app.
 const UPLOAD_GRACE: Duration = Duration::from_secs(1);
 
+/// hyper keeps a buffer that a large request has grown. Between requests nobody's charge covers those, so all of them
+/// together may take only this fraction of the memory budget, beside it.
+const GROWN_DIVISOR: usize = 8;
+static GROWN_BUFFERS: Budget = Budget::new(usize::MAX);
+
 pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> Next {
     let shared = Shared { server, peer, stream: Mutex::new(RequestStream::new(io)), current: Mutex::default() };
     let mut connection =
         Connection { shared: &shared, alarm: Alarm::default(), phase: server.phases.watch(), head_began: None };
-    let end = connection.serve_requests().await;
+    let Err(end) = connection.serve_requests().await;
     let (Connection { mut phase, .. }, current) = (connection, std::mem::take(&mut *shared.current.lock()));
     let has_input = {
         let stream = shared.stream.lock();
@@ -128,7 +135,7 @@ struct Connection<'a, 'b> {
 }
 
 impl Connection<'_, '_> {
-    async fn serve_requests(&mut self) -> End {
+    async fn serve_requests(&mut self) -> Result<Infallible, End> {
         let shared = self.shared;
         let service = service_fn(|request: Request<Incoming>| {
             let version = request.version();
@@ -136,28 +143,34 @@ impl Connection<'_, '_> {
             shared.current.lock().state = Some(Arc::clone(&call.exchange.state));
             (shared.server.handler)(call).map_ok(move |response| shared.adapt(response, version))
         });
-        let mut hyper: Option<Box<http1::Connection<_, _>>> = None;
+        let shed = async |mut idle: Box<http1::Connection<_, _>>| {
+            Pin::new(&mut *idle).graceful_shutdown();
+            memory::note_activity();
+            poll_fn(|cx| idle.poll_without_shutdown(cx)).await.map_err(|error| End::Aborted(error.into()))
+        };
+        let (mut hyper, grown) = (None, GROWN_BUFFERS.charge());
+        let mut has_buffers = shared.peer.is_tls;
         loop {
-            let shed_at = hyper.is_some().then(|| Instant::now() + SHED_AFTER);
-            let headers = match self.next_head(shed_at).await.transpose() {
-                Ok(headers) => headers,
-                Err(end) => return end,
-            };
-            if let Some(mut idle) = hyper.take_if(|_| headers.is_none_or(|count| count > USUAL_HEADERS)) {
-                Pin::new(&mut *idle).graceful_shutdown();
-                if let Err(error) = poll_fn(|cx| idle.poll_without_shutdown(cx)).await {
-                    return End::Aborted(error.into());
-                }
-                memory::note_activity();
+            let shed_at = has_buffers.then(|| Instant::now() + SHED_AFTER);
+            let mut headers = self.next_head(shed_at).await.transpose()?;
+            if let Some(idle) = hyper.take_if(|_| headers.is_none_or(|count| count > USUAL_HEADERS)) {
+                shed(idle).await?;
+                grown.set(0);
             }
+            if headers.is_none() && shared.peer.is_tls {
+                headers = Some(Box::pin(self.next_head_or_give_way()).await?);
+            }
+            has_buffers = headers.is_some();
             let Some(headers) = headers else { continue };
-            let hyper = hyper.get_or_insert_with(|| {
+            let serving = hyper.get_or_insert_with(|| {
                 Box::new(builder(shared.server, headers).serve_connection(TokioIo::new(Lent(&shared.stream)), service))
             });
-            if let Err(end) = self.exchange(hyper).await {
-                return end;
-            }
+            self.exchange(serving).await?;
             *shared.current.lock() = Current::default();
+            if let Some(idle) = hyper.take_if(|_| !may_keep_buffer(&grown, shared.stream.lock().request_bytes())) {
+                shed(idle).await?;
+                grown.set(0);
+            }
         }
     }
 
@@ -198,6 +211,21 @@ impl Connection<'_, '_> {
             }
         })
         .await
+    }
+
+    /// For an idle TLS connection. rustls cannot let go of its buffers, so only closing frees those.
+    async fn next_head_or_give_way(&mut self) -> Result<usize, End> {
+        tokio::select! {
+            biased;
+            Some(head) = self.next_head(None) => return head,
+            () = BUDGET.shortage() => {}
+        }
+        if !self.shared.stream.lock().has_unread() {
+            debug!("{}: closing an idle connection, since memory is short", self.shared.peer.address);
+            return Err(End::Closed);
+        }
+        let head = self.next_head(Some(Instant::now() + HEAD_GRACE)).await;
+        head.unwrap_or(Err(End::Refused(ProxyError::OUT_OF_MEMORY)))
     }
 
     /// Polls hyper until it has served the request and is ready for another.
@@ -243,7 +271,7 @@ impl Shared<'_> {
         let mut current = self.current.lock();
         current.ends_by_closing = version == Version::HTTP_10 && response.body().size_hint().exact().is_none();
         current.tunnel = response.body_mut().take_tunnel();
-        if current.tunnel.is_none() && (self.peer.is_surplus || self.server.phases.get() > Phase::Serving) {
+        if current.tunnel.is_none() && (self.peer.is_for_one_request() || self.server.phases.get() > Phase::Serving) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response
@@ -283,6 +311,15 @@ impl Shared<'_> {
             _ => Some(Duration::ZERO),
         }
     }
+}
+
+/// Charges for the buffer that a request of this size leaves behind, and says whether there is room for it.
+fn may_keep_buffer(grown: &Charge, request_bytes: usize) -> bool {
+    if request_bytes < READ_AHEAD {
+        return true;
+    }
+    grown.set(grown.bytes().max(2 * request_bytes.min(MAX_HEAD_BYTES)));
+    GROWN_BUFFERS.used() <= BUDGET.limit() / GROWN_DIVISOR
 }
 
 fn builder(server: &Server, headers: usize) -> Builder {

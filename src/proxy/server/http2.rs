@@ -19,9 +19,10 @@ use tracing::debug;
 
 use super::{
     Next, Peer, Server,
+    cork::Cork,
     header_blocks::HeaderBlocks,
     http2_limits::{Exceeded, Limits},
-    linger::Input,
+    linger::{self, Input},
     phase::Phase,
     rewind::{READ_AHEAD, Rewind},
 };
@@ -36,13 +37,14 @@ use crate::{
 };
 
 pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> Next {
-    if let Err(error) = serve_streams(server, peer, io).await {
+    let io = Cork::new(io);
+    if let Err(error) = io.flushing(serve_streams(server, peer, &io)).await.unwrap_or_else(|error| Err(error.into())) {
         debug!("{}: an HTTP/2 connection has failed: {error:#}", peer.address);
     }
     Next::Close(Input::Frames)
 }
 
-async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -> anyhow::Result<()> {
+async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &Cork<&mut Rewind>) -> anyhow::Result<()> {
     let blocks = Mutex::new(HeaderBlocks::new());
     let handshake = h2::server::Builder::new()
         .max_concurrent_streams(http2::MAX_STREAMS)
@@ -60,7 +62,9 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
     let (mut has_served, mut said_goodbye) = (false, false);
     let refusal = poll_fn(|cx| {
         loop {
-            while streams.try_join_next().is_some() {}
+            if std::iter::from_fn(|| streams.try_join_next()).count() > 0 {
+                limits.note_stream();
+            }
             if let Poll::Ready(accepted) = connection.poll_accept(cx) {
                 let Some((request, respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
                 streams.spawn(begin_stream(server, peer, request, respond));
@@ -74,7 +78,8 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
                 streams.abort_all();
             }
             // A client that is sent away before its first request would only connect again, and again.
-            let is_unwanted = phase >= Phase::Closing || (has_served && (phase == Phase::Draining || peer.is_surplus));
+            let is_unwanted =
+                phase >= Phase::Closing || (has_served && (phase == Phase::Draining || peer.is_for_one_request()));
             if is_unwanted && !std::mem::replace(&mut said_goodbye, true) {
                 // In two steps: streams that were sent before the client saw the first GOAWAY are still served.
                 connection.graceful_shutdown();
@@ -88,8 +93,11 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewin
     // No other frame can come within a head, so it fails the whole connection. There is no stream yet to answer on.
     let Some(Exceeded(error, reason)) = refusal else { return Ok(()) };
     connection.abrupt_shutdown(reason);
-    let closing = timeout(server.settings.head_timeout, poll_fn(|cx| connection.poll_closed(cx)));
-    closing.await.map_err(anyhow::Error::from).and_then(|closed| Ok(closed?)).with_context(|| error.text())?;
+    // The end of a finished response may still be ahead of the GOAWAY.
+    tokio::select! {
+        closed = poll_fn(|cx| connection.poll_closed(cx)) => closed.with_context(|| error.text())?,
+        () = linger::abandoned(peer, linger::MAX_DELIVERY) => debug!("{}: the client takes no more", peer.address),
+    }
     Err(anyhow!(error.text()))
 }
 

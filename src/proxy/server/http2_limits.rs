@@ -5,20 +5,22 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{FutureExt, future::BoxFuture};
 use h2::Reason;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{header_blocks::HeaderBlocks, rewind::READ_AHEAD};
+use super::{cork::CORK_BYTES, header_blocks::HeaderBlocks, rewind::READ_AHEAD};
 use crate::{
     net::{
         budget::{BUDGET, Charge, Priority},
-        http2::{CONNECTION_BYTES, MAX_HEADER_LIST_BYTES},
+        http2::{self, MAX_HEADER_LIST_BYTES},
         protocol::HEADER_OVERHEAD,
     },
     proxy::{ProxyError, deadline::Alarm},
 };
 
+const CONNECTION_BYTES: usize = http2::CONNECTION_BYTES + CORK_BYTES;
 /// h2 cannot let go of its buffers as hyper can. So while memory is short, a connection may be idle only this long.
 const IDLE_WHEN_SHORT: Duration = Duration::from_secs(1);
 /// h2 counts 32 bytes for each header towards its limit, and keeps none beyond it.
@@ -28,8 +30,14 @@ pub struct Limits<'a> {
     blocks: &'a Mutex<HeaderBlocks>,
     head_timeout: Duration,
     charge: Charge,
-    idle_check: Option<Instant>,
+    idle_check: IdleCheck,
     alarm: Alarm,
+}
+
+/// When to look whether the connection has to give way.
+enum IdleCheck {
+    At(Instant),
+    OnShortage(BoxFuture<'static, ()>),
 }
 
 /// Why the connection has to end, and what its GOAWAY says.
@@ -38,17 +46,14 @@ pub struct Exceeded(pub ProxyError, pub Reason);
 impl<'a> Limits<'a> {
     /// A connection is let in whatever the budget, since it may bring a probe.
     pub fn new(blocks: &'a Mutex<HeaderBlocks>, head_timeout: Duration) -> Self {
-        let mut limits =
-            Self { blocks, head_timeout, charge: BUDGET.charge(), idle_check: None, alarm: Alarm::default() };
-        limits.charge.set(CONNECTION_BYTES);
-        limits.note_stream();
-        limits
+        let charge = BUDGET.charge();
+        charge.set(CONNECTION_BYTES);
+        Self { blocks, head_timeout, charge, idle_check: IdleCheck::soon(), alarm: Alarm::default() }
     }
 
+    /// One has begun or ended.
     pub fn note_stream(&mut self) {
-        // With no room at all, a crowd of new connections must not stay for a whole second.
-        let allowed = if BUDGET.used() > BUDGET.limit() { IDLE_WHEN_SHORT / 10 } else { IDLE_WHEN_SHORT };
-        self.idle_check = Some(Instant::now() + allowed);
+        self.idle_check = IdleCheck::soon();
     }
 
     pub fn poll_exceeded(&mut self, cx: &mut Context<'_>, has_streams: bool) -> Poll<Exceeded> {
@@ -60,17 +65,31 @@ impl<'a> Limits<'a> {
             return Poll::Ready(Exceeded(ProxyError::OUT_OF_MEMORY, Reason::ENHANCE_YOUR_CALM));
         }
         let head_due = unfinished.map(|head| head.since + self.head_timeout);
-        while let Some(due) = head_due.into_iter().chain(self.idle_check).min() {
+        loop {
+            if let IdleCheck::OnShortage(shortage) = &mut self.idle_check
+                && shortage.poll_unpin(cx).is_ready()
+            {
+                self.idle_check = IdleCheck::At(Instant::now());
+            }
+            let idle_due = if let IdleCheck::At(at) = self.idle_check { Some(at) } else { None };
+            let Some(due) = head_due.into_iter().chain(idle_due).min() else { return Poll::Pending };
             ready!(self.alarm.poll_until(cx, due));
             if Some(due) == head_due {
                 return Poll::Ready(Exceeded(ProxyError::HEAD_TOO_SLOW, Reason::ENHANCE_YOUR_CALM));
             }
-            match (BUDGET.is_ample(), has_streams) {
-                (true, _) => self.idle_check = None,
-                (false, true) => self.idle_check = Some(Instant::now() + IDLE_WHEN_SHORT),
+            self.idle_check = match (BUDGET.is_ample(), has_streams) {
+                (true, _) => IdleCheck::OnShortage(BUDGET.shortage().boxed()),
+                (false, true) => IdleCheck::At(Instant::now() + IDLE_WHEN_SHORT),
                 (false, false) => return Poll::Ready(Exceeded(ProxyError::OUT_OF_MEMORY, Reason::NO_ERROR)),
-            }
+            };
         }
-        Poll::Pending
+    }
+}
+
+impl IdleCheck {
+    fn soon() -> Self {
+        // With no room at all, a crowd of new connections must not stay for a whole second.
+        let allowed = if BUDGET.used() > BUDGET.limit() { IDLE_WHEN_SHORT / 10 } else { IDLE_WHEN_SHORT };
+        Self::At(Instant::now() + allowed)
     }
 }

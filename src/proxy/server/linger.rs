@@ -11,7 +11,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{Peer, rewind::Rewind};
+use super::{Peer, rewind::Rewind, tls::Memory};
 use crate::platform;
 
 /// A client that neither takes nor sends a byte for this long is given up on.
@@ -35,9 +35,14 @@ pub enum Input {
     Frames,
 }
 
-pub async fn close(stream: &mut Rewind, peer: &Peer, input: Input) {
+/// `tls` is the memory of the stream's TLS, if it has any.
+pub async fn close(stream: &mut Rewind, tls: Option<Memory>, peer: &Peer, input: Input) {
     let discarding = async {
         stream.shutdown().await?;
+        // What is thrown away need not be decrypted, and the memory is wanted for other clients.
+        if let Some((_memory, socket)) = tls.zip(peer.socket.as_ref()) {
+            *stream = Rewind::new(Box::new(socket.clone()));
+        }
         tokio::select! {
             biased;
             discarded = async { copy(stream, &mut sink()).await } => discarded.map(drop),

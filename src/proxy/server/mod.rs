@@ -1,5 +1,6 @@
 //! Accepting connections and serving HTTP/1 and HTTP/2 on them. Every port of anteroom runs on this.
 
+mod cork;
 pub mod framing;
 mod header_blocks;
 mod http1;
@@ -12,6 +13,7 @@ mod request_stream;
 mod rewind;
 mod surplus;
 mod target;
+mod tls;
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
@@ -29,6 +31,7 @@ use self::{
     phase::{Phase, Phases},
     rewind::Rewind,
     surplus::Surplus,
+    tls::{Memory, TlsPort},
 };
 use super::{Handler, OnDisconnect, Timeouts};
 use crate::{
@@ -81,7 +84,7 @@ impl Server {
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
-        self.tasks.spawn(self.accept(listener, tls));
+        self.tasks.spawn(self.accept(listener, tls.map(|tls| crate::forever(TlsPort::new(tls)))));
     }
 
     /// Keeps serving, but asks clients not to reuse their connections.
@@ -105,7 +108,7 @@ impl Server {
         self.tasks.wait().await;
     }
 
-    async fn accept(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    async fn accept(&'static self, listener: TcpListener, tls: Option<&'static TlsPort>) {
         let address = match listener.local_addr() {
             Ok(address) => address,
             Err(error) => return warn!("cannot serve on a port: {error}"),
@@ -150,7 +153,7 @@ impl Server {
             }
             let descriptor = descriptor.or_else(|| Descriptors::get().for_surplus());
             let on_reserve = descriptor.is_none().then(|| Arc::downgrade(&peer));
-            let task = self.tasks.spawn(self.connection(socket, peer, tls.clone(), descriptor));
+            let task = self.tasks.spawn(self.connection(socket, peer, tls, descriptor));
             if let Some(peer) = on_reserve {
                 surplus.add(peer, task, queue_was_empty).await;
             }
@@ -161,42 +164,52 @@ impl Server {
         &'static self,
         socket: Socket,
         peer: Arc<Peer>,
-        tls: Option<TlsAcceptor>,
+        tls: Option<&'static TlsPort>,
         _: Option<Descriptor>,
     ) {
-        let stream: Stream = match tls {
-            None => Box::new(socket),
-            Some(tls) => match Box::pin(self.handshake(tls, socket)).await {
-                Ok(stream) => stream,
-                Err(error) => return debug!("{}: the TLS handshake failed: {error:#}", peer.address),
-            },
+        let secured = match tls {
+            None => Some((Box::new(socket) as Stream, None)),
+            Some(tls) => {
+                let secured = Box::pin(surplus::stay(&peer, self.handshake(tls, socket, &peer))).await;
+                secured.flatten().map(|(stream, memory)| (stream, Some(memory)))
+            }
         };
-        if !peer.is_surplus {
-            self.serve_connection(stream, &peer).await;
-        } else if Box::pin(surplus::stay(&peer, self.serve_connection(stream, &peer))).await.is_none() {
-            surplus::refuse_unasked(&peer);
+        if let Some((stream, tls)) = secured {
+            let mut stream = Rewind::new(stream);
+            if peer.is_surplus {
+                let written = peer.bytes_written();
+                if Box::pin(surplus::stay(&peer, self.serve_connection(&mut stream, tls, &peer))).await.is_none()
+                    && peer.bytes_written() == written
+                {
+                    surplus::refuse_unasked(&mut stream, &peer);
+                }
+            } else {
+                self.serve_connection(&mut stream, tls, &peer).await;
+            }
         }
         memory::note_activity();
     }
 
-    async fn handshake(&'static self, tls: TlsAcceptor, socket: Socket) -> anyhow::Result<Stream> {
+    async fn handshake(&'static self, tls: &'static TlsPort, socket: Socket, peer: &Peer) -> Option<(Stream, Memory)> {
         let mut phase = self.phases.watch();
-        tokio::select! {
-            secured = timeout(self.settings.head_timeout, tls.accept(socket)) => Ok(Box::new(secured??)),
-            () = phase.reaches(Phase::Closing) => anyhow::bail!("anteroom is shutting down"),
-        }
+        let secured = tokio::select! {
+            secured = timeout(self.settings.head_timeout, tls.accept(socket, peer)) => {
+                secured.unwrap_or_else(|elapsed| Err(elapsed.into()))
+            }
+            () = phase.reaches(Phase::Closing) => Err(anyhow::anyhow!("anteroom is shutting down")),
+        };
+        secured.inspect_err(|error| debug!("{}: the TLS handshake failed: {error:#}", peer.address)).ok()
     }
 
     /// Serves a connection of any kind to its end.
-    async fn serve_connection(&'static self, stream: Stream, peer: &Arc<Peer>) {
-        let mut stream = Rewind::new(stream);
+    async fn serve_connection(&'static self, stream: &mut Rewind, tls: Option<Memory>, peer: &Arc<Peer>) {
         let serving = async {
-            let mut next = http1::serve(self, peer, &mut stream).await;
+            let mut next = http1::serve(self, peer, stream).await;
             if let Next::Http2 = next {
-                next = Box::pin(http2::serve(self, peer, &mut stream)).await;
+                next = Box::pin(http2::serve(self, peer, stream)).await;
             }
             if let Next::Close(input) = next {
-                Box::pin(linger::close(&mut stream, peer, input)).await;
+                Box::pin(linger::close(stream, tls, peer, input)).await;
             }
         };
         let holds_up_the_shutdown = async {

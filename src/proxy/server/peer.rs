@@ -3,10 +3,11 @@
 use std::{
     future::pending,
     net::SocketAddr,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use http::HeaderValue;
+use tokio::sync::Notify;
 
 use crate::net::Socket;
 
@@ -21,6 +22,9 @@ pub struct Peer {
     /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
     pub(super) socket: Option<Socket>,
     pub(super) requests: AtomicUsize,
+    /// Tells a connection over the limit to make room for the next.
+    pub(super) evicted: Notify,
+    pub(super) is_reuse_discouraged: AtomicBool,
 }
 
 impl Peer {
@@ -28,7 +32,18 @@ impl Peer {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
-        Self { address, ip_text, listener, is_tls: false, is_surplus: false, socket, requests: AtomicUsize::new(0) }
+        let (is_tls, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
+        Self { address, ip_text, listener, is_tls, is_surplus, socket, requests, evicted, is_reuse_discouraged }
+    }
+
+    /// For a connection that holds a reserve which others need too.
+    pub(super) fn discourage_reuse(&self) {
+        self.is_reuse_discouraged.store(true, Relaxed);
+    }
+
+    /// Whether the client is asked to close once it has been served.
+    pub(super) fn is_for_one_request(&self) -> bool {
+        self.is_surplus || self.is_reuse_discouraged.load(Relaxed)
     }
 
     pub(in crate::proxy) fn request_began(&self) {
@@ -41,6 +56,10 @@ impl Peer {
 
     pub(super) fn has_requests(&self) -> bool {
         self.requests.load(Relaxed) > 0
+    }
+
+    pub(super) fn bytes_written(&self) -> u64 {
+        self.socket.as_ref().map_or(0, Socket::bytes_written)
     }
 
     /// Resolves once the client has closed at least its sending side.

@@ -31,6 +31,8 @@ pub struct RequestStream<'a> {
     checked: usize,
     /// For a long head, while it is unfinished.
     charge: Charge,
+    /// How much of the current request hyper has been given.
+    given: usize,
     is_first: bool,
     hyper_wants_next: bool,
     is_flushed: bool,
@@ -49,13 +51,13 @@ pub enum Head {
 impl<'a> RequestStream<'a> {
     pub fn new(io: &'a mut Rewind) -> Self {
         let (remaining, charge) = (Remaining::default(), BUDGET.charge());
-        Self { io, remaining, checked: 0, charge, is_first: true, hyper_wants_next: false, is_flushed: true }
+        Self { io, remaining, checked: 0, charge, given: 0, is_first: true, hyper_wants_next: false, is_flushed: true }
     }
 
     pub fn poll_head(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Head>> {
         loop {
             if let Some(head) = self.check_head().unwrap_or_else(|error| Some(Head::Refused(error))) {
-                (self.checked, self.is_first, self.hyper_wants_next) = (0, false, false);
+                (self.checked, self.given, self.is_first, self.hyper_wants_next) = (0, 0, false, false);
                 self.charge.set(0);
                 return Poll::Ready(Ok(head));
             }
@@ -83,9 +85,9 @@ impl<'a> RequestStream<'a> {
             return Ok(Some(Head::Request { headers: head.headers }));
         }
         self.checked = unread.len();
-        // A short head is let through even so, since it may be a probe's.
+        // A short head is let through even so, since it may be a probe's. A long one needs room in hyper's buffer too.
         if unread.len() > READ_AHEAD {
-            self.charge.try_grow(unread.capacity(), Priority::Low).map_err(|_| ProxyError::OUT_OF_MEMORY)?;
+            self.charge.try_grow(2 * unread.capacity(), Priority::Low).map_err(|_| ProxyError::OUT_OF_MEMORY)?;
         }
         Ok(None)
     }
@@ -105,6 +107,10 @@ impl<'a> RequestStream<'a> {
         !self.is_mid_request() && !self.io.unread.trim_ascii_start().is_empty()
     }
 
+    pub fn request_bytes(&self) -> usize {
+        self.given
+    }
+
     pub fn is_mid_request(&self) -> bool {
         !self.remaining.is_empty()
     }
@@ -115,13 +121,17 @@ pub struct Lent<'a, 'b>(pub &'a Mutex<RequestStream<'b>>);
 
 impl AsyncRead for Lent<'_, '_> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let RequestStream { io, remaining, hyper_wants_next, .. } = &mut *self.0.lock();
+        let RequestStream { io, remaining, given, hyper_wants_next, .. } = &mut *self.0.lock();
         if remaining.is_empty() {
             // No waker is needed: the task that polls hyper sees this, reads the next head, and polls hyper again.
             *hyper_wants_next = true;
             return Poll::Pending;
         }
-        io.poll_read_part(cx, buf, |bytes| remaining.advance(bytes))
+        io.poll_read_part(cx, buf, |bytes| {
+            let count = remaining.advance(bytes);
+            *given = given.saturating_add(count);
+            count
+        })
     }
 }
 

@@ -3,15 +3,17 @@
 //! They borrow descriptors that the app does not need, and a few more are reserved. While all are taken, later
 //! connections wait in the kernel's queue.
 
-use std::{collections::VecDeque, sync::Weak, time::Duration};
+use std::{collections::VecDeque, io::ErrorKind::WouldBlock, sync::Weak, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
-    task::JoinHandle,
+    io::AsyncWriteExt,
+    task::{JoinHandle, coop::unconstrained},
     time::{Instant, sleep},
 };
 use tracing::debug;
 
-use super::Peer;
+use super::{Peer, rewind::Rewind};
 use crate::proxy::ProxyError;
 
 /// For each port, of the reserved descriptors.
@@ -56,16 +58,14 @@ impl Entry {
     }
 
     async fn evict(self) {
-        let peer = self.peer.upgrade();
-        self.task.abort();
-        if let (Err(_), Some(peer)) = (self.task.await, peer) {
-            refuse_unasked(&peer);
-        }
+        self.peer.upgrade().inspect(|peer| peer.evicted.notify_one());
+        self.task.await.unwrap_or_else(|error| debug!("a connection over the limit has failed: {error}"));
     }
 }
 
-/// `None` if the connection has outstayed its time. A request that is served, such as the drain hook, is not cut.
-pub async fn stay(peer: &Peer, serving: impl Future<Output = ()>) -> Option<()> {
+/// `None` if the connection is over the limit, and has been evicted or has outstayed its time. A request that is served,
+/// such as the drain hook, is not cut for its time.
+pub async fn stay<T>(peer: &Peer, serving: impl Future<Output = T>) -> Option<T> {
     let overdue = async {
         sleep(MAX_STAY).await;
         while peer.has_requests() {
@@ -73,17 +73,23 @@ pub async fn stay(peer: &Peer, serving: impl Future<Output = ()>) -> Option<()> 
         }
     };
     tokio::select! {
-        () = serving => Some(()),
-        () = overdue => None,
+        biased;
+        served = serving => return Some(served),
+        () = peer.evicted.notified() => {}
+        () = overdue, if peer.is_surplus => {}
     }
+    debug!("{}: closing a connection over the limit, to make room for the next", peer.address);
+    None
 }
 
-/// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request.
-pub fn refuse_unasked(peer: &Peer) {
-    debug!("{}: closing a connection over the limit, to make room for the next", peer.address);
-    if let Some(socket) = peer.socket.as_ref().filter(|socket| !peer.is_tls && socket.bytes_written() == 0)
-        && let Err(error) = socket.stream().try_write(&ProxyError::OUT_OF_CONNECTIONS.to_http1())
-    {
+/// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request. Its socket is
+/// empty, so there is nothing to wait for.
+pub fn refuse_unasked(stream: &mut Rewind, peer: &Peer) {
+    let refusing = async {
+        stream.write_all(&ProxyError::OUT_OF_CONNECTIONS.to_http1()).await?;
+        stream.shutdown().await
+    };
+    if let Err(error) = unconstrained(refusing).now_or_never().unwrap_or(Err(WouldBlock.into())) {
         debug!("{}: cannot send the 503: {error}", peer.address);
     }
 }

@@ -21,10 +21,14 @@ fn connect() -> (&'static Server, BufReader<DuplexStream>) {
             Ok(call.answer(response.body(Bytes::new()).unwrap()))
         })
     });
-    let (server, (ours, theirs)) = (Server::new(handler, Settings::default()), duplex(64));
+    connect_to(handler, Settings::default())
+}
+
+fn connect_to(handler: Handler, settings: Settings) -> (&'static Server, BufReader<DuplexStream>) {
+    let (server, (ours, theirs)) = (Server::new(handler, settings), duplex(64));
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
     let peer = Arc::new(Peer::new(address, address, None));
-    server.tasks.spawn(async move { server.serve_connection(Box::new(theirs), &peer).await });
+    server.tasks.spawn(async move { server.serve_connection(&mut Rewind::new(Box::new(theirs)), None, &peer).await });
     (server, BufReader::new(ours))
 }
 
@@ -78,4 +82,17 @@ async fn a_head_that_has_begun_is_served_though_the_server_closes_and_a_dead_cli
     client.write_all(b"TP/1.1\r\n\r\n").await.unwrap();
     assert_eq!(seen(&mut client).await, "/late 0");
     timeout(Duration::from_secs(11), server.closed()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_client_that_is_sent_away_still_gets_its_finished_response() {
+    const SETTINGS: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    const GET_AND_HALF_A_HEAD: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01h\0\0\x06\x01";
+    let handler: Handler = Arc::new(|call| Box::pin(async { Ok(call.answer(Response::new(vec![b'~'; 9000].into()))) }));
+    let (_, mut client) = connect_to(handler, Settings { head_timeout: Duration::from_secs(1), ..Settings::default() });
+    client.write_all(&[SETTINGS, GET_AND_HALF_A_HEAD].concat()).await.unwrap();
+    sleep(Duration::from_secs(5)).await;
+    let mut frames = Vec::new();
+    client.read_to_end(&mut frames).await.unwrap();
+    assert!(frames.split(|&byte| byte != b'~').any(|run| run.len() == 9000), "{} bytes", frames.len());
 }
