@@ -95,6 +95,9 @@ pub struct Revision {
     pub ready_replicas: usize,
     pub conditions: Vec<Condition>,
     pub created_at: Option<String>,
+    /// It has the traffic and no process, and the next request starts one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub scaled_to_zero: bool,
     /// The main process of each replica, if anteroom starts them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pids: Option<Vec<i32>>,
@@ -133,6 +136,7 @@ impl Status {
                 ready_replicas: view.ready_replicas,
                 conditions: conditions(&view.conditions, viewer),
                 created_at: Some(timestamp(view.created)),
+                scaled_to_zero: view.is_routed && snapshot.is_scaled_to_zero,
                 pids: view.spec.as_ref().map(|_| view.pids.iter().map(|pid| pid.as_raw_pid()).collect()),
                 command: spec.map(|spec| spec.words()),
                 folder: spec.map(|spec| spec.folder().display().to_string()),

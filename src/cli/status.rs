@@ -90,7 +90,7 @@ fn revision_row(revision: &Revision) -> [String; 8] {
         revision.ready_replicas.to_string(),
         match trouble(&revision.conditions) {
             Some(condition) => condition.reason.clone(),
-            None if revision.pids.as_ref().is_some_and(Vec::is_empty) => "ScaledToZero".into(),
+            None if revision.scaled_to_zero => "ScaledToZero".into(),
             None => String::new(),
         },
         age.split(' ').next().unwrap_or_default().into(),

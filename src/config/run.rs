@@ -174,7 +174,11 @@ impl App {
                     changes.folder = Some(working_folder()?.into());
                 }
                 let serving_port = if port.is_some() { ServingPort::App } else { ServingPort::AppsChoice };
+                // The new revision needs the other half to start in. After a save, the developer is waiting.
+                let displace_timeout =
+                    if supervision.watch.is_empty() { traffic.limits.hold_timeout / 2 } else { Duration::ZERO };
                 let revisions = revision::Settings {
+                    displace_timeout,
                     upstream: traffic.upstream,
                     probing: probing(Handler::AcceptOnce, serving_port),
                     liveness,

@@ -83,6 +83,10 @@ impl Survey {
         Self { listeners, debuggers: debugger_ports(&words) }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.listeners.is_empty()
+    }
+
     /// Where to dial one of its ports.
     pub fn addresses(&self, port: u16) -> Vec<SocketAddr> {
         self.listeners

@@ -2,7 +2,6 @@
 
 use std::{convert::Infallible, net::SocketAddr, time::Duration};
 
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
@@ -16,19 +15,43 @@ use crate::{
     unblock,
 };
 
-/// A survey costs about a millisecond, so it is taken far less often than a port is dialled.
+/// Between surveys. One reads the kernel's table of all sockets, which takes 1 to 10 ms of CPU away from a starting app.
 const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 /// A port that was found is a guess. An app that opens a side port first may take this long to open the real one.
 const SECOND_THOUGHTS: Duration = Duration::from_secs(300);
 
-/// Shared by a revision's replicas: where one was found listening, if that is not on `$PORT`.
-pub type OwnPort = Mutex<Option<Vec<SocketAddr>>>;
+/// Where a revision's processes have been found listening. Its replicas share it.
+#[derive(Clone, Default)]
+pub enum KnownPort {
+    #[default]
+    NotYet,
+    /// The one in `$PORT`, on loopback.
+    Offered,
+    Own(Vec<SocketAddr>),
+}
 
-/// Where to dial a process that is about to be started. Its revision's own port spares it the wait for a survey, unless
-/// another program has that now.
-pub fn first_guess(own_port: &OwnPort, offered: u16) -> Vec<SocketAddr> {
-    let is_free = |addresses: &Vec<SocketAddr>| addresses.iter().all(|it| ports::is_free(it.port()).unwrap_or(false));
-    own_port.lock().clone().filter(is_free).unwrap_or_else(|| loopbacks(offered))
+impl KnownPort {
+    pub fn is_own(&self) -> bool {
+        matches!(self, Self::Own(_))
+    }
+
+    /// Where to dial a process that is about to be started. Its revision's own port spares it the wait for a survey,
+    /// unless another program has that now.
+    pub fn first_guess(self, offered: u16) -> Vec<SocketAddr> {
+        match self {
+            Self::Own(own) if own.iter().all(|address| ports::is_free(address.port()).unwrap_or(false)) => own,
+            _ => loopbacks(offered),
+        }
+    }
+
+    /// Whether the probes are dialling where the last process listened.
+    fn is_dialled(&self, dialled: u16, offered: u16) -> bool {
+        match self {
+            Self::NotYet => false,
+            Self::Offered => dialled == offered,
+            Self::Own(own) => own.iter().any(|address| address.port() == dialled),
+        }
+    }
 }
 
 /// `expected` is the port in the process's `$PORT`.
@@ -37,16 +60,23 @@ pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infal
     let (mut search, mut health) =
         (Search::new(expected, replica.dialer.address().port()), replica.monitor.subscribe());
     let (mut since, mut told) = (Instant::now(), Finding::Nothing);
+    // After a restart or a wake from zero the probes nearly always find the process, and surveys would only slow it.
+    let mut trusts_probes = supervisor.known_port.lock().is_dialled(replica.dialer.address().port(), expected);
     loop {
-        sleep((since.elapsed() / 50).clamp(PAUSE.0, PAUSE.1)).await;
+        sleep(if trusts_probes { PAUSE.1 } else { (since.elapsed() / 50).clamp(PAUSE.0, PAUSE.1) }).await;
         let is_settled = replica.dialer.address().port() == expected || since.elapsed() > SECOND_THOUGHTS;
         if is_settled && health.borrow().availability() != Availability::Absent {
+            let address = replica.dialer.address();
+            if address.port() == expected && address.ip().is_loopback() {
+                *supervisor.known_port.lock() = KnownPort::Offered;
+            }
             drop(health.wait_for(|health| health.availability() == Availability::Absent).await);
-            since = Instant::now();
+            (since, trusts_probes) = (Instant::now(), false);
             continue;
         }
         let tree = tree.clone();
         let survey = unblock(move || Survey::take(&tree.processes())).await;
+        trusts_probes &= survey.is_empty();
         let rivals = search.judge(&survey, Instant::now()).ports();
         // Only a choice between ports justifies a request that the developer did not make.
         if rivals.len() > 1 && supervisor.shared.settings.port.is_none() {
@@ -92,16 +122,17 @@ fn adopt(supervisor: &Supervisor, addresses: &[SocketAddr], own_port: Option<u16
         replica.dialer.retarget(addresses.to_vec());
         replica.close_idle_connections();
     }
-    let before = std::mem::replace(&mut *supervisor.own_port.lock(), own_port.map(|_| addresses.to_vec()));
+    let known = own_port.map_or(KnownPort::NotYet, |_| KnownPort::Own(addresses.to_vec()));
+    let before = std::mem::replace(&mut *supervisor.known_port.lock(), known);
     let (prefix, address) = (replica.monitor.prefix(), replica.dialer.address());
     match (before, own_port) {
-        (None, Some(_)) => {
+        (KnownPort::NotYet | KnownPort::Offered, Some(_)) => {
             info!("{prefix}the app ignores $PORT and listens on {address}");
             if !shared.settings.scale.is_fixed() && shared.settings.scale.max.get() > 1 {
                 warn!("{prefix}an app with a port of its own cannot run twice, so no replica is added");
             }
         }
-        (Some(_), _) if moved => info!("{prefix}the app also listens on {address}, so requests now go there"),
+        (KnownPort::Own(_), _) if moved => info!("{prefix}the app also listens on {address}, so requests now go there"),
         _ => {}
     }
 }

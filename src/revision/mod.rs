@@ -38,6 +38,8 @@ pub struct Settings {
     pub port: Option<u16>,
     pub restart: Restart,
     pub stop_timeout: Duration,
+    /// How long ordinary requests may keep a revision from making room for the next, while new ones wait.
+    pub displace_timeout: Duration,
     pub scale: Scale,
     pub keep_warm: Duration,
     pub progress_deadline: Duration,

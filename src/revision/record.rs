@@ -62,16 +62,19 @@ impl Record {
         Vitals {
             all_ready: ready > 0 && ready == self.serving().count(),
             any_ready: ready > 0,
+            is_at_zero: self.running.is_some() && self.serving().next().is_none(),
             failures: self.running.as_ref().map_or(0, Running::failures),
             is_alive: !self.tasks.is_empty(),
         }
     }
 
-    /// Does nothing if it has been started since it was prepared.
+    /// Does nothing if it has replicas.
     pub fn start(&mut self, shared: &'static Shared, replicas: usize) {
         if let Some(followers) = self.followers.take() {
-            let running = Running::new(shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone());
-            self.running.insert(running).resize(replicas);
+            self.running = Some(Running::new(shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone()));
+        }
+        if let Some(running) = self.running.as_mut().filter(|running| running.serving().next().is_none()) {
+            running.resize(replicas);
         }
     }
 
@@ -120,7 +123,7 @@ impl Record {
         let verdict = match fate {
             Fate::Failed => {
                 self.refresh(Quorum::All);
-                warn!("revision {} failed and gets no traffic; the previous one serves", self.id);
+                warn!("revision {} failed and gets no traffic; another one serves", self.id);
                 // Its process may have been restarted and be ready again already.
                 let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
                 Verdict::worst([self.view.conditions.container_healthy.verdict.clone()].into_iter().chain(exit))

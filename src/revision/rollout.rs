@@ -51,6 +51,8 @@ pub enum Fate {
 pub struct Vitals {
     pub all_ready: bool,
     pub any_ready: bool,
+    /// It has no replica, and the next request would start one.
+    pub is_at_zero: bool,
     /// Ever, so that one between two looks is not missed.
     pub failures: u64,
     /// Whether any process is left, also of an earlier time that it ran.
@@ -222,9 +224,13 @@ impl Rollout {
         }
         if let (Some(routed), Some(warm)) = (self.routed(), self.warm())
             && has_failed(self, routed)
-            && vitals(warm).any_ready
         {
-            self.hand_back(warm, Fate::Failed);
+            if vitals(warm).any_ready {
+                self.hand_back(warm, Fate::Failed);
+            } else if vitals(warm).is_at_zero && self.latest == Some(routed) {
+                // Its files may have changed or gone, so it has to prove itself before the routed one is stopped.
+                self.set(warm, Role::Candidate);
+            }
         }
         // A failure that could not be answered when it came must not take the traffic away later.
         if let Some(routed) = self.routed() {
@@ -254,6 +260,8 @@ impl Rollout {
     fn promote(&mut self, candidate: Id, now: Instant, vitals: &impl Fn(Id) -> Vitals) {
         self.stop(Fate::Replaced, |role| matches!(role, Role::Warm { .. }));
         match self.routed() {
+            // Nobody asked for the candidate, so it was woken because the routed one failed.
+            Some(old) if self.latest == Some(old) => self.set(old, Role::Stopping(Fate::Failed)),
             Some(old) if old > candidate => self.set(old, Role::Stopping(Fate::RolledBack)),
             Some(old) => self.begin(old, Role::Warm { until: now.checked_add(self.keep_warm) }, vitals(old).failures),
             None => {}

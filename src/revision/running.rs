@@ -3,13 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{sync::broadcast, time::timeout};
+use tokio::{
+    sync::broadcast,
+    time::{Instant, timeout},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::info;
+use tracing::{debug, info, warn};
 
 use super::{
-    locate::OwnPort,
+    Settings,
+    locate::KnownPort,
     rollout::Fate,
     supervisor::{MainProcess, Shared, Supervisor},
 };
@@ -35,7 +40,7 @@ pub struct Running {
     started: usize,
     /// The failures and restarts of replicas that have been given up.
     departed: (u64, u32),
-    own_port: Arc<OwnPort>,
+    known_port: Arc<Mutex<KnownPort>>,
     stop: CancellationToken,
     is_retired: bool,
 }
@@ -67,8 +72,8 @@ impl Running {
         followers: broadcast::Sender<Bytes>,
         tasks: TaskTracker,
     ) -> Self {
-        let (members, started, departed, own_port, stop, is_retired) = Default::default();
-        Self { shared, id, spec, followers, tasks, members, started, departed, own_port, stop, is_retired }
+        let (members, started, departed, known_port, stop, is_retired) = Default::default();
+        Self { shared, id, spec, followers, tasks, members, started, departed, known_port, stop, is_retired }
     }
 
     pub fn look(&mut self) {
@@ -96,7 +101,7 @@ impl Running {
     }
 
     pub fn has_own_port(&self) -> bool {
-        self.own_port.lock().is_some()
+        self.known_port.lock().is_own()
     }
 
     pub fn has_draining(&self) -> bool {
@@ -154,7 +159,7 @@ impl Running {
             replica: Replica::new(id, Dialer::new(Vec::new()), monitor, shared.settings.upstream),
             output: Output::new(self.followers.clone()),
             stop: self.stop.child_token(),
-            own_port: Arc::clone(&self.own_port),
+            known_port: Arc::clone(&self.known_port),
             process: Arc::default(),
             is_first: id == RevisionId::FIRST && self.started == 1,
         };
@@ -200,16 +205,24 @@ impl Running {
 }
 
 async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], fate: Fate) {
-    let stop_timeout = shared.settings.stop_timeout;
-    let waits: &[_] = match fate {
-        // Somebody waits for it to go, and a hot-reload socket would never let it.
-        Fate::Displaced => &[(Class::Streaming, stop_timeout)],
-        // In this order, since a slow request may turn into a stream only now.
-        _ => &[(Class::Ordinary, REQUEST_TIMEOUT), (Class::Endless, stop_timeout)],
+    let Settings { stop_timeout, displace_timeout, .. } = shared.settings;
+    let (began, vacated) = (Instant::now(), |class| shared.router.vacated(replicas, class));
+    let limit = match fate {
+        // A shutdown has had its own wait for requests.
+        Fate::Displaced if shared.draining.is_cancelled() => stop_timeout,
+        Fate::Displaced => displace_timeout.min(REQUEST_TIMEOUT).max(stop_timeout),
+        _ => REQUEST_TIMEOUT,
     };
-    for &(class, limit) in waits {
-        if timeout(limit, shared.router.vacated(replicas, class)).await.is_err() {
-            tracing::debug!("a retired revision still has requests after {limit:?}");
-        }
+    // These first, since a slow request may turn into a stream only now.
+    if timeout(limit, vacated(Class::Ordinary)).await.is_err() {
+        warn!("stopping a revision whose requests have not finished within {limit:?}");
+    }
+    let (class, limit) = match fate {
+        // Somebody waits for it to go, and a hot-reload socket would never let it.
+        Fate::Displaced => (Class::Streaming, stop_timeout.saturating_sub(began.elapsed())),
+        _ => (Class::Endless, stop_timeout),
+    };
+    if timeout(limit, vacated(class)).await.is_err() {
+        debug!("a retired revision still has streams");
     }
 }

@@ -13,7 +13,7 @@ use tracing::{debug, info};
 
 use super::{
     Ending, Settings,
-    locate::{OwnPort, first_guess, locate},
+    locate::{KnownPort, locate},
 };
 use crate::{
     discovery::ports,
@@ -79,7 +79,7 @@ pub struct Supervisor {
     pub replica: Arc<Replica>,
     pub output: Arc<Output>,
     pub stop: CancellationToken,
-    pub own_port: Arc<OwnPort>,
+    pub known_port: Arc<Mutex<KnownPort>>,
     pub process: Arc<MainProcess>,
     /// Whether it makes anteroom's very first start.
     pub is_first: bool,
@@ -201,7 +201,8 @@ impl Supervisor {
         while !self.stop.is_cancelled() {
             let spawning = async {
                 let port = shared.settings.port.map_or_else(|| reserve(reservation), Ok)?;
-                replica.dialer.retarget(first_guess(&self.own_port, port));
+                let known_port = self.known_port.lock().clone();
+                replica.dialer.retarget(known_port.first_guess(port));
                 let (launcher, spec, output) = (shared.launcher, Arc::clone(&self.spec), Arc::clone(&self.output));
                 Ok((unblock(move || launcher.spawn(&spec, port, &output)).await?, port))
             };

@@ -26,6 +26,7 @@ async fn at_zero_the_app_stays_ready_and_the_next_request_starts_it() {
         until_processes(&anteroom, 0).await;
         until("the status to say so", async || anteroom.succeed("status").await.contains("ScaledToZero")).await;
         let status = anteroom.status().await;
+        assert_eq!(status["revisions"][0]["scaledToZero"], true);
         assert_eq!((&status["conditions"], status["restartCount"].as_u64()), (&before, Some(0)));
         assert_eq!((anteroom.ledger("start").len(), anteroom.metric("exits_total").await), (4, 0.));
     }
@@ -91,4 +92,37 @@ async fn a_bypass_path_is_answered_while_the_queue_is_full() {
     }
     anteroom.write("release", "");
     assert!(join_all(held).await.into_iter().all(|got| got.unwrap().status == 200));
+}
+
+#[tokio::test]
+async fn an_app_that_wakes_on_another_port_is_found_there() {
+    let anteroom = Setup::app("--min-scale 0 --scale-down-delay 200ms", "ok").ready().await;
+    for port in [free_port(), free_port()] {
+        until_processes(&anteroom, 0).await;
+        anteroom.write("script", &format!("port {port}"));
+        assert!(anteroom.get("/").await.said().starts_with(&format!("200 {port}")));
+    }
+}
+
+#[tokio::test]
+async fn an_early_exit_gives_the_traffic_back_to_a_revision_that_was_at_zero() {
+    let anteroom = Setup::app("--min-scale 0 --scale-down-delay 1s --keep-warm 1m", "ok first").ready().await;
+    until_processes(&anteroom, 0).await;
+    anteroom.succeed("deploy --env SCRIPT=ok").await;
+    assert_eq!(anteroom.send(Version::HTTP_11, post("/exit?3", text(""))).await.unwrap().status, 502);
+    anteroom.until_logged("revision 00001 has the traffic back from revision 00002").await;
+    assert!(anteroom.get("/").await.said().starts_with("200 first"));
+}
+
+#[tokio::test]
+async fn a_revision_at_zero_that_no_longer_starts_does_not_take_the_traffic_back() {
+    let script = r#"[ -e gone ] && [ -z "$IS_NEW" ] && exit 9; exec "$APP""#;
+    let flags = "--min-scale 0 --scale-down-delay 1s --keep-warm 1m";
+    let anteroom = Setup::shell(flags, script).file("script", "ok").ready().await;
+    until_processes(&anteroom, 0).await;
+    anteroom.write("gone", "");
+    anteroom.succeed("deploy --env IS_NEW=1").await;
+    assert_eq!(anteroom.send(Version::HTTP_11, post("/exit?3", text(""))).await.unwrap().status, 502);
+    anteroom.until_logged("revision 00001 failed").await;
+    assert_eq!(anteroom.get("/").await.status, 200);
 }

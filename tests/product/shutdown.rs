@@ -204,6 +204,27 @@ async fn a_stream_of_tokens_outlasts_a_signal_and_a_deploy() {
 }
 
 #[tokio::test]
+async fn an_app_that_cannot_run_twice_finishes_its_requests_while_new_ones_can_wait() {
+    let start = async |flags: &str| {
+        Setup::app(&format!("--port {} --stop-timeout 100ms {flags}", free_port()), "ok").ready().await
+    };
+    let anteroom = start("").await;
+    let mut client = anteroom.client(Version::HTTP_11).await;
+    let tokens = client.send(post("/tokens?text/event-stream", text("prompt"))).await.unwrap();
+    anteroom.succeed("deploy").await;
+    assert_eq!(Got::read(tokens).await.unwrap().text(), "data: token\n\n".repeat(20));
+
+    for (flags, limit) in [("--hold-timeout 400ms", "200ms"), ("--watch script", "100ms")] {
+        let anteroom = start(flags).await;
+        let hung = anteroom.send(Version::HTTP_11, post("/hold", text("")));
+        until("the app to have it", async || anteroom.ledger("holding").len() == 1).await;
+        anteroom.succeed("deploy").await;
+        assert_eq!(hung.await.unwrap().status, 502);
+        anteroom.until_logged(&format!("requests have not finished within {limit}")).await;
+    }
+}
+
+#[tokio::test]
 async fn the_hook_waits_for_an_event_stream_only_if_it_does_not_answer_a_get() {
     let mut app = App::start();
     let anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;

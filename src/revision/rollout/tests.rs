@@ -4,7 +4,7 @@ use proptest::strategy::Strategy as _;
 use super::*;
 
 const KEEP_WARM: Duration = Duration::from_secs(10);
-const READY: Vitals = Vitals { all_ready: true, any_ready: true, failures: 0, is_alive: true };
+const READY: Vitals = Vitals { all_ready: true, any_ready: true, is_at_zero: false, failures: 0, is_alive: true };
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -56,6 +56,26 @@ fn rollbacks_walk_back_through_what_served_however_many_deploys_failed() {
     }
     assert_eq!((rollout.previous(), rollout.role(first)), (Some(first), Some(Role::Gone(Fate::Replaced))));
     assert_eq!(rollout.rollback(third, Strategy::Overlap, Vitals::default()), Err(NoRollback::Unknown(third)));
+}
+
+#[test]
+fn a_revision_at_zero_gets_the_traffic_back_only_once_it_is_ready() {
+    let at_zero = Vitals { is_at_zero: true, ..Vitals::default() };
+    let (crashed, now) = (Vitals { failures: 1, ..READY }, Instant::now());
+    for (woken, does_start) in [(READY, true), (Vitals { failures: 1, ..Vitals::default() }, false)] {
+        let mut rollout = Rollout::new(KEEP_WARM);
+        let [old, new] = [(); 2].map(|()| {
+            let id = rollout.deploy(Strategy::Overlap);
+            rollout.step(now, |other| if other == id { Vitals::default() } else { at_zero });
+            rollout.step(now, |other| if other == id { READY } else { at_zero });
+            id
+        });
+        rollout.step(now, |id| if id == old { at_zero } else { crashed });
+        assert_eq!((rollout.routed(), rollout.role(old)), (Some(new), Some(Role::Candidate)));
+        rollout.step(now, |id| if id == old { woken } else { crashed });
+        let (winner, loser) = if does_start { (old, new) } else { (new, old) };
+        assert_eq!((rollout.routed(), rollout.role(loser)), (Some(winner), Some(Role::Stopping(Fate::Failed))));
+    }
 }
 
 proptest! {
