@@ -3,6 +3,7 @@
 //! Whatever does not run here is compiled for size. Every answer is checked, so this is a smoke test of a build too.
 
 mod app;
+mod target;
 mod traffic;
 
 use std::{
@@ -19,6 +20,8 @@ use tokio::{
     process::Command,
     time::{sleep, timeout},
 };
+
+use crate::target::Target;
 
 const SERVING_PORT: u16 = 8012;
 /// Lets the prober run at full speed, as in a cold start.
@@ -41,12 +44,23 @@ const DEFAULT_INSTALL: Variables = &[
     ("REVISION_TIMEOUT_SECONDS", "300"),
 ];
 
-/// How each run differs from a default install.
-const INSTALLS: [Variables; 4] = [
-    &[],
-    &[("CONTAINER_CONCURRENCY", "20"), ("REVISION_RESPONSE_START_TIMEOUT_SECONDS", "300")],
-    &[("OBSERVABILITY_CONFIG", r#"{"requestMetrics":{"protocol":"prometheus"}}"#)],
-    &[("OBSERVABILITY_CONFIG", r#"{"enableRequestLog":true,"tracing":{"protocol":"stdout","samplingRate":0.01}}"#)],
+#[derive(Clone, Copy)]
+enum Install {
+    /// With the variables in which it differs from Knative's default.
+    Sidecar(Variables),
+    /// `anteroom run` on a VM, where it ends TLS itself.
+    Standalone,
+}
+
+const INSTALLS: [Install; 5] = [
+    Install::Sidecar(&[]),
+    Install::Sidecar(&[("CONTAINER_CONCURRENCY", "20"), ("REVISION_RESPONSE_START_TIMEOUT_SECONDS", "300")]),
+    Install::Sidecar(&[("OBSERVABILITY_CONFIG", r#"{"requestMetrics":{"protocol":"prometheus"}}"#)]),
+    Install::Sidecar(&[(
+        "OBSERVABILITY_CONFIG",
+        r#"{"enableRequestLog":true,"tracing":{"protocol":"stdout","samplingRate":0.01}}"#,
+    )]),
+    Install::Standalone,
 ];
 
 #[tokio::main(flavor = "current_thread")]
@@ -58,43 +72,54 @@ async fn main() -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn train(binary: &OsStr, install: Variables) -> anyhow::Result<()> {
+async fn train(binary: &OsStr, install: Install) -> anyhow::Result<()> {
     let app = TcpSocket::new_v4()?;
     app.bind((Ipv4Addr::LOCALHOST, 0).into())?;
     let app_port = app.local_addr()?.port();
     // The sidecar's ports are fixed, so it gets a loopback address that no other run has.
     let [high, low] = app_port.to_be_bytes();
-    let proxy = SocketAddr::from(([127, 2, high, low], SERVING_PORT));
-    let ip = proxy.ip().to_string();
-    let mut sidecar = Command::new(binary)
-        .args(["sidecar", "--listen", &ip, "--admin", &ip, "--drain-quiet-period", "0s"])
-        .env_clear()
-        .envs(DEFAULT_INSTALL.iter().chain(install).copied())
-        .env("QUEUE_SERVING_PORT", SERVING_PORT.to_string())
-        .env("USER_PORT", app_port.to_string())
-        .env("SERVING_READINESS_PROBE", format!(r#"{{"tcpSocket":{{"port":{app_port},"host":"127.0.0.1"}}}}"#))
-        .stdout(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()
-        .with_context(|| format!("cannot start {}", binary.display()))?;
+    let address = SocketAddr::from(([127, 2, high, low], SERVING_PORT));
+    let (ip, folder) = (address.ip().to_string(), tempfile::tempdir()?);
+    let mut command = Command::new(binary);
+    command.env_clear().stdout(Stdio::null()).kill_on_drop(true);
+    let tls = match install {
+        Install::Sidecar(variables) => {
+            command
+                .args(["sidecar", "--listen", &ip])
+                .envs(DEFAULT_INSTALL.iter().chain(variables).copied())
+                .env("QUEUE_SERVING_PORT", SERVING_PORT.to_string())
+                .env("USER_PORT", app_port.to_string())
+                .env("SERVING_READINESS_PROBE", format!(r#"{{"tcpSocket":{{"port":{app_port},"host":"127.0.0.1"}}}}"#));
+            None
+        }
+        Install::Standalone => {
+            let (certificate, key) = (folder.path().join("tls.crt"), folder.path().join("tls.key"));
+            command.args(["run", "--listen", &address.to_string(), "--upstream", &app_port.to_string()]);
+            command.arg("--tls-cert").arg(&certificate).arg("--tls-key").arg(&key);
+            Some(target::issue_certificate(&certificate, &key)?)
+        }
+    };
+    command.args(["--admin", &ip, "--drain-quiet-period", "0s"]);
+    let mut anteroom = command.spawn().with_context(|| format!("cannot start {}", binary.display()))?;
 
-    while TcpStream::connect(proxy).await.is_err() {
-        ensure!(sidecar.try_wait()?.is_none(), "anteroom ended before it listened");
+    while TcpStream::connect(address).await.is_err() {
+        ensure!(anteroom.try_wait()?.is_none(), "anteroom ended before it listened");
         sleep(Duration::from_millis(10)).await;
     }
+    let proxy = Target { address, tls };
     let serving = async {
         sleep(APP_START).await;
         app::serve(app.listen(1024)?).await
     };
     tokio::select! {
         served = serving => served?,
-        sent = traffic::send(proxy) => sent?,
+        sent = traffic::send(&proxy) => sent?,
     }
 
     // The counters are written only at an orderly exit.
-    let pid = sidecar.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).context("anteroom has ended")?;
+    let pid = anteroom.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).context("anteroom has ended")?;
     kill_process(pid, Signal::TERM)?;
-    let status = sidecar.wait().await?;
+    let status = anteroom.wait().await?;
     ensure!(status.success(), "anteroom ended with {status}");
     Ok(())
 }

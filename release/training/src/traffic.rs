@@ -1,7 +1,5 @@
 //! What the clients send. Only the proportions matter.
 
-use std::net::SocketAddr;
-
 use anyhow::ensure;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -12,12 +10,12 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::app::{MIB, bytes};
+use crate::{
+    app::{MIB, bytes},
+    target::Target,
+};
 
 const HOST: &str = "training.default.example.com";
 const STREAMS: usize = 8;
@@ -56,7 +54,7 @@ type Mix = &'static [(Call, usize)];
 const SMALL: Mix = &[(Call::Direct, 20), (Call::Page, 60), (Call::Post, 15), (Call::Stream, 3)];
 const LARGE: Mix = &[(Call::Download, 5), (Call::Upload, 5)];
 
-pub async fn send(proxy: SocketAddr) -> anyhow::Result<()> {
+pub async fn send(proxy: &Target) -> anyhow::Result<()> {
     for (clients, mix) in [(1_usize, SMALL), (128, SMALL), (8, LARGE)] {
         try_join_all((0..clients).map(|_| over_http1(proxy, mix))).await?;
         try_join_all((0..clients.div_ceil(2 * STREAMS)).map(|_| over_http2(proxy, mix))).await?;
@@ -108,19 +106,13 @@ impl Call {
     }
 }
 
-async fn connect(proxy: SocketAddr) -> anyhow::Result<TokioIo<TcpStream>> {
-    let stream = TcpStream::connect(proxy).await?;
-    stream.set_nodelay(true)?;
-    Ok(TokioIo::new(stream))
-}
-
-async fn connect_http1(proxy: SocketAddr) -> anyhow::Result<http1::SendRequest<Full<Bytes>>> {
-    let (sender, connection) = http1::Builder::new().title_case_headers(true).handshake(connect(proxy).await?).await?;
+async fn connect_http1(proxy: &Target) -> anyhow::Result<http1::SendRequest<Full<Bytes>>> {
+    let (sender, connection) = http1::Builder::new().title_case_headers(true).handshake(proxy.connect().await?).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }
 
-async fn over_http1(proxy: SocketAddr, mix: Mix) -> anyhow::Result<()> {
+async fn over_http1(proxy: &Target, mix: Mix) -> anyhow::Result<()> {
     let mut sender = connect_http1(proxy).await?;
     for call in Call::each_of(mix) {
         sender.ready().await?;
@@ -129,8 +121,8 @@ async fn over_http1(proxy: SocketAddr, mix: Mix) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn over_http2(proxy: SocketAddr, mix: Mix) -> anyhow::Result<()> {
-    let (sender, connection) = http2::handshake(TokioExecutor::new(), connect(proxy).await?).await?;
+async fn over_http2(proxy: &Target, mix: Mix) -> anyhow::Result<()> {
+    let (sender, connection) = http2::handshake(TokioExecutor::new(), proxy.connect().await?).await?;
     tokio::spawn(connection);
     let streams = std::iter::repeat_n(sender, STREAMS).map(async |mut sender| {
         for call in Call::each_of(mix) {
@@ -142,7 +134,7 @@ async fn over_http2(proxy: SocketAddr, mix: Mix) -> anyhow::Result<()> {
     try_join_all(streams).await.map(drop)
 }
 
-async fn through_a_tunnel(proxy: SocketAddr) -> anyhow::Result<()> {
+async fn through_a_tunnel(proxy: &Target) -> anyhow::Result<()> {
     let head =
         Request::get("/echo").header("host", HOST).header("connection", "upgrade").header("upgrade", "websocket");
     let response = connect_http1(proxy).await?.send_request(head.body(Full::default())?).await?;
