@@ -12,6 +12,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -54,11 +55,13 @@ def peak_mib(proxy: Running, during: Callable[[], object]) -> float:
         while not done.wait(0.01):
             samples.append(proxy.anonymous_mib())
 
-    threading.Thread(target=sample, daemon=True).start()
-    try:
-        during()
-    finally:
-        done.set()
+    with ThreadPoolExecutor() as pool:
+        sampling = pool.submit(sample)
+        try:
+            during()
+        finally:
+            done.set()
+        sampling.result()
     return max(*samples, proxy.anonymous_mib())
 
 
