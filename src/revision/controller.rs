@@ -190,9 +190,9 @@ impl Controller {
         let routed = self.rollout.routed();
         let running = routed.and_then(|id| self.records.get_mut(&id)?.running.as_mut());
         // Only a revision that is well counts as idle, since a failure must stay in sight. Its time begins when it is routed.
-        let is_well = running.as_ref().is_some_and(|running| {
-            running.serving().next().is_none() || running.serving().any(|member| member.health.is_ready())
-        });
+        let is_well = running
+            .as_ref()
+            .is_some_and(|running| running.is_at_zero() || running.serving().any(|member| member.health.is_ready()));
         let least = usize::from(!is_well || routed != self.routed);
         self.scaler.observe(self.shared.router.take_peak_demand().max(least), now);
         if let Some(running) = running.filter(|_| !self.shared.draining.is_cancelled()) {
@@ -236,7 +236,7 @@ impl Controller {
             current: current.view.clone(),
             output: current.output.clone(),
             attempt: attempt.map(|record| Attempt { view: record.view.clone(), output: record.output.clone() }),
-            is_scaled_to_zero: current.view.is_routed && current.serving().next().is_none(),
+            is_scaled_to_zero: current.view.is_routed && current.vitals().is_at_zero,
             serving,
             base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
             previous: self.rollout.previous(),

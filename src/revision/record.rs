@@ -62,7 +62,7 @@ impl Record {
         Vitals {
             all_ready: ready > 0 && ready == self.serving().count(),
             any_ready: ready > 0,
-            is_at_zero: self.running.is_some() && self.serving().next().is_none(),
+            is_at_zero: self.running.as_ref().is_some_and(Running::is_at_zero),
             failures: self.running.as_ref().map_or(0, Running::failures),
             is_alive: !self.tasks.is_empty(),
         }
@@ -73,7 +73,7 @@ impl Record {
         if let Some(followers) = self.followers.take() {
             self.running = Some(Running::new(shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone()));
         }
-        if let Some(running) = self.running.as_mut().filter(|running| running.serving().next().is_none()) {
+        if let Some(running) = self.running.as_mut().filter(|running| running.is_at_zero()) {
             running.resize(replicas);
         }
     }

@@ -88,6 +88,10 @@ impl Running {
         self.members.iter().filter(|member| member.duty == Duty::Serving)
     }
 
+    pub fn is_at_zero(&self) -> bool {
+        self.serving().next().is_none()
+    }
+
     pub fn failures(&self) -> u64 {
         self.members.iter().map(|member| member.health.failures()).sum::<u64>() + self.departed.0
     }

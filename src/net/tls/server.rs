@@ -107,7 +107,8 @@ async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<
         };
         let loaded = crate::unblock(load).await;
         let error = loaded.as_ref().err().map(|error| format!("{error:#}"));
-        let is_news = std::mem::replace(&mut last_error, error) != last_error;
+        let is_news = error != last_error;
+        last_error = error;
         match loaded {
             Ok(pair) if pair.cert != current.0.read().cert => {
                 *current.0.write() = Arc::new(pair);
