@@ -34,6 +34,11 @@ fn secured(flags: &str, certificate: &str, key: &str) -> Setup {
     Setup::app(&format!("--tls-cert crt --tls-key key {flags}"), "ok").file("crt", certificate).file("key", key)
 }
 
+fn secured_upstream(app: &App, flags: &str, pair: &Pair) -> Setup {
+    let flags = format!("--tls-cert crt --tls-key key {flags}");
+    Setup::upstream(app.port, &flags).file("crt", &pair.certificate).file("key", &pair.key)
+}
+
 /// `None` if the server does not show this certificate.
 async fn connect(anteroom: &Anteroom, trusted: &Pair, version: Version) -> Option<Client> {
     Client::handshake(secure(anteroom, trusted, version).await?, version).await.ok()
@@ -158,8 +163,7 @@ async fn stalled_handshakes_and_idle_connections_are_charged_and_give_way_when_m
 #[tokio::test]
 async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
     let (pair, mut app) = (pair(), App::start());
-    let flags = "--tls-cert crt --tls-key key --memory-budget 2Mi";
-    let anteroom = Setup::upstream(app.port, flags).file("crt", &pair.certificate).file("key", &pair.key).ready().await;
+    let anteroom = secured_upstream(&app, "--memory-budget 2Mi", &pair).ready().await;
     let mut silent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
     let mut half_sent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
     half_sent.write_all(b"G").await.unwrap();
@@ -184,8 +188,7 @@ async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
 #[tokio::test]
 async fn new_clients_are_served_beside_stalled_uploads_and_told_when_the_budget_is_full() {
     let (pair, mut app) = (pair(), App::start());
-    let flags = "--tls-cert crt --tls-key key --memory-budget 4Mi";
-    let anteroom = Setup::upstream(app.port, flags).file("crt", &pair.certificate).file("key", &pair.key).ready().await;
+    let anteroom = secured_upstream(&app, "--memory-budget 4Mi", &pair).ready().await;
     let mut held = Vec::new();
     let mut fill = async |app: &mut App, head: &str| {
         loop {

@@ -11,16 +11,21 @@ async fn race(
     app: &mut RawApp,
     request: impl Fn() -> http::Request<Body>,
 ) -> tokio::task::JoinHandle<Got> {
+    send_on_pooled(anteroom, app, || std::future::ready(anteroom.send(Version::HTTP_11, request()))).await.0
+}
+
+/// Also returns the app's end of the pooled connection, with the request still unread.
+async fn send_on_pooled<T>(anteroom: &Anteroom, app: &mut RawApp, send: impl AsyncFn() -> T) -> (T, Raw) {
     loop {
         let warm_up = anteroom.begin("/");
         let mut pooled = app.next().await;
         pooled.head().await;
         pooled.write(OK).await;
         warm_up.await.unwrap();
-        let got = anteroom.send(Version::HTTP_11, request());
+        let sent = send().await;
         // On a stalled machine the pooled connection expires first.
         if pooled.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
-            return got;
+            return (sent, pooled);
         }
         app.next().await.write(DONE).await;
     }
@@ -59,19 +64,10 @@ async fn a_request_that_is_sent_again_has_the_same_head_byte_for_byte() {
         let mut app = RawApp::start();
         let anteroom = setup(app.port, "").ready().await;
         for request in &requests {
-            let (mut client, first) = loop {
-                let warm_up = anteroom.begin("/");
-                let mut pooled = app.next().await;
-                pooled.head().await;
-                pooled.write(OK).await;
-                warm_up.await.unwrap();
-                let client = anteroom.raw(request).await;
-                // On a stalled machine the pooled connection expires first.
-                if pooled.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
-                    break (client, pooled.head().await);
-                }
-                app.next().await.write(DONE).await;
-            };
+            let (mut client, mut pooled) =
+                send_on_pooled(&anteroom, &mut app, async || anteroom.raw(request).await).await;
+            let first = pooled.head().await;
+            drop(pooled);
             let mut fresh = app.next().await;
             assert_eq!(fresh.head().await, first);
             fresh.write(DONE).await;
