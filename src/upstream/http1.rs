@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::anyhow;
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use hyper::{client::conn::http1::SendRequest, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -28,6 +28,7 @@ pub(super) struct H1Connection {
     pub socket: Socket,
     heads: Arc<Mutex<Heads>>,
     case: HeaderCase,
+    has_answered_in_http10: bool,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -57,7 +58,7 @@ impl H1Connection {
             }
             drop(descriptor);
         });
-        Ok(Self { sender, socket, heads, case, _task: AbortOnDropHandle::new(task) })
+        Ok(Self { sender, socket, heads, case, has_answered_in_http10: false, _task: AbortOnDropHandle::new(task) })
     }
 
     pub async fn send(
@@ -75,6 +76,7 @@ impl H1Connection {
         let mut error = match self.sender.try_send_request(std::mem::take(request)).await {
             Ok(response) => {
                 self.heads.lock().request.stop();
+                self.has_answered_in_http10 = response.version() == Version::HTTP_10;
                 return Ok(response.map(Source::Http1));
             }
             Err(error) => error,
@@ -95,6 +97,12 @@ impl H1Connection {
             *request = Request::from_parts(head, RequestBody::default());
         }
         Err(SendError::Broken(error.into()))
+    }
+
+    /// After an answer in HTTP/1.0, hyper would send the next request in that version too. That request would lose a body
+    /// of unknown length, and could neither upgrade nor expect a 100.
+    pub fn is_reusable(&self) -> bool {
+        !self.has_answered_in_http10
     }
 
     /// Whether it can take a request now.

@@ -174,6 +174,9 @@ impl Replica {
     }
 
     fn park(self: &Arc<Self>, connection: H1Connection) {
+        if !connection.is_reusable() {
+            return;
+        }
         self.keep(|open| {
             if open.idle.len() < MAX_IDLE {
                 open.idle.push((connection, Instant::now()));

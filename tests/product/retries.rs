@@ -164,3 +164,23 @@ async fn a_post_is_not_written_to_a_connection_that_the_app_ended_while_it_was_i
         anteroom.status().await;
     }
 }
+
+#[tokio::test]
+async fn a_body_of_unknown_length_arrives_after_an_answer_in_http10() {
+    for setup in [Setup::upstream, Setup::sidecar] {
+        let mut app = RawApp::start();
+        let anteroom = setup(app.port, "").ready().await;
+        let (first, mut kept) = (anteroom.begin("/"), app.next().await);
+        kept.head().await;
+        kept.write("HTTP/1.0 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nok").await;
+        assert_eq!(first.await.unwrap().said(), "200 ok");
+
+        let upload = "POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n";
+        let _client = anteroom.raw(upload).await;
+        let is_reused = kept.0.peek(&mut [0]).await.is_ok_and(|count| count > 0);
+        let mut connection = if is_reused { kept } else { app.next().await };
+        let head = connection.head().await.to_lowercase();
+        assert!(head.starts_with("post / http/1.1") && head.contains("transfer-encoding: chunked"), "{head}");
+        assert_eq!(connection.head().await, "5\r\nhello\r\n0\r\n\r\n");
+    }
+}
