@@ -49,7 +49,6 @@ impl Shutdown {
         let Self { server, admin_server, drain, router, .. } = self;
         drain.signal();
         self.store.begin_draining();
-        server.discourage_reuse();
         supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
         systemd::stopping().await;
         if !matches!(cause, Cause::App(_)) {
@@ -87,8 +86,9 @@ impl Shutdown {
     }
 
     async fn finish_requests(&self) {
+        self.drain.serve_until_quiet(self.server).await;
+        self.server.discourage_reuse();
         if self.is_activated {
-            self.drain.quiet().await;
             self.server.close();
             timeout(MOMENT, self.server.closed()).await.unwrap_or_else(|_| debug!("some connections are still busy"));
         }

@@ -107,9 +107,8 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     info!("Draining: stopping once no request has come for {:?}", traffic.drain_quiet_period);
     drain.signal();
     store.begin_draining();
-    server.discourage_reuse();
     let shutdown = async {
-        drain.quiet().await;
+        drain.serve_until_quiet(server).await;
         server.close();
         server.closed().await;
         telemetry.flush().await;

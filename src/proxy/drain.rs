@@ -7,14 +7,16 @@ use std::{
 
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{ProxyRequest, Stage, Step};
+use super::{ProxyRequest, Stage, Step, server::Server};
 use crate::upstream::{Class, Intake, Router};
 
 /// kubelet also runs the preStop hook when it restarts only the app. No signal this soon means just that.
 const HOOK_GRACE: Duration = Duration::from_secs(1);
+/// A cluster takes some seconds to stop routing to a pod. A client that is sent away sooner comes straight back.
+const ROUTING_DELAY: Duration = Duration::from_secs(10);
 
 /// The decisions, without I/O.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,22 +98,31 @@ impl Drain {
         self.state.send_modify(|state| released = state.hook(released));
         let mut state = self.state.subscribe();
         let signalled = async { state.wait_for(|state| state.signalled).await.is_ok() };
-        if tokio::time::timeout_at(released, signalled).await.is_ok() {
+        if timeout_at(released, signalled).await.is_ok() {
             self.quiet().await;
             self.router.drained(Class::Ordinary).await;
         }
     }
 
-    /// For an app that anteroom stops itself. After the quiet period it takes no more requests, or a steady load
+    /// For an app that anteroom stops itself, after the quiet period. It takes no more requests, or a steady load
     /// would put the stop off for ever.
     pub async fn finish(&self) {
-        self.quiet().await;
         self.router.restrict(Intake::Closed);
         self.router.drained(Class::Ordinary).await;
     }
 
-    /// After the signal: resolves when no request has arrived for the quiet period.
-    pub async fn quiet(&self) {
+    /// After the signal: serves as usual, and resolves when no request has arrived for the quiet period.
+    ///
+    /// Behind a plain Service, a client that keeps its connection never learns that the pod is going, and would be
+    /// served until the pod is killed. So when requests have outlasted a whole quiet period, their clients are asked to
+    /// connect anew.
+    pub async fn serve_until_quiet(&self, server: &Server) {
+        while timeout(self.quiet_period.max(ROUTING_DELAY), self.quiet()).await.is_err() {
+            server.discourage_reuse();
+        }
+    }
+
+    async fn quiet(&self) {
         loop {
             let quiet_at = self.state.borrow().quiet_at(self.quiet_period);
             match quiet_at {

@@ -78,21 +78,65 @@ async fn a_hook_with_no_signal_resets_even_with_a_hung_request() {
 }
 
 #[tokio::test]
-async fn the_quiet_period_restarts_with_each_request_and_clients_are_sent_away() {
+async fn the_quiet_period_restarts_with_each_request_and_connections_are_kept_through_it() {
     let mut app = App::start();
     let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 3s").ready().await;
+    let mut clients = [anteroom.client(Version::HTTP_11).await, anteroom.client(Version::HTTP_2).await];
     terminate(&anteroom).await;
     let (hook, mut last_request) = (hook(&anteroom), Instant::now());
-    for version in VERSIONS {
-        let mut client = anteroom.client(version).await;
-        last_request = Instant::now();
-        let (got, ()) = tokio::join!(client.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
-        assert_eq!(got.status, 200);
-        until("Connection: close or GOAWAY", async || client.is_closed()).await;
-        assert_eq!(check(&anteroom).await, "503 shutting down\n");
+    for _ in 0..3 {
+        for client in &mut clients {
+            last_request = Instant::now();
+            let (got, ()) = tokio::join!(client.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
+            assert!(got.status == 200 && !got.headers.contains_key("connection"), "{got:?}");
+            assert_eq!(check(&anteroom).await, "503 shutting down\n");
+        }
     }
     assert_eq!(hook.await.unwrap().status, 200);
     assert!(last_request.elapsed() >= Duration::from_secs(3));
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_client_that_keeps_calling_on_one_connection_cannot_keep_the_pod() {
+    let port = free_port();
+    let _app = Setup::app(&format!("--port {port}"), "ok").ready().await;
+    let mut anteroom = Setup::sidecar(port, "--drain-quiet-period 3s").ready().await;
+    let (mut plain, mut multiplexed) =
+        (anteroom.client(Version::HTTP_11).await, anteroom.client(Version::HTTP_2).await);
+    multiplexed.fetch(get("/", &[])).await;
+    terminate(&anteroom).await;
+    until("Connection: close", async || plain.fetch(get("/", &[])).await.headers.contains_key("connection")).await;
+    until("the GOAWAY", async || multiplexed.is_closed()).await;
+    assert!(!anteroom.get("/").await.headers.contains_key("connection"), "a new connection is served as usual");
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}
+
+#[tokio::test]
+async fn a_stream_that_a_client_had_queued_behind_its_answer_to_the_goaway_is_served() {
+    use crate::support::frames::*;
+    let mut app = App::start();
+    let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;
+    let mut client = anteroom.raw("").await;
+    client.open_http2(65_535).await;
+    client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, GET).await;
+    let running = app.next().await;
+    anteroom.signal(Signal::TERM);
+    client.frame_of(GOAWAY).await;
+    client.frame_of(PING).await;
+    // As gRPC's C core begins a call.
+    let call = [frame(HEADERS, END_HEADERS, 3, POST), frame(WINDOW_UPDATE, 0, 3, &[0, 0, 0, 5])];
+    client.send_bytes(&[&call.concat()[..], &frame(DATA, END_STREAM, 3, b"late")].concat()).await;
+
+    let mut late = app.next().await;
+    assert_eq!(late.body().await.unwrap(), "late");
+    for (seen, stream) in [(running, 1), (late, 3)] {
+        seen.answer(200, "");
+        let head = client.frame_of(HEADERS).await;
+        assert!(head.stream == stream && head.payload.starts_with(OK), "{head:?}");
+    }
+    assert_eq!(client.frame_of(GOAWAY).await.payload, [0, 0, 0, 3, 0, 0, 0, 0]);
+    drop(client);
     assert_eq!(anteroom.exit_code().await, Some(0));
 }
 

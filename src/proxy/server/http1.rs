@@ -271,7 +271,7 @@ impl Shared<'_> {
         let mut current = self.current.lock();
         current.ends_by_closing = version == Version::HTTP_10 && response.body().size_hint().exact().is_none();
         current.tunnel = response.body_mut().take_tunnel();
-        if current.tunnel.is_none() && (self.peer.is_for_one_request() || self.server.phases.get() > Phase::Serving) {
+        if current.tunnel.is_none() && (self.peer.is_for_one_request() || self.server.is_done_with(self.peer)) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         response

@@ -1,8 +1,13 @@
 //! An HTTP/2 connection. Each stream has a task of its own.
 
-use std::{future::poll_fn, sync::Arc, task::Poll, time::SystemTime};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, ready},
+    time::SystemTime,
+};
 
-use anyhow::{Context as _, anyhow};
+use anyhow::anyhow;
 use h2::{Reason, RecvStream, server::SendResponse};
 use http::{
     HeaderValue, Method, Request, Response,
@@ -10,17 +15,14 @@ use http::{
 };
 use hyper::body::Body;
 use parking_lot::Mutex;
-use tokio::{
-    task::JoinSet,
-    time::{Instant, timeout},
-};
-use tokio_util::io::InspectReader;
+use tokio::{task::JoinSet, time::timeout};
 use tracing::debug;
 
 use super::{
     Next, Peer, Server,
     cork::Cork,
-    header_blocks::HeaderBlocks,
+    frames::{Frames, FramesReader},
+    go_away::GoAway,
     http2_limits::{Exceeded, Limits},
     linger::{self, Input},
     phase::Phase,
@@ -45,7 +47,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, io: &mut Rewind) -
 }
 
 async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &Cork<&mut Rewind>) -> anyhow::Result<()> {
-    let blocks = Mutex::new(HeaderBlocks::new());
+    let frames = Mutex::new(Frames::new());
     let handshake = h2::server::Builder::new()
         .max_concurrent_streams(http2::MAX_STREAMS)
         .initial_window_size(http2::STREAM_WINDOW)
@@ -54,51 +56,58 @@ async fn serve_streams(server: &'static Server, peer: &Arc<Peer>, io: &Cork<&mut
         .data_frame_budget(http2::DATA_FRAME_BUDGET)
         .max_pending_accept_reset_streams(http2::MAX_RESET_STREAMS)
         .max_concurrent_reset_streams(http2::MAX_RESET_STREAMS)
-        .handshake(InspectReader::new(io, |bytes| blocks.lock().advance(bytes, Instant::now())));
+        .handshake(tokio::io::join(FramesReader { inner: io, frames: &frames }, io));
     let mut connection = timeout(server.settings.head_timeout, handshake).await??;
 
-    let mut limits = Limits::new(&blocks, server.settings.head_timeout);
+    let mut limits = Limits::new(&frames, server.settings.head_timeout);
     let (mut streams, mut watch) = (JoinSet::new(), server.phases.watch());
-    let (mut has_served, mut said_goodbye) = (false, false);
-    let refusal = poll_fn(|cx| {
+    let (mut has_served, mut go_away) = (false, None::<GoAway>);
+    let last_word = poll_fn(|cx| {
         loop {
             if std::iter::from_fn(|| streams.try_join_next()).count() > 0 {
                 limits.note_stream();
             }
-            if let Poll::Ready(accepted) = connection.poll_accept(cx) {
-                let Some((request, respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
+            let accepted = connection.poll_accept(cx);
+            let is_past_grace = go_away.as_mut().is_some_and(|go_away| go_away.poll_grace(cx).is_ready());
+            if let Poll::Ready(accepted) = accepted {
+                let Some((request, mut respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
+                if is_past_grace {
+                    respond.send_reset(Reason::REFUSED_STREAM);
+                    continue;
+                }
                 streams.spawn(begin_stream(server, peer, request, respond));
                 limits.note_stream();
                 has_served = true;
                 continue;
             }
-            let phase = watch.poll(cx);
-            if phase == Phase::Aborting {
+            if is_past_grace && !connection.has_streams() {
+                return Poll::Ready(Ok(Some(Reason::NO_ERROR)));
+            }
+            if watch.poll(cx) == Phase::Aborting {
                 // Dropping a stream resets it.
                 streams.abort_all();
             }
-            // A client that is sent away before its first request would only connect again, and again.
-            let is_unwanted =
-                phase >= Phase::Closing || (has_served && (phase == Phase::Draining || peer.is_for_one_request()));
-            if is_unwanted && !std::mem::replace(&mut said_goodbye, true) {
-                // In two steps: streams that were sent before the client saw the first GOAWAY are still served.
+            // A client that is sent away before its one request would only connect again, and again.
+            if go_away.is_none() && (server.is_done_with(peer) || (has_served && peer.is_for_one_request())) {
+                go_away = Some(GoAway::begin(&frames));
                 connection.graceful_shutdown();
                 continue;
             }
-            return limits.poll_exceeded(cx, !streams.is_empty()).map(|exceeded| Ok::<_, h2::Error>(Some(exceeded)));
+            // No other frame can come within a head, so it fails the whole connection. There is no stream to answer on.
+            let Exceeded(error, reason) = ready!(limits.poll_exceeded(cx, !streams.is_empty()));
+            debug!("{}: ending an HTTP/2 connection: {}", peer.address, error.text());
+            return Poll::Ready(Ok::<_, h2::Error>(Some(reason)));
         }
     })
     .await?;
 
-    // No other frame can come within a head, so it fails the whole connection. There is no stream yet to answer on.
-    let Some(Exceeded(error, reason)) = refusal else { return Ok(()) };
+    let Some(reason) = last_word else { return Ok(()) };
     connection.abrupt_shutdown(reason);
     // The end of a finished response may still be ahead of the GOAWAY.
     tokio::select! {
-        closed = poll_fn(|cx| connection.poll_closed(cx)) => closed.with_context(|| error.text())?,
-        () = linger::abandoned(peer, linger::MAX_DELIVERY) => debug!("{}: the client takes no more", peer.address),
+        closed = poll_fn(|cx| connection.poll_closed(cx)) => Ok(closed?),
+        () = linger::abandoned(peer, linger::MAX_DELIVERY) => Err(anyhow!("the client takes no more")),
     }
-    Err(anyhow!(error.text()))
 }
 
 /// The request enters the stages here, so it is counted before its task first runs.

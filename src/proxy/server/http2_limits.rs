@@ -10,7 +10,7 @@ use h2::Reason;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{cork::CORK_BYTES, header_blocks::HeaderBlocks, rewind::READ_AHEAD};
+use super::{cork::CORK_BYTES, frames::Frames, rewind::READ_AHEAD};
 use crate::{
     net::{
         budget::{BUDGET, Charge, Priority},
@@ -27,7 +27,7 @@ const IDLE_WHEN_SHORT: Duration = Duration::from_secs(1);
 const MAX_DECODED_BYTES: usize = MAX_HEADER_LIST_BYTES as usize / 32 * HEADER_OVERHEAD;
 
 pub struct Limits<'a> {
-    blocks: &'a Mutex<HeaderBlocks>,
+    frames: &'a Mutex<Frames>,
     head_timeout: Duration,
     charge: Charge,
     idle_check: IdleCheck,
@@ -45,10 +45,10 @@ pub struct Exceeded(pub ProxyError, pub Reason);
 
 impl<'a> Limits<'a> {
     /// A connection is let in whatever the budget, since it may bring a probe.
-    pub fn new(blocks: &'a Mutex<HeaderBlocks>, head_timeout: Duration) -> Self {
+    pub fn new(frames: &'a Mutex<Frames>, head_timeout: Duration) -> Self {
         let charge = BUDGET.charge();
         charge.set(CONNECTION_BYTES);
-        Self { blocks, head_timeout, charge, idle_check: IdleCheck::soon(), alarm: Alarm::default() }
+        Self { frames, head_timeout, charge, idle_check: IdleCheck::soon(), alarm: Alarm::default() }
     }
 
     /// One has begun or ended.
@@ -57,7 +57,7 @@ impl<'a> Limits<'a> {
     }
 
     pub fn poll_exceeded(&mut self, cx: &mut Context<'_>, has_streams: bool) -> Poll<Exceeded> {
-        let unfinished = self.blocks.lock().unfinished();
+        let unfinished = self.frames.lock().unfinished();
         let held = unfinished.map_or(0, |head| head.bytes + (head.decoded * HEADER_OVERHEAD).min(MAX_DECODED_BYTES));
         if held <= READ_AHEAD {
             self.charge.set(CONNECTION_BYTES);

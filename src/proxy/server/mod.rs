@@ -1,8 +1,9 @@
 //! Accepting connections and serving HTTP/1 and HTTP/2 on them. Every port of anteroom runs on this.
 
 mod cork;
+mod frames;
 pub mod framing;
-mod header_blocks;
+mod go_away;
 mod http1;
 mod http2;
 mod http2_limits;
@@ -87,9 +88,9 @@ impl Server {
         self.tasks.spawn(self.accept(listener, tls.map(|tls| crate::forever(TlsPort::new(tls)))));
     }
 
-    /// Keeps serving, but asks clients not to reuse their connections.
+    /// Asks the clients of the connections that are open now not to reuse them. New connections are served as usual.
     pub fn discourage_reuse(&self) {
-        self.phases.advance(Phase::Draining);
+        self.phases.next_generation();
     }
 
     /// Stops accepting and closes idle connections.
@@ -106,6 +107,11 @@ impl Server {
     /// After `close`: resolves when every connection has ended, tunnels too.
     pub async fn closed(&self) {
         self.tasks.wait().await;
+    }
+
+    /// Whether the client is to be told, by `Connection: close` or GOAWAY, to send no more on its connection.
+    fn is_done_with(&self, peer: &Peer) -> bool {
+        self.phases.get() >= Phase::Closing || peer.generation != self.phases.generation()
     }
 
     async fn accept(&'static self, listener: TcpListener, tls: Option<&'static TlsPort>) {
@@ -145,6 +151,7 @@ impl Server {
             let peer = Peer {
                 is_tls: tls.is_some(),
                 is_surplus: descriptor.is_none(),
+                generation: self.phases.generation(),
                 ..Peer::new(client, address, Some(socket.clone()))
             };
             let peer = Arc::new(peer);

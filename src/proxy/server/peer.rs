@@ -9,6 +9,7 @@ use std::{
 use http::HeaderValue;
 use tokio::sync::Notify;
 
+use super::phase::Generation;
 use crate::net::Socket;
 
 pub struct Peer {
@@ -21,6 +22,7 @@ pub struct Peer {
     pub is_surplus: bool,
     /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
     pub(super) socket: Option<Socket>,
+    pub(super) generation: Generation,
     pub(super) requests: AtomicUsize,
     /// Tells a connection over the limit to make room for the next.
     pub(super) evicted: Notify,
@@ -32,8 +34,19 @@ impl Peer {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
-        let (is_tls, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
-        Self { address, ip_text, listener, is_tls, is_surplus, socket, requests, evicted, is_reuse_discouraged }
+        let (is_tls, is_surplus, generation, requests, evicted, is_reuse_discouraged) = Default::default();
+        Self {
+            address,
+            ip_text,
+            listener,
+            is_tls,
+            is_surplus,
+            socket,
+            generation,
+            requests,
+            evicted,
+            is_reuse_discouraged,
+        }
     }
 
     /// For a connection that holds a reserve which others need too.

@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     pin::Pin,
-    sync::atomic::{AtomicU8, Ordering::SeqCst},
+    sync::atomic::{AtomicU8, AtomicU32, Ordering::SeqCst},
     task::{Context, Poll},
 };
 
@@ -12,14 +12,18 @@ use tokio::sync::{Notify, futures::Notified};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Serving,
-    Draining,
     Closing,
     Aborting,
 }
 
+/// Moves on each time that the open connections are asked to close. A connection keeps the one that it was accepted in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Generation(u32);
+
 #[derive(Default)]
 pub struct Phases {
     current: AtomicU8,
+    generation: AtomicU32,
     advanced: Notify,
 }
 
@@ -27,14 +31,22 @@ impl Phases {
     pub fn get(&self) -> Phase {
         match self.current.load(SeqCst) {
             0 => Phase::Serving,
-            1 => Phase::Draining,
-            2 => Phase::Closing,
+            1 => Phase::Closing,
             _ => Phase::Aborting,
         }
     }
 
+    pub fn generation(&self) -> Generation {
+        Generation(self.generation.load(SeqCst))
+    }
+
     pub fn advance(&self, phase: Phase) {
         self.current.fetch_max(phase as u8, SeqCst);
+        self.advanced.notify_waiters();
+    }
+
+    pub fn next_generation(&self) {
+        self.generation.fetch_add(1, SeqCst);
         self.advanced.notify_waiters();
     }
 
@@ -43,23 +55,23 @@ impl Phases {
     }
 }
 
-/// For one task only: it registers that task's waker once for each phase, and otherwise takes no lock.
+/// For one task only: it registers that task's waker once for each change, and otherwise takes no lock.
 pub struct PhaseWatch {
     phases: &'static Phases,
     advanced: Pin<Box<Notified<'static>>>,
-    registered_in: Option<Phase>,
+    registered_in: Option<(Phase, Generation)>,
 }
 
 impl PhaseWatch {
-    /// The phase now. The task is woken when it advances.
+    /// The phase now. The task is woken when the phase or the generation advances.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Phase {
         loop {
-            let phase = self.phases.get();
-            if self.registered_in == Some(phase) {
-                return phase;
+            let now = (self.phases.get(), self.phases.generation());
+            if self.registered_in == Some(now) {
+                return now.0;
             }
             self.advanced.set(self.phases.advanced.notified());
-            self.registered_in = self.advanced.as_mut().poll(cx).is_pending().then_some(phase);
+            self.registered_in = self.advanced.as_mut().poll(cx).is_pending().then_some(now);
         }
     }
 

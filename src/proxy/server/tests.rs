@@ -96,3 +96,32 @@ async fn an_http2_client_that_is_sent_away_still_gets_its_finished_response() {
     client.read_to_end(&mut frames).await.unwrap();
     assert!(frames.split(|&byte| byte != b'~').any(|run| run.len() == 9000), "{} bytes", frames.len());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_http2_client_that_ignores_the_goaway_has_its_later_streams_refused() {
+    const SETTINGS: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    const PONG: &[u8] = b"\0\0\x08\x06\x01\0\0\0\0anything";
+    const FIFTH_IS_REFUSED: &[u8] = b"\0\0\x04\x03\0\0\0\0\x05\0\0\0\x07";
+    let get = |stream: u8| [b"\0\0\x06\x01\x05\0\0\0", &[stream][..], b"\x82\x86\x84\x01\x01h"].concat();
+    let handler: Handler = Arc::new(|call| {
+        Box::pin(async {
+            sleep(Duration::from_secs(5)).await;
+            Ok(call.answer(Response::new("~served~".into())))
+        })
+    });
+    let (server, client) = connect_to(handler, Settings::default());
+    let (mut reader, mut writer) = tokio::io::split(client);
+    tokio::spawn(async move {
+        writer.write_all(&[SETTINGS, &get(1)].concat()).await?;
+        server.discourage_reuse();
+        for frame in [PONG.to_vec(), get(3), get(5)] {
+            sleep(Duration::from_millis(700)).await;
+            writer.write_all(&frame).await?;
+        }
+        std::io::Result::Ok(())
+    });
+    let mut frames = Vec::new();
+    reader.read_to_end(&mut frames).await.unwrap();
+    let count = |wanted: &[u8]| frames.windows(wanted.len()).filter(|window| *window == wanted).count();
+    assert_eq!((count(b"~served~"), count(FIFTH_IS_REFUSED)), (2, 1));
+}

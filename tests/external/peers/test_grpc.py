@@ -13,7 +13,7 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 import support
-from peers.helpers import HEALTH_CHECK, get, own_metric
+from peers.helpers import HEALTH_CHECK, get, own_metric, tool
 
 STATUS = health_pb2.HealthCheckResponse
 
@@ -99,6 +99,36 @@ def test_a_two_way_stream_answers_each_message_and_outlives_sigterm(proxy, chann
     outbox.put(None)
     assert list(replies) == [] and replies.code() == grpc.StatusCode.OK
     assert proxy.process.wait(60) == 0
+
+
+def test_a_drain_fails_no_call_of_a_busy_channel_even_when_it_is_asked_to_reconnect(tmp_path, service):
+    arguments = ("--drain-quiet-period", "3s")
+    with (
+        support.sidecar(tmp_path, service.port, *arguments) as proxy,
+        grpc.insecure_channel(f"{proxy.ip}:{proxy.port}", [("grpc.enable_http_proxy", 0)]) as channel,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        done = threading.Event()
+
+        def keep_calling():
+            while not done.is_set():
+                assert channel.unary_unary("/test/Echo")(b"hello", timeout=60) == b"hello"
+
+        grpc.channel_ready_future(channel).result(60)
+        callers = [pool.submit(keep_calling) for _ in range(6)]
+        first = support.wait_for("the connection", lambda: client_ports(proxy))
+        proxy.process.terminate()
+        try:
+            support.wait_for("a new connection alone", lambda: (ports := client_ports(proxy)) and not ports & first)
+        finally:
+            done.set()
+        assert [caller.exception() for caller in callers] == [None] * 6
+        assert proxy.process.wait(60) == 0
+
+
+def client_ports(proxy: support.Proxy) -> set[str]:
+    listed = tool("ss", "-Htn", "state", "established", "src", f"{proxy.ip}:{proxy.port}").stdout
+    return {line.split()[-1] for line in listed.splitlines()}
 
 
 @pytest.mark.parametrize("messages", [[], [b"one", b"two"]], ids=["trailers only", "after messages"])
