@@ -14,7 +14,10 @@ use crate::{
     net::{AppAddress, ListenAddress, grpc, is_loopback_name},
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
-    proxy::{forwarded, headers, server::framing},
+    proxy::{
+        forwarded, headers,
+        server::{Peer, framing},
+    },
     telemetry::metrics::{Outcome, metrics},
     upstream::{Class, HoldClock, Limits, Queueing, RequestBody, Route, admission::Admission, head_guard::HeadGuard},
 };
@@ -92,11 +95,12 @@ pub fn hot_pieces() -> Vec<Piece> {
 fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
     let lines =
         lines.iter().map(|(name, value)| (http::HeaderName::from_static(name), HeaderValue::from_static(value)));
-    let (lines, client): (HeaderMap, _) = (lines.collect(), HeaderValue::from_static("10.0.0.2"));
+    let (lines, address): (HeaderMap, _) = (lines.collect(), ([10, 0, 0, 2], 8012).into());
+    let peer = Peer::new(address, address, None);
     Box::new(move || {
         let mut request = Request::new(RequestBody::default());
         *request.headers_mut() = lines.clone();
-        let _ = black_box((headers::prepare_request(&mut request, &client), request));
+        let _ = black_box((headers::prepare_request(&mut request, &peer, None), request));
     })
 }
 

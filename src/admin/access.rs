@@ -1,29 +1,56 @@
 //! Who may see the app's output and give commands.
 //!
-//! The right comes from being able to reach the admin port on a loopback address. The checks here only turn away callers
-//! who got there on someone else's behalf: a web page in the developer's browser, or a proxy that says what it is.
+//! The right belongs to the user who started anteroom and to root, and the kernel says who a caller is. The other checks
+//! turn away callers whose connection is the owner's, but who act for someone else: a web page in the developer's browser,
+//! or a proxy that says what it is.
 
 use std::net::SocketAddr;
 
 use http::{HeaderValue, Request, Uri, header::ORIGIN, uri::Scheme};
+use rustix::process::{Uid, geteuid};
+use tokio::sync::Mutex;
 
 use crate::{
     net::is_loopback_name,
+    platform,
     proxy::{ProxyRequest, looks_local},
+    unblock,
 };
 
 pub const OUTPUT_PATH: &str = "/output";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Viewer {
-    Local,
+    Owner,
     Other,
 }
 
 impl Viewer {
-    pub fn of(call: &ProxyRequest) -> Self {
-        if looks_local(call) { Self::Local } else { Self::Other }
+    pub fn of(call: &ProxyRequest) -> impl Future<Output = Self> + use<> {
+        let peer = call.exchange.peer();
+        let connection = looks_local(call).then_some((peer.address, peer.listener));
+        async move {
+            match connection {
+                Some((client, server)) if client_user(client, server).await.is_some_and(is_owner) => Self::Owner,
+                _ => Self::Other,
+            }
+        }
     }
+}
+
+pub fn is_owner(user: Uid) -> bool {
+    user == geteuid() || user.is_root()
+}
+
+/// One at a time, so that callers cannot take the threads that start and stop the app.
+async fn client_user(client: SocketAddr, server: SocketAddr) -> Option<Uid> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    unblock(move || {
+        let _turn = turn;
+        platform::client_user(client, server)
+    })
+    .await
 }
 
 /// Lets anteroom's error page, and no other page, read the output from the admin port.

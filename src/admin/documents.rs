@@ -1,6 +1,6 @@
 //! The JSON of the admin port and of the control socket, which the command line reads back.
 
-use std::{ffi::OsString, net::SocketAddr, time::SystemTime};
+use std::{ffi::OsString, net::SocketAddr, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,12 @@ pub struct Status {
     /// The path is no secret: only the socket's owner can use it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub control_socket: Option<String>,
+    /// systemd or a container runtime started it, so commands reach it from any folder.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub service: bool,
+    /// Where it was started, and then the app's folder. Only for those who may see the output.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub folders: Vec<String>,
 }
 
 /// One `anteroom run`, as its control socket describes it.
@@ -40,7 +46,18 @@ pub struct Instance {
     pub pid: u32,
     /// Where it was started.
     pub folder: OsString,
+    /// The first revision's, with its symlinks.
+    pub app_folder: Option<OsString>,
+    #[serde(default)]
+    pub is_service: bool,
     pub control_socket: Option<String>,
+}
+
+impl Instance {
+    /// The folders that it was started for.
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        [&self.folder].into_iter().chain(&self.app_folder).map(Path::new)
+    }
 }
 
 /// The one line that a client of the control socket sends.
@@ -119,7 +136,7 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
             name: name.into(),
             status: *status,
             reason: reason.map(|reason| reason.to_string()).unwrap_or_default(),
-            message: if viewer == Viewer::Local { message.full() } else { message.public() }.into(),
+            message: if viewer == Viewer::Owner { message.full() } else { message.public() }.into(),
             last_transition_time: timestamp(condition.last_transition),
         }
     };
@@ -129,7 +146,7 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
 impl Status {
     pub fn new(snapshot: &Snapshot, instance: Option<&Instance>, viewer: Viewer) -> Self {
         let revision = |view: &RevisionView| {
-            let spec = view.spec.as_ref().filter(|_| viewer == Viewer::Local);
+            let spec = view.spec.as_ref().filter(|_| viewer == Viewer::Owner);
             Revision {
                 name: view.name.clone(),
                 percent: if view.is_routed { 100 } else { 0 },
@@ -154,11 +171,18 @@ impl Status {
             }),
             revisions: snapshot.revisions.iter().map(revision).collect(),
             output: match snapshot.current.conditions.ready.verdict.reason {
-                Some(Reason::Deploying | Reason::ProbeFailed) if viewer == Viewer::Local => snapshot.output(),
+                Some(Reason::Deploying | Reason::ProbeFailed) if viewer == Viewer::Owner => snapshot.output(),
                 _ => String::new(),
             },
             url: instance.map(|instance| instance.url.clone()),
             control_socket: instance.and_then(|instance| instance.control_socket.clone()),
+            service: instance.is_some_and(|instance| instance.is_service),
+            folders: match instance {
+                Some(instance) if viewer == Viewer::Owner => {
+                    instance.folders().map(|folder| folder.display().to_string()).collect()
+                }
+                _ => Vec::new(),
+            },
         }
     }
 

@@ -31,6 +31,8 @@ use crate::{
 };
 
 const NO_REVISIONS: &str = "there are no revisions, because anteroom does not start this app";
+const NOT_THE_OWNER: &str = "commands are taken only from root and the user who started anteroom, on a loopback --admin \
+                             address, and never from a browser\n";
 /// A client that accepts this gets a deploy's progress, not only its outcome.
 pub const EVENT_STREAM: &str = "application/x-ndjson";
 
@@ -54,21 +56,23 @@ impl Admin {
     }
 
     async fn serve(&self, call: ProxyRequest) -> ProxyResponse {
-        let viewer = Viewer::of(&call);
-        let may_command = viewer == Viewer::Local && !call.request.headers().contains_key(ORIGIN);
         let is_read = matches!(*call.request.method(), Method::GET | Method::HEAD);
-        let response = match (call.request.uri().path(), &self.control) {
+        let (path, is_from_a_page) = (call.request.uri().path().to_owned(), call.header(&ORIGIN).is_some());
+        let response = match (path.as_str(), &self.control) {
             ("/status", _) if is_read => {
+                let viewer = Viewer::of(&call).await;
                 json(StatusCode::OK, &Status::new(&self.store.snapshot(), self.instance.as_ref(), viewer))
             }
             ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
-            (OUTPUT_PATH, _) if is_read => self.output_for_page(&call, viewer),
+            (OUTPUT_PATH, _) if is_read => {
+                let viewer = Viewer::of(&call).await;
+                self.output_for_page(&call, viewer)
+            }
             ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
             ("/deploy" | "/rollback", _) if call.request.method() != Method::POST => only("POST"),
-            ("/deploy" | "/rollback", _) if !may_command => plain_text(
-                StatusCode::FORBIDDEN,
-                "commands are taken only from this machine, on a loopback --admin address, and never from a browser\n",
-            ),
+            ("/deploy" | "/rollback", _) if is_from_a_page || Viewer::of(&call).await != Viewer::Owner => {
+                plain_text(StatusCode::FORBIDDEN, NOT_THE_OWNER)
+            }
             ("/deploy" | "/rollback", None) => plain_text(StatusCode::NOT_FOUND, format!("{NO_REVISIONS}\n")),
             ("/deploy", Some(control)) => {
                 return report(call, control.deploy(SpecChanges::default()).await, Failure::Json).await;
@@ -80,7 +84,7 @@ impl Admin {
     }
 
     fn output_for_page(&self, call: &ProxyRequest, viewer: Viewer) -> Response<Bytes> {
-        let pages = self.pages.as_ref().filter(|_| viewer == Viewer::Local);
+        let pages = self.pages.as_ref().filter(|_| viewer == Viewer::Owner);
         let Some((pages, origin)) =
             pages.and_then(|(pages, access)| Some((pages, access.allowed_origin(&call.request)?)))
         else {

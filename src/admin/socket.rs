@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use rustix::process::geteuid;
+use rustix::process::Uid;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
@@ -22,6 +22,7 @@ use tracing::debug;
 
 use super::{
     Admin, NO_REVISIONS,
+    access::is_owner,
     documents::{Command, Description},
     instances, progress,
 };
@@ -88,7 +89,7 @@ impl Drop for ControlSocket {
 
 async fn obey(mut stream: UnixStream, admin: &'static Admin, stop: CancellationToken) -> anyhow::Result<()> {
     let caller = stream.peer_cred()?.uid();
-    ensure!(caller == geteuid().as_raw() || caller == 0, "user {caller} is not its owner");
+    ensure!(is_owner(Uid::from_raw(caller)), "user {caller} is not its owner");
     let mut line = Vec::new();
     timeout(COMMAND_TIMEOUT, BufReader::new((&mut stream).take(MAX_COMMAND_BYTES)).read_until(b'\n', &mut line))
         .await??;

@@ -2,6 +2,7 @@
 
 mod listeners;
 mod run;
+mod service;
 mod shutdown;
 mod sidecar;
 mod signals;

@@ -18,6 +18,7 @@ use tracing::info;
 
 use super::{
     block_on, listeners,
+    service::is_service,
     shutdown::{Cause, Shutdown},
     side_server,
     signals::StopSignals,
@@ -33,7 +34,7 @@ use crate::{
     health::{AppOwner, Exit},
     knative::{Headers, ProbeAnswers, Readiness},
     net::{self, Dialer, tls},
-    proxy::{self, OutputSource, Pages, Proxy, StageLayer, drain::Drain, forwarded::Https, server::Server},
+    proxy::{self, OutputSource, Pages, Proxy, StageLayer, access_log::AccessLog, drain::Drain, server::Server},
     revision::{Ending, StatusStore},
     telemetry::logs,
     upstream::{RevisionId, Router},
@@ -47,6 +48,11 @@ pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
 async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::Result<ExitCode> {
     let Run { traffic, stop_timeout, progress_deadline, .. } = settings;
     logs::start(settings.logs);
+    let is_service = is_service();
+    let app_folder = match &settings.app {
+        App::Command(app) => Some(app.spec.named_folder().into()),
+        App::External { .. } => None,
+    };
     let mut signals = StopSignals::listen()?;
     let tls = settings.tls.map(|identity| tls::acceptor(identity, tls::Policy::default(), &tls::ClientAuth::None));
     let tls = tls.transpose().context("--tls-cert and --tls-key")?;
@@ -91,23 +97,34 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         ShowOutput::OnThisMachine => page_access.url(admin).map_or(OutputSource::Nowhere, OutputSource::AdminPort),
     };
     let pages = forever(Pages { source: store, output, edits: supervised.as_ref().and_then(|it| it.edits) });
+    let trusted_proxies = forever(settings.trusted_proxies);
+    let access_log = settings.access_log.map(|format| forever(AccessLog { format, trusted_proxies }));
     // The request's stages, outermost first.
     let stages = ServiceBuilder::new()
         .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
         .layer(StageLayer::new(pages))
         // After those two, since neither probes nor an open error page may fill the log or put off a shutdown.
-        .layer(StageLayer::new(settings.access_log.map(forever)))
+        .layer(StageLayer::new(access_log))
         .layer(StageLayer::new(drain))
-        .layer(StageLayer::new(tls.is_some().then_some(&Https)))
         .layer(StageLayer::new(&Headers::Standalone));
     let (on_disconnect, bypass) = (traffic.server.on_disconnect, traffic.bypass);
-    let proxy = Proxy::new(router, proxy::Settings { on_disconnect, pages: Some(pages), bypass });
+    let proxy = Proxy::new(
+        router,
+        proxy::Settings { on_disconnect, pages: Some(pages), bypass, trusted_proxies: Some(trusted_proxies) },
+    );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     serving.into_iter().for_each(|listener| server.serve(listener, tls.clone()));
 
-    let (folder, control_socket) =
-        (std::env::current_dir().unwrap_or_default().into(), socket.as_ref().map(ControlSocket::path));
-    let instance = Instance { url: url.clone(), listen, admin, pid: std::process::id(), folder, control_socket };
+    let instance = Instance {
+        url: url.clone(),
+        listen,
+        admin,
+        pid: std::process::id(),
+        folder: std::env::current_dir().unwrap_or_default().into(),
+        app_folder,
+        is_service,
+        control_socket: socket.as_ref().map(ControlSocket::path),
+    };
     let control = supervised.as_ref().map(|it| it.control.clone());
     let routes = forever(Admin { store, router, control, pages: Some((pages, page_access)), instance: Some(instance) });
     let (admin_server, stop) = (side_server(routes.handler(), admin_listener, None), CancellationToken::new());

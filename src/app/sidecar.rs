@@ -85,7 +85,12 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         .layer(StageLayer::new(&Headers::Sidecar));
     let proxy = Proxy::new(
         router,
-        proxy::Settings { on_disconnect: traffic.server.on_disconnect, pages: None, bypass: traffic.bypass },
+        proxy::Settings {
+            on_disconnect: traffic.server.on_disconnect,
+            pages: None,
+            bypass: traffic.bypass,
+            trusted_proxies: None,
+        },
     );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     if let Some(certificate) = settings.tls {

@@ -91,7 +91,7 @@ enum Command {
 
 #[derive(Args)]
 struct Target {
-    /// The proxy's admin address [default: that of the one started in this folder or above it, else 127.0.0.1:8022]
+    /// The proxy's admin address [default: that of the one started in this folder or above it, else a service at 8022]
     #[arg(long, value_name = "ADDR")]
     admin: Option<ListenAddress>,
 }

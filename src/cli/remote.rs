@@ -1,6 +1,6 @@
 //! Finding the anteroom that a command means, and calling its admin port.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::Path, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
@@ -22,27 +22,30 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub const MAX_BYTES: usize = 16 * 1024 * 1024;
 
 #[derive(Clone, Copy)]
-pub struct Remote(SocketAddr);
+pub struct Remote {
+    address: SocketAddr,
+    /// Nothing chose it but its default port, so it may be another project's.
+    is_guess: bool,
+}
 
 pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 
 impl Target {
-    /// `--admin`, or else the instance that was started in this folder or nearest above it, or else the default port.
+    /// `--admin`, or else the instance that was started for this folder or the nearest above it, or else the default port.
     pub async fn find(&self) -> anyhow::Result<Remote> {
         if let Some(admin) = self.admin {
             return Ok(Remote::at(admin));
         }
-        let here = std::env::current_dir().unwrap_or_default();
-        let mut above: Vec<_> = instances::list().await.into_iter().map(|description| description.instance).collect();
-        above.retain(|instance| !instance.folder.is_empty() && here.starts_with(&instance.folder));
-        let nearest = above.iter().map(|instance| instance.folder.len()).max();
-        above.retain(|instance| Some(instance.folder.len()) == nearest);
+        let running = instances::list().await.into_iter().map(|description| description.instance);
+        let rated: Vec<_> = running.filter_map(|instance| Some((nearness(instance.folders())?, instance))).collect();
+        let nearest = rated.iter().map(|(nearness, _)| *nearness).max();
+        let above: Vec<_> = rated.into_iter().filter(|(it, _)| Some(*it) == nearest).map(|(_, it)| it).collect();
         let admins: Vec<_> = above.iter().map(|instance| instance.admin).collect();
         let default = admins.iter().find(|admin| admin.port() == ADMIN_PORT);
         match (&admins[..], default) {
-            ([], _) => Ok(Remote::at(ListenAddress::default())),
+            ([], _) => Ok(Remote { is_guess: true, ..Remote::at(ListenAddress::default()) }),
             ([admin], _) | (_, Some(admin)) => {
                 Ok(Remote::at(ListenAddress { ip: Some(admin.ip()), port: Some(admin.port()) }))
             }
@@ -54,29 +57,49 @@ impl Target {
     }
 }
 
+/// The depth of the deepest of these folders that is the current one, or above it.
+fn nearness<'a>(folders: impl Iterator<Item = &'a Path>) -> Option<usize> {
+    let here = std::env::current_dir().ok()?;
+    // A release's symlink is followed as it points now.
+    let resolved = folders.map(|folder| folder.canonicalize().unwrap_or_else(|_| folder.into()));
+    let above = resolved.filter(|folder| folder.is_absolute() && here.starts_with(folder));
+    above.map(|folder| folder.components().count()).max()
+}
+
 impl Remote {
     fn at(mut admin: ListenAddress) -> Self {
         // The same variable may have told the proxy to listen everywhere.
         admin.ip = admin.ip.filter(|ip| !ip.is_unspecified());
-        Self(admin.or_loopback(ADMIN_PORT))
+        Self { address: admin.or_loopback(ADMIN_PORT), is_guess: false }
     }
 
     pub fn absent(self) -> String {
-        format!("no anteroom answers at {}; start one, or give its --admin address (see `anteroom list`)", self.0)
+        format!("no anteroom answers at {}; start one, or give its --admin address (see `anteroom list`)", self.address)
     }
 
     pub async fn call(self, method: Method, path: &str) -> anyhow::Result<Response<Incoming>> {
-        let url: Uri = format!("http://{}{path}", self.0).parse()?;
+        let url: Uri = format!("http://{}{path}", self.address).parse()?;
         let request = Request::builder().method(method).uri(&url).header(ACCEPT, EVENT_STREAM).body(Bytes::new())?;
         let client = Client::new(tls::trusting(None, Version::HTTP_11)?, Version::HTTP_11);
         let response = tokio::time::timeout(TIMEOUT, client.send(request)).await;
         response.ok().and_then(Result::ok).with_context(|| self.absent())
     }
 
-    /// With the JSON as it came.
+    /// With the JSON as it came. Every command asks for it first, so this is where another project's instance is refused.
     pub async fn status(self) -> anyhow::Result<(Status, String)> {
         let json = read(self.call(Method::GET, "/status").await?).await?;
-        Ok((serde_json::from_str(&json).ok().with_context(|| self.absent())?, json))
+        let status: Status = serde_json::from_str(&json).ok().with_context(|| self.absent())?;
+        if self.is_guess && !status.service && nearness(status.folders.iter().map(Path::new)).is_none() {
+            let url = status.url.as_deref().unwrap_or("another app");
+            let (whose, way) = match status.folders.first() {
+                Some(folder) => (format!("was started in {folder}"), "run the command there, or give"),
+                None => ("is another user's".into(), "give"),
+            };
+            bail!(
+                "no anteroom runs for this folder. The one for {url} {whose}; to reach it, {way} --admin {ADMIN_PORT}"
+            );
+        }
+        Ok((status, json))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
     net::{AppAddress, ListenAddress},
     pod,
     probe::Handler,
-    proxy::{BypassPath, OnDisconnect},
+    proxy::{BypassPath, OnDisconnect, TrustedProxy},
     revision::{Restart, Strategy},
     upstream::Protocol,
 };
@@ -46,6 +46,10 @@ pub struct RunFlags {
     /// The certificate's private key, as PEM
     #[arg(long, value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
+    /// A proxy whose forwarding headers are believed: an address, a range such as 10.0.0.0/8, or none. May be repeated
+    /// [default: loopback; none with --tls-cert]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    pub trusted_proxy: Vec<TrustedProxy>,
     /// Write a line for each request to standard output, as text or json [default: off; with no FORMAT, as --log-format]
     #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, hide_possible_values = true)]
     #[arg(num_args = 0..=1, default_missing_value = "auto")]

@@ -14,7 +14,7 @@ use crate::{
     net::{Dialer, ListenAddress, tls},
     probe::{self, Handler, Probes, ServingPort},
     process::{Spec, SpecChanges},
-    proxy::{Timeouts, access_log::AccessLog},
+    proxy::{Timeouts, TrustedProxies, access_log},
     revision::{self, Scale, Strategy},
     telemetry::{Sink, logs},
     upstream::{HeaderCase, HoldClock, Protocol},
@@ -29,7 +29,8 @@ pub struct Run {
     pub traffic: Traffic,
     pub app: App,
     pub show_output: ShowOutput,
-    pub access_log: Option<AccessLog>,
+    pub access_log: Option<access_log::Format>,
+    pub trusted_proxies: TrustedProxies,
     /// A shell command to run once the app is ready, after which anteroom exits.
     pub then: Option<OsString>,
     pub stop_timeout: Duration,
@@ -99,11 +100,18 @@ impl Run {
         let access_log = match (flags.access_log, &logs.format) {
             (None | Some(AccessLogFormat::Off), _) => None,
             (Some(AccessLogFormat::Text), _) | (Some(AccessLogFormat::Auto), logs::Format::Text) => {
-                Some(AccessLog::Text)
+                Some(access_log::Format::Text)
             }
-            (Some(AccessLogFormat::Json | AccessLogFormat::Auto), _) => Some(AccessLog::Json),
+            (Some(AccessLogFormat::Json | AccessLogFormat::Auto), _) => Some(access_log::Format::Json),
+        };
+        // Where anteroom ends TLS, whatever stands in front can only pass bytes on, and with them a client's claims.
+        let trusted_proxies = if flags.trusted_proxy.is_empty() && tls.is_none() {
+            TrustedProxies::loopback()
+        } else {
+            flags.trusted_proxy.iter().copied().collect()
         };
         Ok(Self {
+            trusted_proxies,
             listen: Port::new(flags.listen, SERVING_PORT),
             admin: Port::new(flags.admin, ADMIN_PORT),
             tls,

@@ -11,10 +11,11 @@ pub mod memory;
 
 use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt, process::Command};
 
-use rustix::process::{self, Pid, Resource, Rlimit};
+use rustix::process::{Pid, Resource, Rlimit, ioctl_tiocsctty, setrlimit, setsid};
 pub use system::{
-    REFUSED_SOCKETS_ARE_REUSABLE, adopt_orphans, descendants, has_peer_closed, hung_up, ignores_signal, is_accepted,
-    listeners, memory_limit, oom_kills, processes, set_process_name, tcp_socket, unacknowledged_bytes,
+    REFUSED_SOCKETS_ARE_REUSABLE, adopt_orphans, client_user, descendants, has_peer_closed, hung_up, ignores_signal,
+    is_accepted, listeners, memory_limit, oom_kills, process, processes, set_process_name, tcp_socket,
+    unacknowledged_bytes,
 };
 
 /// A process may vanish at any point, so what cannot be read of it just counts as not there.
@@ -48,11 +49,11 @@ fn with_descendants(all: Vec<Process>, belongs: impl Fn(&Process) -> bool) -> Ve
 #[expect(unsafe_code, reason = "std has no safe way to run code between fork and exec")]
 pub fn detach(command: &mut Command, terminal: Option<BorrowedFd<'static>>, descriptors: Rlimit) {
     let prepare = move || -> io::Result<()> {
-        process::setsid()?;
-        terminal.map(process::ioctl_tiocsctty).transpose()?;
+        setsid()?;
+        terminal.map(ioctl_tiocsctty).transpose()?;
         #[cfg(target_os = "linux")]
         allocator::restore_huge_pages()?;
-        Ok(process::setrlimit(Resource::Nofile, descriptors)?)
+        Ok(setrlimit(Resource::Nofile, descriptors)?)
     };
     // SAFETY: the closure only makes raw system calls. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(prepare) };
@@ -64,7 +65,7 @@ mod tests {
 
     #[test]
     fn a_real_listener_is_found_with_the_process_that_holds_it() {
-        let us = Process { pid: process::getpid(), parent: None, session: None };
+        let us = Process { pid: rustix::process::getpid(), parent: None, session: None };
         for address in ["127.0.0.1:0", "[::1]:0"] {
             let listener = std::net::TcpListener::bind(address).unwrap();
             let address = listener.local_addr().unwrap();

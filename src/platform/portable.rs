@@ -5,7 +5,7 @@ use std::{
 };
 
 use listeners::{Protocol, SocketState};
-use rustix::process::{Pid, getpid};
+use rustix::process::{Pid, Uid, getpid};
 use socket2::{Domain, SockRef, Socket, Type};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 use tokio::{io::Interest, net::TcpStream};
@@ -44,19 +44,26 @@ pub fn processes(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
     with_descendants(all(0), belongs)
 }
 
+pub fn process(pid: Pid) -> Option<Process> {
+    inspect(pid, ProcessRefreshKind::nothing(), describe)?
+}
+
+fn describe(process: &sysinfo::Process) -> Option<Process> {
+    let convert = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32().try_into().ok()?);
+    let (parent, session) = (process.parent().and_then(convert), process.session_id().and_then(convert));
+    Some(Process { pid: convert(process.pid())?, parent, session })
+}
+
 /// Leaves out what started earlier or is a zombie, unless it is our child.
 fn all(earliest_start: u64) -> Vec<Process> {
     let mut system = System::new();
     system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
-    let convert = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32().try_into().ok()?);
-    let describe = |process: &sysinfo::Process| {
-        let (pid, parent) = (convert(process.pid())?, process.parent().and_then(convert));
+    let counts = |process: &&sysinfo::Process| {
         // Start times are in whole seconds.
         let is_current = process.status() != ProcessStatus::Zombie && process.start_time() + 1 >= earliest_start;
-        let session = || process.session_id().and_then(convert);
-        (is_current || parent == Some(getpid())).then(|| Process { pid, parent, session: session() })
+        is_current || process.parent().is_some_and(|parent| parent.as_u32() == std::process::id())
     };
-    system.processes().values().filter_map(describe).collect()
+    system.processes().values().filter(counts).filter_map(describe).collect()
 }
 
 fn inspect<T>(pid: Pid, what: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> T) -> Option<T> {
@@ -102,6 +109,24 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
     // Workers share their parent's socket.
     let addresses: std::collections::BTreeSet<_> = all.into_iter().flatten().filter(is_held).map(address).collect();
     addresses.into_iter().map(|address| Listener { address, identity: address.port().into() }).collect()
+}
+
+/// The user whose processes have a connection from the client's address. The other end of a socket is not listed, but
+/// macOS lets no second user bind an address that is in use.
+pub fn client_user(client: SocketAddr, _server: SocketAddr) -> Option<Uid> {
+    let all = listeners::get_all().inspect_err(|error| tracing::debug!("cannot list sockets: {error}")).ok()?;
+    let is_the_clients = |socket: &listeners::Listener| {
+        (socket.protocol, socket.state) == (Protocol::TCP, SocketState::Established)
+            && SocketAddr::new(socket.socket.ip().to_canonical(), socket.socket.port()) == client
+    };
+    let user = |socket: listeners::Listener| {
+        let pid = Pid::from_raw(socket.process.pid.try_into().ok()?)?;
+        let what = ProcessRefreshKind::nothing().with_user(UpdateKind::Always);
+        inspect(pid, what, |process| process.effective_user_id().map(|user| Uid::from_raw(**user)))?
+    };
+    let mut users = all.into_iter().filter(is_the_clients).filter_map(user);
+    let first = users.next()?;
+    users.all(|other| other == first).then_some(first)
 }
 
 pub fn is_accepted(_server_port: u16, _our_port: u16) -> Option<bool> {

@@ -27,7 +27,7 @@ fn send_signal(pid: rustix::process::Pid, signal: rustix::process::Signal) {
     }
 }
 
-fn is_shell(program: &str) -> bool {
+pub fn is_shell(program: &str) -> bool {
     const SHELLS: &[&str] = &["sh", "ash", "bash", "dash", "ksh", "zsh", "fish"];
     program.rsplit('/').next().is_some_and(|name| SHELLS.contains(&name))
 }

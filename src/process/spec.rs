@@ -60,6 +60,10 @@ impl Spec {
         &self.folder
     }
 
+    pub fn named_folder(&self) -> &Path {
+        &self.named_folder
+    }
+
     pub fn words(&self) -> Vec<String> {
         self.command.iter().map(|word| word.to_string_lossy().into()).collect()
     }

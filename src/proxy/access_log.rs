@@ -8,17 +8,22 @@ use std::{
 use http::{Method, Uri, Version};
 use serde::Serialize;
 
-use super::{Observer, ProxyRequest, Record, Stage, Step};
+use super::{Observer, ProxyRequest, Record, Stage, Step, TrustedProxies};
 use crate::telemetry::{Sink, metrics::Dropped};
 
+pub struct AccessLog {
+    pub format: Format,
+    pub trusted_proxies: &'static TrustedProxies,
+}
+
 #[derive(Clone, Copy)]
-pub enum AccessLog {
+pub enum Format {
     Text,
     Json,
 }
 
 struct Begun {
-    format: AccessLog,
+    format: Format,
     client: IpAddr,
     method: Method,
     target: Uri,
@@ -42,9 +47,10 @@ struct Line<'a> {
 
 impl Stage for AccessLog {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        let (client, request) = (call.exchange.peer().address.ip(), &call.request);
+        let request = &call.request;
+        let client = self.trusted_proxies.client(call.exchange.peer().address.ip(), request.headers());
         let (method, target, version) = (request.method().clone(), request.uri().clone(), request.version());
-        call.exchange.observe(Begun { format: *self, client, method, target, version });
+        call.exchange.observe(Begun { format: self.format, client, method, target, version });
         Step::Next(call)
     }
 }
@@ -66,8 +72,8 @@ impl Observer for Begun {
             app_ms: milliseconds(record.ended - admitted),
         };
         let text = match self.format {
-            AccessLog::Json => serde_json::to_string(&line).unwrap_or_default(),
-            AccessLog::Text => line.text(),
+            Format::Json => serde_json::to_string(&line).unwrap_or_default(),
+            Format::Text => line.text(),
         };
         Sink::stdout().write((text + "\n").as_bytes(), Dropped::RequestLog);
     }

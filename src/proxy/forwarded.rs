@@ -4,20 +4,16 @@ use std::net::Ipv6Addr;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{ProxyRequest, Stage, Step};
-
 pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
-/// Tells the app that its clients come by HTTPS. anteroom ends their TLS, so what they say of it themselves is dropped.
-pub struct Https;
-
-impl Stage for Https {
-    fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        call.request.headers_mut().insert(X_FORWARDED_PROTO, HeaderValue::from_static("https"));
-        Step::Next(call)
-    }
+/// For a client that came to anteroom directly.
+pub fn first_hop(client: &HeaderValue, scheme: &str) -> Option<HeaderValue> {
+    let mut value = Vec::new();
+    push_node(&mut value, client.as_bytes());
+    push_pair(&mut value, ";proto=", scheme.as_bytes());
+    HeaderValue::try_from(value).ok()
 }
 
 pub fn build(headers: &HeaderMap) -> Option<HeaderValue> {

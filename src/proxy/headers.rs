@@ -11,18 +11,19 @@ use http::{
 use hyper::body::Body;
 
 use super::{
-    ProxyError,
+    ProxyError, TrustedProxies,
     forwarded::{self, X_FORWARDED_FOR},
+    server::Peer,
 };
 
 const CHUNKED: HeaderValue = HeaderValue::from_static("chunked");
 
 /// The elements of a comma-separated list, across all of a header's lines.
-pub fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+pub fn items<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl DoubleEndedIterator<Item = &'a [u8]> + use<'a> {
     headers.get_all(name).into_iter().flat_map(split)
 }
 
-fn split(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+fn split(line: &HeaderValue) -> impl DoubleEndedIterator<Item = &[u8]> {
     line.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
 }
 
@@ -100,7 +101,13 @@ pub(super) fn expects_continue(headers: &HeaderMap) -> bool {
 }
 
 /// Returns the protocols that the client offers to switch to, if it does.
-pub fn prepare_request<B>(request: &mut Request<B>, client: &HeaderValue) -> Result<Option<HeaderValue>, ProxyError> {
+///
+/// Without `trusted`, every peer's forwarding headers are passed on, as Knative's sidecar does.
+pub fn prepare_request<B>(
+    request: &mut Request<B>,
+    peer: &Peer,
+    trusted: Option<&TrustedProxies>,
+) -> Result<Option<HeaderValue>, ProxyError> {
     validate(request)?;
     let version = request.version();
     let headers = request.headers_mut();
@@ -108,11 +115,16 @@ pub fn prepare_request<B>(request: &mut Request<B>, client: &HeaderValue) -> Res
     if version == Version::HTTP_2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
         headers.insert(COOKIE, joined(headers.get_all(COOKIE), b"; ")?);
     }
+    // After the hop-by-hop headers, or a client could name ours in `Connection` and have them removed.
+    if let Some(trusted) = trusted {
+        trusted.check_claims(peer, headers);
+    }
     if headers.get(FORWARDED).is_none_or(HeaderValue::is_empty)
         && let Some(forwarded) = forwarded::build(headers)
     {
         headers.insert(FORWARDED, forwarded);
     }
+    let client = &peer.ip_text;
     match headers.try_entry(X_FORWARDED_FOR).map_err(|_| ProxyError::HEAD_TOO_LARGE)? {
         Entry::Vacant(entry) => drop(entry.insert(client.clone())),
         Entry::Occupied(mut entry) => drop(entry.insert(joined(entry.iter().chain([client]), b", ")?)),

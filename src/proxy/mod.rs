@@ -19,6 +19,7 @@ pub mod server;
 mod service;
 mod stage;
 mod state;
+mod trust;
 mod tunnel;
 mod wait;
 
@@ -31,3 +32,4 @@ pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Sub
 pub use response::{document, not_found, plain_text};
 pub use service::{BypassPath, OnDisconnect, Proxy, Settings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};
+pub use trust::{TrustedProxies, TrustedProxy};

@@ -14,7 +14,7 @@ use hyper::body::Body as _;
 use tokio::time::Instant;
 
 use super::{
-    Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture,
+    Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, TrustedProxies,
     body::{AppBody, Content, OpenResponse},
     headers,
     page::Visitor,
@@ -44,6 +44,8 @@ pub struct Settings {
     pub on_disconnect: OnDisconnect,
     pub pages: Option<&'static Pages>,
     pub bypass: Vec<BypassPath>,
+    /// `None` in a sidecar, whose ingress answers for the forwarding headers.
+    pub trusted_proxies: Option<&'static TrustedProxies>,
 }
 
 /// A path whose requests skip the concurrency limit. It has to match exactly, so that no other route can be smuggled in.
@@ -113,7 +115,7 @@ impl Proxy {
         if exchange.peer().is_surplus {
             return Err(ProxyError::OUT_OF_CONNECTIONS);
         }
-        let upgrade = headers::prepare_request(request, &exchange.peer().ip_text)?;
+        let upgrade = headers::prepare_request(request, exchange.peer(), self.settings.trusted_proxies)?;
         let footprint = Footprint::charge_arrival(request, &exchange.state)?;
         if let Some(visitor) = visitor {
             visitor.await_edit().await?;

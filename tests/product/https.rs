@@ -11,7 +11,10 @@ use tokio::{
 };
 use tokio_rustls::client::TlsStream;
 
-use crate::support::*;
+use crate::{
+    forwarding::{CLAIMS, lines},
+    support::*,
+};
 
 struct Pair {
     der: CertificateDer<'static>,
@@ -83,6 +86,29 @@ async fn the_app_is_told_of_https_and_gets_http2_only_for_grpc_or_on_request() {
         assert_eq!(got.text(), format!(r#"{expected} Some("https")"#), "{flags} {media_type}");
         assert_eq!(anteroom.status().await["url"], format!("https://localhost:{}", anteroom.address.port()));
     }
+}
+
+#[tokio::test]
+async fn a_tls_client_can_neither_forge_nor_remove_the_forwarding_headers() {
+    let (pair, mut app) = (pair(), App::start());
+    let anteroom = secured_upstream(&app, "", &pair).ready().await;
+    let removal = [("connection", "X-Forwarded-Proto, X-Forwarded-For, Forwarded")];
+    for (version, headers) in
+        [(Version::HTTP_11, &CLAIMS[..]), (Version::HTTP_2, &CLAIMS), (Version::HTTP_11, &removal)]
+    {
+        let (mut client, request) = (connect(&anteroom, &pair, version).await.unwrap(), get("/", headers));
+        tokio::spawn(async move { client.send(request).await });
+        assert_eq!(
+            lines(app.next().await.request.headers()),
+            ["forwarded: for=127.0.0.1;proto=https", "x-forwarded-for: 127.0.0.1", "x-forwarded-proto: https"]
+        );
+    }
+    let anteroom = secured_upstream(&app, "--trusted-proxy 127.0.0.1", &pair).ready().await;
+    let mut client = connect(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+    tokio::spawn(async move { client.send(get("/", &CLAIMS[..1])).await });
+    let seen = app.next().await;
+    assert_eq!(seen.header("x-forwarded-for"), Some("6.6.6.6, 203.0.113.7, 127.0.0.1"));
+    assert_eq!(seen.header("x-forwarded-proto"), Some("https"));
 }
 
 #[tokio::test]

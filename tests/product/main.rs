@@ -3,6 +3,7 @@
 #[cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports, reason = "some of its users need Linux"))]
 mod support;
 
+mod forwarding;
 mod https;
 mod instances;
 mod liveness;

@@ -38,6 +38,10 @@ pub fn processes(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
     with_descendants(stats.filter(|stat| stat.state != 'Z').filter_map(describe).collect(), belongs)
 }
 
+pub fn process(pid: Pid) -> Option<Process> {
+    describe(open(pid)?.stat().ok()?)
+}
+
 fn describe(stat: Stat) -> Option<Process> {
     // The session of a process that is being reaped reads as -1.
     let pid = |number: i32| Pid::from_raw(number.max(0));

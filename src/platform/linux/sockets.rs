@@ -33,8 +33,12 @@ pub fn has_peer_closed(stream: &TcpStream) -> bool {
 }
 
 /// A kernel without IPv6 has no second table.
+pub(super) fn all() -> impl Iterator<Item = TcpNetEntry> {
+    [net::tcp, net::tcp6].into_iter().flat_map(|table| table().unwrap_or_default())
+}
+
 fn sockets(state: TcpState) -> impl Iterator<Item = TcpNetEntry> {
-    [net::tcp, net::tcp6].into_iter().flat_map(|table| table().unwrap_or_default()).filter(move |it| it.state == state)
+    all().filter(move |it| it.state == state)
 }
 
 /// The listeners that these very processes hold.

@@ -30,7 +30,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(client: SocketAddr, listener: SocketAddr, socket: Option<Socket>) -> Self {
+    pub fn new(client: SocketAddr, listener: SocketAddr, socket: Option<Socket>) -> Self {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
