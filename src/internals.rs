@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue, Request};
 use tokio::time::Instant;
 
 use crate::{
-    config::{annotations, flags},
+    config::{annotations, env_file, flags},
     knative::{
         stats::{Origin, Windows},
         traces::TraceParent,
@@ -29,6 +29,7 @@ pub fn parse_everything(bytes: &[u8]) {
     let _ = black_box((text.parse::<Handler>(), kubernetes::parse_file(bytes), flags::duration(&text)));
     let _ = black_box(serde_json::from_slice(bytes).map(kubernetes::from_controller));
     black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
+    let _ = black_box(env_file::parse(&text, &Default::default(), &|_| None));
     let _ = black_box(HeadGuard::default().inspect(bytes));
     let mut buffer = bytes.into();
     if let Ok(Some(mut head)) = framing::parse_head(&mut buffer) {

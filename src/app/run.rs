@@ -14,7 +14,7 @@ use futures_util::{
 use http::uri::Scheme;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
     block_on, listeners,
@@ -48,6 +48,9 @@ pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
 async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::Result<ExitCode> {
     let Run { traffic, stop_timeout, progress_deadline, .. } = settings;
     logs::start(settings.logs);
+    for warning in &settings.warnings {
+        warn!("{warning}");
+    }
     let is_service = is_service();
     let app_folder = match &settings.app {
         App::Command(app) => Some(app.spec.named_folder().into()),
@@ -130,6 +133,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let (admin_server, stop) = (side_server(routes.handler(), admin_listener, None), CancellationToken::new());
     socket.iter().for_each(|socket| socket.serve(routes, stop.clone()));
     tokio::spawn(systemd::report(store));
+    tokio::spawn(systemd::feed_watchdog());
     info!(%listen, %admin, "listening on {url} (status: http://{admin}/status)");
 
     let launcher = processes.as_ref().map(|processes| processes.launcher);

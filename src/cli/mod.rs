@@ -139,8 +139,11 @@ fn execute(mut arguments: Vec<OsString>) -> Result<ExitCode, Exit> {
         }
         Command::Status { target, json, wait } => remote::block_on(status::status(target, json, wait)).map_err(usage),
         Command::Deploy { target, launch } => {
-            let command = documents::Command::Deploy(launch.changes().map_err(usage)?);
-            remote::block_on(commands::change(target, command)).map_err(usage)
+            let (changes, warnings) = launch.changes().map_err(usage)?;
+            for warning in warnings {
+                logs::early_warning(&warning);
+            }
+            remote::block_on(commands::change(target, documents::Command::Deploy(changes))).map_err(usage)
         }
         Command::Rollback { target, revision } => {
             remote::block_on(commands::change(target, documents::Command::Rollback(revision))).map_err(usage)

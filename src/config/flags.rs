@@ -67,7 +67,7 @@ pub struct RunFlags {
     pub supervision: Supervision,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Launch {
     /// The app to start
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]

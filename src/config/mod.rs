@@ -1,6 +1,7 @@
 //! Flags, variables and annotations, read once into the settings of each module.
 
 pub mod annotations;
+pub mod env_file;
 pub mod flags;
 mod launch;
 mod run;

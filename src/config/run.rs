@@ -36,6 +36,8 @@ pub struct Run {
     pub stop_timeout: Duration,
     pub progress_deadline: Duration,
     pub logs: logs::Settings,
+    /// To log once the log runs.
+    pub warnings: Vec<String>,
     pub threads: NonZeroUsize,
 }
 
@@ -77,6 +79,7 @@ pub struct Supervised {
 
 impl Run {
     pub fn new(mut flags: RunFlags) -> anyhow::Result<Self> {
+        let (changes, warnings) = std::mem::take(&mut flags.launch).changes()?;
         let tuning = &flags.tuning;
         let mut traffic = tuning.traffic(&Defaults {
             concurrency: 0,
@@ -111,6 +114,7 @@ impl Run {
             flags.trusted_proxy.iter().copied().collect()
         };
         Ok(Self {
+            warnings,
             trusted_proxies,
             listen: Port::new(flags.listen, SERVING_PORT),
             admin: Port::new(flags.admin, ADMIN_PORT),
@@ -122,15 +126,15 @@ impl Run {
             then: flags.then.take(),
             stop_timeout: flags.supervision.stop_timeout,
             progress_deadline: flags.supervision.progress_deadline,
-            app: App::new(flags, &traffic)?,
+            app: App::new(flags, changes, &traffic)?,
             traffic,
         })
     }
 }
 
 impl App {
-    fn new(flags: RunFlags, traffic: &Traffic) -> anyhow::Result<Self> {
-        let RunFlags { launch, upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
+    fn new(flags: RunFlags, mut changes: SpecChanges, traffic: &Traffic) -> anyhow::Result<Self> {
+        let RunFlags { upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
         let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
         let Probes { mut readiness, mut liveness, mut startup } = probing.probes()?;
         if let Some(handler) = liveness_probe {
@@ -147,7 +151,6 @@ impl App {
             settle: tuning.settle.unwrap_or_default(),
             serving_port,
         };
-        let mut changes = launch.changes()?;
         match (changes.command.is_empty(), upstream) {
             (true, None) => bail!("nothing to proxy to: give a command after --, or --upstream ADDR"),
             (false, Some(_)) => {

@@ -7,6 +7,7 @@ mod reaper;
 mod repeats;
 mod spec;
 mod tail;
+mod template;
 mod terminal;
 mod tree;
 pub mod watchdog;
@@ -15,6 +16,7 @@ pub use child::Child;
 pub use launcher::{Console, Launcher, classify_start_error};
 pub use output::Output;
 pub use spec::{Spec, SpecChanges, Variable};
+pub use template::{Template, split_braces};
 pub use terminal::Terminal;
 pub use tree::Tree;
 

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::is_shell;
+use super::{Template, is_shell};
 
 /// It has no `Debug`, since variables hold secrets.
 #[derive(Clone, Default)]
@@ -26,7 +26,7 @@ pub struct Spec {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Variable {
-    pub value: String,
+    pub value: Template,
     /// The env file that it came from.
     pub file: Option<OsString>,
 }
@@ -68,8 +68,19 @@ impl Spec {
         self.command.iter().map(|word| word.to_string_lossy().into()).collect()
     }
 
-    pub fn program_name(&self) -> std::ffi::os_str::Display<'_> {
-        self.command.first().map_or(OsStr::new(""), OsString::as_os_str).display()
+    /// For the log. A first word that is really a variable, or a whole command in quotes, is cut before its secrets.
+    pub fn program_name(&self) -> String {
+        let word = self.command.first().map(|word| word.to_string_lossy()).unwrap_or_default();
+        match word.find(|character: char| character == '=' || character.is_whitespace()) {
+            Some(end) => format!("{}…", &word[..word.ceil_char_boundary(end + 1)]),
+            _ => word.into(),
+        }
+    }
+
+    /// As in `NAME=value program`.
+    pub fn begins_with_variable(&self) -> bool {
+        let name = self.command.first().and_then(|word| Some(word.to_str()?.split_once('=')?.0));
+        name.is_some_and(|name| name.chars().all(|character| character.is_alphanumeric() || character == '_'))
     }
 
     /// It blocks on the file system.
@@ -79,8 +90,11 @@ impl Spec {
 
     /// It blocks on the file system.
     pub fn has_program(&self) -> bool {
-        let path =
-            self.variables.get("PATH").map(|path| OsString::from(&path.value)).or_else(|| std::env::var_os("PATH"));
+        let path = self
+            .variables
+            .get("PATH")
+            .map(|path| OsString::from(path.value.fill(0)))
+            .or_else(|| std::env::var_os("PATH"));
         // Without a `PATH` the C library has a default, which is not known here.
         path.is_none() || which::which_in(&self.program, path, &self.folder).is_ok()
     }
@@ -95,7 +109,7 @@ impl Spec {
         if std::env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
         }
-        command.envs(self.variables.iter().map(|(name, variable)| (name, &variable.value)));
+        command.envs(self.variables.iter().map(|(name, variable)| (name, variable.value.fill(port))));
         command.env("PORT", port.to_string());
         command
     }
@@ -133,23 +147,9 @@ fn with_port(command: &[OsString], port: u16) -> Vec<OsString> {
         let takes_script = is_in_shell && text.starts_with('-') && !text.starts_with("--") && text.contains('c');
         is_in_shell |= is_shell(text);
         let keep = std::mem::replace(&mut is_script, takes_script) || text.contains(char::is_whitespace);
-        if keep { word.clone() } else { replace_port(text, port).into() }
+        if keep { word.clone() } else { Template::from_argument(text).fill(port).into() }
     };
     command.iter().map(replace).collect()
-}
-
-fn replace_port(word: &str, port: u16) -> String {
-    let continues_name = |character: char| character.is_ascii_alphanumeric() || character == '_';
-    let mut pieces = word.split('$');
-    let mut replaced = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let bare = piece.strip_prefix("PORT").filter(|rest| !rest.starts_with(continues_name));
-        replaced += &match bare.or(piece.strip_prefix("(PORT)")).or(piece.strip_prefix("{PORT}")) {
-            Some(rest) => format!("{port}{rest}"),
-            None => format!("${piece}"),
-        };
-    }
-    replaced
 }
 
 #[cfg(test)]
@@ -161,6 +161,8 @@ mod tests {
         for (command, expected) in [
             ("uvicorn|--port|$PORT", "uvicorn|--port|81"),
             ("app|--bind=:$(PORT)|${PORT}/x,$PORT", "app|--bind=:81|81/x,81"),
+            ("app|${PORT:-8080}|:${PORT-1}/|${PORT:=${A:-1}}|${PORT:?}", "app|81|:81/|81|81"),
+            ("app|${PORTAL:-1}|${PORT:-1|${PORT%1}", "app|${PORTAL:-1}|${PORT:-1|${PORT%1}"),
             ("app|$PORTAL|$PORT_2|$HOME|5$", "app|$PORTAL|$PORT_2|$HOME|5$"),
             ("node|-e|listen( $PORT )", "node|-e|listen( $PORT )"),
             ("/bin/sh|-ec|PORT=1;./$PORT|name|$PORT", "/bin/sh|-ec|PORT=1;./$PORT|name|81"),

@@ -85,6 +85,24 @@ async fn an_env_file_that_is_named_again_replaces_what_it_set_before() {
 }
 
 #[tokio::test]
+async fn each_replica_gets_its_own_port_in_its_variables_and_an_unset_name_is_named() {
+    let file = "WORKERS=4  # don't raise this\nLISTEN=127.0.0.1:${PORT}\nUSER=shop\nDSN=${USER}@${DB_HOST:-localhost}${TYPO}\n";
+    let setup = releases("--dir one --env-file env --env URL=http://h:${PORT:-80}/$PORT").file("env", file);
+    let anteroom = setup.env("USER", "shell").ready().await;
+    let variable = async |name: &str| anteroom.get(&format!("/variable?{name}")).await.text();
+    let warning = "warning: --env-file env: line 4 uses TYPO, which is not set";
+    anteroom.until_logged(warning).await;
+    for deploy in ["deploy", "deploy --env-file env"] {
+        assert_eq!(anteroom.succeed(deploy).await.contains(warning), deploy != "deploy");
+        let port = variable("PORT").await;
+        assert_eq!(
+            [variable("WORKERS").await, variable("LISTEN").await, variable("DSN").await, variable("URL").await],
+            ["4", &format!("127.0.0.1:{port}"), "shop@localhost", &format!("http://h:{port}/$PORT")]
+        );
+    }
+}
+
+#[tokio::test]
 async fn arguments_go_only_by_a_socket_that_is_its_owners_alone() {
     let anteroom = releases("--dir one").ready().await;
     let socket = std::path::PathBuf::from(anteroom.status().await["controlSocket"].as_str().unwrap());
@@ -104,7 +122,7 @@ async fn arguments_go_only_by_a_socket_that_is_its_owners_alone() {
 #[tokio::test]
 async fn wrong_input_leaves_the_routed_revision_alone_even_if_it_would_have_to_stop_first() {
     let setup = releases(&format!("--dir one --port {}", free_port()));
-    let anteroom = setup.file("env", "A=1\nKEY=top secret\n").ready().await;
+    let anteroom = setup.file("env", "A=1\ntop secret\n").ready().await;
     anteroom.succeed("deploy --dir two").await;
     fs::remove_dir_all(anteroom.folder.path().join("one")).unwrap();
     let before = anteroom.get("/").await.text();
