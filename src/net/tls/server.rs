@@ -1,27 +1,23 @@
 //! Serving TLS with a certificate that is renewed under us.
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use parking_lot::RwLock;
 use rustls::{
-    CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext},
-    Error::InvalidCertificate,
-    RootCertStore, ServerConfig,
-    client::verify_server_cert_signed_by_trust_anchor,
+    ServerConfig,
     crypto::CryptoProvider,
-    pki_types::{PrivateKeyDer, UnixTime, pem::PemObject},
-    server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier},
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
 };
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 
-use super::Policy;
+use super::{Policy, certificate::Certificate, pem};
 
 const RELOAD_PERIOD: Duration = Duration::from_secs(5);
 
@@ -39,24 +35,27 @@ pub enum ClientAuth {
 }
 
 impl Identity {
-    fn load(&self, provider: &CryptoProvider) -> anyhow::Result<CertifiedKey> {
-        let key = PrivateKeyDer::from_pem_file(&self.key)
-            .map_err(super::explain)
-            .with_context(|| format!("cannot read a private key from {}", self.key.display()))?;
-        CertifiedKey::from_der(super::read_certificates(&self.certificate)?, key, provider)
-            .with_context(|| format!("{} and {} are not a usable pair", self.certificate.display(), self.key.display()))
+    /// The pair, and its first certificate.
+    fn load(&self, provider: &CryptoProvider) -> anyhow::Result<(CertifiedKey, Certificate)> {
+        let (key, chain) = (pem::read_key(&self.key)?, pem::read_certificates(&self.certificate)?);
+        let (certificate_path, key_path) = (self.certificate.display(), self.key.display());
+        let certificate = chain.first().and_then(|first| Certificate::parse(first));
+        let certificate =
+            certificate.with_context(|| format!("the first certificate in {certificate_path} is damaged"))?;
+        let key = provider.key_provider.load_private_key(key).with_context(|| format!("cannot use {key_path}"))?;
+        ensure!(
+            key.public_key().is_none_or(|public_key| *public_key == certificate.public_key),
+            "{certificate_path} and {key_path} are not a usable pair: the first certificate is for another key"
+        );
+        Ok((CertifiedKey::new(chain, key), certificate))
     }
-}
 
-/// Only the dates are judged. Whom to trust is the client's business, so any other verdict is a pass.
-fn check_dates(pair: &CertifiedKey, path: &Path) -> anyhow::Result<()> {
-    let certificate = ParsedCertificate::try_from(pair.end_entity_cert()?)?;
-    match verify_server_cert_signed_by_trust_anchor(&certificate, &RootCertStore::empty(), &[], UnixTime::now(), &[]) {
-        Err(InvalidCertificate(Expired | ExpiredContext { .. })) => bail!("{} has expired", path.display()),
-        Err(InvalidCertificate(NotValidYet | NotValidYetContext { .. })) => {
-            bail!("{} is not valid yet", path.display())
-        }
-        _ => Ok(()),
+    /// Only the dates are judged. Whom to trust is the client's business.
+    fn check_dates(&self, certificate: &Certificate) -> anyhow::Result<()> {
+        let (now, path) = (Some(SystemTime::now()), self.certificate.display());
+        ensure!(certificate.not_before <= now, "{path} is not valid yet");
+        ensure!(now <= certificate.not_after, "{path} has expired");
+        Ok(())
     }
 }
 
@@ -73,9 +72,9 @@ impl ResolvesServerCert for Current {
 /// Also starts the task that reads the files again.
 pub fn acceptor(identity: Identity, policy: Policy, client_auth: &ClientAuth) -> anyhow::Result<TlsAcceptor> {
     let provider = Arc::new(policy.provider);
-    let pair = identity.load(&provider)?;
+    let (pair, certificate) = identity.load(&provider)?;
     // With no other to serve, this one at least lets a renewal take over without a restart.
-    check_dates(&pair, &identity.certificate).unwrap_or_else(|error| warn!("clients will refuse TLS: {error:#}"));
+    identity.check_dates(&certificate).unwrap_or_else(|error| warn!("clients will refuse TLS: {error:#}"));
     let current = Arc::new(Current(RwLock::new(Arc::new(pair))));
     let verifying = |path| {
         super::read_roots(path)
@@ -102,8 +101,8 @@ async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<
         tokio::time::sleep(RELOAD_PERIOD).await;
         let (identity, provider) = (identity.clone(), Arc::clone(&provider));
         let load = move || {
-            let pair = identity.load(&provider)?;
-            check_dates(&pair, &identity.certificate).map(|()| pair)
+            let (pair, certificate) = identity.load(&provider)?;
+            identity.check_dates(&certificate).map(|()| pair)
         };
         let loaded = crate::unblock(load).await;
         let error = loaded.as_ref().err().map(|error| format!("{error:#}"));

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import ssl
+import subprocess
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -164,3 +165,31 @@ def test_an_https_probe_passes_a_self_signed_app(tmp_path):
         support.sidecar(tmp_path, app.port, SERVING_READINESS_PROBE=json.dumps(probe)) as proxy,
     ):
         assert get(proxy, headers=HEALTH_CHECK) == (200, b"queue")
+
+
+def openssl(folder: Path, script: str) -> None:
+    subprocess.run(script, shell=True, cwd=folder, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("joint", [b"", b"\n\xef\xbb\xbf", b"\xef\xbb\xbf"], ids=["no line end", "mark", "both"])
+def test_a_joined_chain_with_a_version_1_certificate_is_served_whole(tmp_path, app, joint):
+    request = "openssl req -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    openssl(
+        tmp_path,
+        f"""set -e
+        {request} -x509 -subj /CN=root -keyout root.key -out root.crt
+        {request} -x509 -subj /CN=intermediate -keyout middle.key -out middle.crt -CA root.crt -CAkey root.key
+        {request} -subj /CN={NAME} -keyout tls.key | openssl x509 -req -CA middle.crt -CAkey middle.key -out leaf.crt""",
+    )
+    leaf, intermediate = ((tmp_path / name).read_bytes().strip() for name in ("leaf.crt", "middle.crt"))
+    (tmp_path / "tls.crt").write_bytes(leaf + joint + intermediate)
+    with support.sidecar(tmp_path, app.port, "--tls-dir", str(tmp_path)) as proxy:
+        assert curl(proxy, 8112, "/", "--cacert", tmp_path / "root.crt").endswith("} 2 200")
+        assert "warn" not in proxy.stderr().lower()
+
+
+@pytest.mark.parametrize("form", ["", "-traditional"])
+def test_an_encrypted_key_is_called_that(tmp_path, form):
+    certificate(tmp_path)
+    openssl(tmp_path, f"openssl pkey -in tls.key {form} -aes256 -passout pass:secret -out locked && mv locked tls.key")
+    assert "tls.key: it is encrypted" in refusal("--tls-dir", tmp_path)
