@@ -1,5 +1,9 @@
 //! Telling systemd how the app is doing, in a unit with `Type=notify`.
 
+use std::time::Duration;
+
+use tokio::time::sleep;
+
 use crate::revision::{Snapshot, StatusStore};
 
 #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has a systemd to tell"))]
@@ -7,6 +11,7 @@ enum Notice {
     Ready,
     Status(String),
     Stopping,
+    Watchdog,
 }
 
 fn is_listening() -> bool {
@@ -25,17 +30,28 @@ pub async fn report(store: &'static StatusStore) {
     }
 }
 
+/// For a unit with `WatchdogSec`. It shows that the event loop turns, whatever the app does: a failed app is anteroom's to
+/// restart. Runs until anteroom exits.
+pub async fn feed_watchdog() {
+    let Some(limit) = watchdog_limit().filter(|limit| !limit.is_zero()) else { return };
+    loop {
+        notify(vec![Notice::Watchdog]).await;
+        // systemd advises half. A third leaves room for one slow turn.
+        sleep(limit / 3).await;
+    }
+}
+
 pub async fn stopping() {
     if is_listening() {
         notify(vec![Notice::Stopping, Notice::Status("Draining".into())]).await;
     }
 }
 
-/// One line without the app's output, since every user may read a unit's status, and whether the app is ready.
+/// One line without the app's command or output, since every user may read a unit's status, and whether the app is ready.
 fn summary(snapshot: &Snapshot) -> (String, bool) {
     let (name, ready) = (&snapshot.current.name, &snapshot.current.conditions.ready.verdict);
     match ready.reason {
-        Some(reason) => (format!("{reason}: {}", ready.message.summary()).replace(char::is_control, " "), false),
+        Some(reason) => (format!("{reason}: {}", ready.message.public_summary()).replace(char::is_control, " "), false),
         None if snapshot.is_scaled_to_zero => (format!("Ready: revision {name} is scaled to zero"), true),
         None => (format!("Ready: revision {name} has the traffic"), true),
     }
@@ -48,15 +64,26 @@ async fn notify(notices: Vec<Notice>) {
         Notice::Ready => NotifyState::Ready,
         Notice::Status(line) => NotifyState::Status(line),
         Notice::Stopping => NotifyState::Stopping,
+        Notice::Watchdog => NotifyState::Watchdog,
     };
     let states: Vec<_> = notices.into_iter().map(convert).collect();
     let sending = crate::unblock(move || daemon::notify(false, &states).map_err(|error| error.to_string()));
     // A reader that has stalled must not hold up a shutdown.
     if let Err(error) =
-        tokio::time::timeout(std::time::Duration::from_secs(1), sending).await.unwrap_or(Err("it takes nothing".into()))
+        tokio::time::timeout(Duration::from_secs(1), sending).await.unwrap_or(Err("it takes nothing".into()))
     {
         tracing::warn!("cannot notify systemd: {error}");
     }
+}
+
+#[cfg(target_os = "linux")]
+fn watchdog_limit() -> Option<Duration> {
+    libsystemd::daemon::watchdog_enabled(false)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn watchdog_limit() -> Option<Duration> {
+    None
 }
 
 #[cfg(not(target_os = "linux"))]

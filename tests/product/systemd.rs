@@ -33,6 +33,18 @@ async fn systemd_hears_of_failure_readiness_and_the_stop_and_the_app_cannot_spea
 }
 
 #[tokio::test]
+async fn the_watchdog_is_fed_again_and_again_even_while_the_app_is_down() {
+    let setup = Setup::app("", "crash").env("WATCHDOG_USEC", "300000");
+    let path = setup.folder.path().join("notify");
+    let socket = UnixDatagram::bind(&path).unwrap();
+    let _anteroom = setup.env("NOTIFY_SOCKET", path.to_str().unwrap()).start().await;
+    messages_until(&socket, "STATUS=ExitCode1").await;
+    for _ in 0..3 {
+        messages_until(&socket, "WATCHDOG=1\n").await;
+    }
+}
+
+#[tokio::test]
 async fn an_activated_socket_keeps_its_connections_for_the_next_anteroom() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     for name in ["first", "second"] {

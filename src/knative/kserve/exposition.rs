@@ -9,17 +9,19 @@ use tracing::debug;
 /// Stops once `text` has grown by `max_bytes`. A label that a series already has keeps the model's value.
 pub fn append(text: &mut String, model: &str, labels: &[(&str, String)], max_bytes: usize) {
     let ours: Vec<String> = text.lines().filter_map(description).map(|(_, name, _)| name.to_owned()).collect();
-    let (mut described, end) = (HashSet::new(), text.len() + max_bytes);
+    let (mut described, mut sampled, end) = (HashSet::new(), HashSet::new(), text.len() + max_bytes);
     for line in model.trim_start_matches('\u{feff}').lines().map(str::trim) {
         if text.len() >= end {
             return tracing::warn!("the model's metrics are incomplete: with their labels they are too large");
         }
         if let Some((keyword, name, rest)) = description(line) {
             // A family may be described only once, and both sides may have a `target_info`.
-            if !ours.iter().any(|own| own == name) && described.insert((keyword, name)) {
+            let is_late = keyword == "TYPE" && sampled.contains(name);
+            if !is_late && !ours.iter().any(|own| own == name) && described.insert((keyword, name)) {
                 text.extend(["# ", keyword, " ", name, " ", rest, "\n"]);
             }
         } else if let Some(sample) = Sample::parse(line) {
+            sampled.insert(sample.name);
             sample.write(text, labels);
         } else if !line.is_empty() && !line.starts_with('#') {
             debug!("a line of the model's metrics is not valid, and is left out");
@@ -79,13 +81,18 @@ impl<'a> Sample<'a> {
         } else if !rest.starts_with([' ', '\t']) {
             return None;
         }
+        // The label stands for the series' name, and so may not be written out.
+        labels.retain(|&(label, _)| label != "__name__");
+        let is_number = |value: &str| value.parse::<f64>().is_ok();
+        let has_bounds =
+            labels.iter().all(|&(label, value)| label != "le" || !name.ends_with("_bucket") || is_number(value));
         let distinct: HashSet<_> = labels.iter().map(|(label, _)| label).collect();
         // After a `#` comes an exemplar of OpenMetrics, which this format lacks.
         let mut words = rest.split_ascii_whitespace().take_while(|&word| word != "#");
-        let value = words.next().filter(|value| value.parse::<f64>().is_ok())?;
+        let value = words.next().filter(|value| is_number(value))?;
         // OpenMetrics has seconds here, where this format has whole milliseconds.
         let timestamp = words.next().filter(|time| time.parse::<i64>().is_ok());
-        (distinct.len() == labels.len()).then_some(Self { name, labels, value, timestamp })
+        (has_bounds && distinct.len() == labels.len()).then_some(Self { name, labels, value, timestamp })
     }
 
     fn write(&self, text: &mut String, added: &[(&str, String)]) {
@@ -110,6 +117,8 @@ mod tests {
             ("untyped 1", r#"untyped{r="a\"b"} 1"#),
             ("a:b{} -Inf 17\r", r#"a:b{r="a\"b"} -Inf 17"#),
             (r#"a { x = "} \" \\", } NaN"#, r#"a{x="} \" \\",r="a\"b"} NaN"#),
+            (r#"a{__name__="b",x="1"} 1"#, r#"a{x="1",r="a\"b"} 1"#),
+            ("a 1\n# TYPE a gauge\na_bucket{le=\"low\"} 1", r#"a{r="a\"b"} 1"#),
             (r#"a{r="own"} 1e3"#, r#"a{r="own"} 1e3"#),
             (r##"a_total 1 1.5 # {id="7"} 1"##, r#"a_total{r="a\"b"} 1"#),
             ("# HELP a Says \\n é\n# HELP a again\n# TYPE a counter", "# HELP a Says \\n é\n# TYPE a counter"),
