@@ -62,7 +62,7 @@ impl HealthMonitor {
                 warn!(reason = %exit.reason(), "{}{}: {}", self.prefix, exit.reason(), exit.summary());
             }
             Event::Hung(Verdict { reason: Some(reason), message, .. }) => {
-                warn!(%reason, "{}{reason}: {}", self.prefix, message.public());
+                warn!(%reason, "{}{reason}: {}", self.prefix, message.summary());
             }
             _ => {}
         }
@@ -106,7 +106,7 @@ impl HealthMonitor {
             Some(Reason::ProbeFailed) if health.availability() == Availability::Absent => {
                 info!("{prefix}the app has closed its port; requests wait");
             }
-            Some(reason) => warn!(%reason, "{prefix}{reason}: {}", health.ready().message.public()),
+            Some(reason) => warn!(%reason, "{prefix}{reason}: {}", health.ready().message.summary()),
         }
     }
 }

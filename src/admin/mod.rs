@@ -23,8 +23,9 @@ use self::{
     documents::{Instance, Status},
 };
 use crate::{
+    health::Verdict,
     process::SpecChanges,
-    proxy::{Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
+    proxy::{Diagnosis, Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
     revision::{Control, Deployment, Refused, StatusStore},
     telemetry::metrics::{self, metrics},
     upstream::Router,
@@ -90,7 +91,10 @@ impl Admin {
         else {
             return plain_text(StatusCode::FORBIDDEN, "this is for anteroom's error page; use /status\n");
         };
-        let mut response = plain_text(StatusCode::OK, pages.diagnose().output);
+        let Diagnosis { ready: Verdict { message, .. }, output, .. } = pages.diagnose();
+        // An app that could not be started has printed nothing, and the page itself leaves out which program that was.
+        let has_more_to_say = output.is_empty() && message.summary() != message.public_summary();
+        let mut response = plain_text(StatusCode::OK, if has_more_to_say { message.summary().into() } else { output });
         response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response

@@ -36,21 +36,37 @@ impl fmt::Display for Reason {
     }
 }
 
-/// An explanation in two forms, because the app's output can hold secrets.
+/// An explanation in a form for each audience, because the app's command and its output can hold secrets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Message {
     public: String,
+    for_owner: Option<Arc<str>>,
     with_output: Option<Arc<str>>,
 }
 
 impl Message {
     pub(super) fn new(public: String, with_output: String) -> Self {
-        Self { public, with_output: Some(with_output.into()) }
+        Self { with_output: Some(with_output.into()), ..public.into() }
     }
 
     /// The app's last output under an explanation.
     pub fn with_output(public: String, output: &str) -> Self {
         Self::new(public.clone(), format!("{public}\n{output}").trim_end().into())
+    }
+
+    /// `for_owner` quotes something that the owner typed, such as the program's name.
+    pub fn private(public: String, for_owner: String) -> Self {
+        Self { for_owner: Some(for_owner.into()), ..public.into() }
+    }
+
+    /// Puts the same words around each form.
+    pub(super) fn map(&self, wrap: impl Fn(&str) -> String) -> Self {
+        let optional = |form: &Option<Arc<str>>| form.as_deref().map(|form| wrap(form).into());
+        Self {
+            public: wrap(&self.public),
+            for_owner: optional(&self.for_owner),
+            with_output: optional(&self.with_output),
+        }
     }
 
     /// Safe for anyone to see.
@@ -59,19 +75,24 @@ impl Message {
     }
 
     /// The public form without the prefix that Knative's conditions have.
-    pub fn summary(&self) -> &str {
+    pub fn public_summary(&self) -> &str {
         self.public.trim_start_matches(super::exit::PREFIX)
+    }
+
+    /// One line for the log and the owner's terminal. It holds none of the app's output.
+    pub fn summary(&self) -> &str {
+        self.for_owner.as_deref().unwrap_or_else(|| self.public_summary())
     }
 
     /// May quote the app's output.
     pub fn full(&self) -> &str {
-        self.with_output.as_deref().unwrap_or(&self.public)
+        self.with_output.as_deref().or(self.for_owner.as_deref()).unwrap_or(&self.public)
     }
 }
 
 impl<T: Into<String>> From<T> for Message {
     fn from(public: T) -> Self {
-        Self { public: public.into(), with_output: None }
+        Self { public: public.into(), for_owner: None, with_output: None }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Exit, Reason, Status, Verdict};
+use super::{Exit, Message, Reason, Status, Verdict};
 
 /// Who runs the app, which decides what a closed port and a failed probe mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum StartError {
 }
 
 impl StartError {
-    pub fn verdict(self, detail: String) -> Verdict {
+    pub fn verdict(self, detail: Message) -> Verdict {
         match self {
             Self::Passing => Verdict::unknown(Reason::RevisionCreationRetrying, detail),
             Self::Permanent => Verdict::fails(Reason::RevisionFailed, detail),
@@ -48,7 +48,7 @@ pub enum Event {
     Hung(Verdict),
     /// How that process then ended.
     Killed(Exit),
-    CannotStart(StartError, String),
+    CannotStart(StartError, Message),
     DeadlinePassed(Duration),
     /// What a person could do about an app that is not found, such as correcting its port.
     Hint(Option<String>),
@@ -98,7 +98,7 @@ pub struct Health {
     phase: Phase,
     epoch: Epoch,
     /// The last probe result or start error.
-    detail: String,
+    detail: Message,
     hint: Option<String>,
     /// Outlives later attempts until one of them passes its probe.
     failure: Option<Verdict>,
@@ -143,18 +143,18 @@ impl Health {
                 return std::mem::replace(&mut self.phase, Phase::Ready) != Phase::Ready;
             }
             Event::PortClosed(_, detail) if matches!(self.phase, Phase::Ready | Phase::ProbeFailing) => {
-                self.detail = detail;
+                self.detail = detail.into();
                 self.enter(Phase::PortClosed);
             }
             Event::ProbeFailed(_, detail) if self.phase == Phase::Ready => {
-                self.detail = detail;
+                self.detail = detail.into();
                 self.phase = Phase::ProbeFailing;
             }
             Event::ProbeFailed(_, detail) | Event::PortClosed(_, detail) => {
-                if self.phase == Phase::Retrying || self.detail == detail {
+                if self.phase == Phase::Retrying || self.detail.public() == detail {
                     return false;
                 }
-                self.detail = detail;
+                self.detail = detail.into();
             }
             Event::Spawned => {
                 self.restarts = self.restarts.saturating_add(u32::from(self.spawned));
@@ -185,7 +185,8 @@ impl Health {
                 }
             }
             Event::DeadlinePassed(deadline) if matches!(self.phase, Phase::Starting | Phase::Retrying) => {
-                let message = format!("not ready after {}: {}", humantime::format_duration(deadline), self.detail());
+                let deadline = humantime::format_duration(deadline);
+                let message = self.detail().map(|detail| format!("not ready after {deadline}: {detail}"));
                 self.fail(Verdict::fails(Reason::ProgressDeadlineExceeded, message), Phase::Failed);
             }
             Event::ContainerRunning if matches!(self.phase, Phase::Restarting | Phase::Failed | Phase::Retrying) => {
@@ -217,8 +218,11 @@ impl Health {
         self.enter(phase);
     }
 
-    pub fn detail(&self) -> String {
-        self.hint.as_ref().map_or_else(|| self.detail.clone(), |hint| format!("{}; {hint}", self.detail))
+    pub fn detail(&self) -> Message {
+        match &self.hint {
+            Some(hint) => self.detail.map(|detail| format!("{detail}; {hint}")),
+            None => self.detail.clone(),
+        }
     }
 
     fn failure_reason(&self) -> Option<Reason> {

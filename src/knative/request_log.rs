@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use super::{Identity, header, headers::ORIGINAL_HOST, host, protocol_version, text, traces::TRACEPARENT};
 use crate::{
     proxy::{Observer, ProxyRequest, Record, Stage, Step, forwarded},
-    telemetry::{Sink, metrics::Dropped},
+    telemetry::{Sink, logs::without_credentials, metrics::Dropped},
 };
 
 /// Knative's default, for a configuration that names none.
@@ -152,6 +152,7 @@ impl Stage for RequestLog {
         let (request, headers, uri) = (&call.request, call.request.headers(), call.request.uri());
         let target = match request.version() {
             http::Version::HTTP_2 => uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
+            _ if uri.authority().is_some_and(|it| it.as_str().contains('@')) => without_credentials(&uri.to_string()),
             _ => uri.to_string(),
         };
         // Decoding must not let a client start a line of its own.

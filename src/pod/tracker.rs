@@ -9,7 +9,7 @@ use super::{
     container::{ContainerStatus, Ending, Terminated, WaitCause, Waiting, parse_time},
     model::{Container, Pod},
 };
-use crate::health::{Exit, Reason, StartError, Verdict};
+use crate::health::{Exit, Message, Reason, StartError, Verdict};
 
 const OWN_NAMES: [&str; 2] = ["queue-proxy", "anteroom"];
 const KNATIVE_PORT_NAME: &str = "user-port";
@@ -43,7 +43,7 @@ pub enum AppState {
     Unknown,
     Running,
     BackingOff(Duration),
-    CannotStart(StartError, String),
+    CannotStart(StartError, Message),
 }
 
 pub struct Tracker {
@@ -158,11 +158,13 @@ fn exit(container: &str, end: &Terminated) -> Exit {
     }
 }
 
-fn cannot_start(status: &ContainerStatus, reason: &str, message: &str) -> String {
-    format!("container {} cannot start: {reason}: {message}", status.name)
+/// kubelet's message can quote the container's command.
+fn cannot_start(status: &ContainerStatus, reason: &str, message: &str) -> Message {
+    let public = format!("container {} cannot start: {reason}", status.name);
+    Message::private(public.clone(), format!("{public}: {message}"))
 }
 
-fn start_error(status: &ContainerStatus, waiting: &Waiting) -> Option<(StartError, String)> {
+fn start_error(status: &ContainerStatus, waiting: &Waiting) -> Option<(StartError, Message)> {
     let kind = match waiting.cause() {
         WaitCause::Starting | WaitCause::BackOff => return None,
         WaitCause::PassingError => StartError::Passing,

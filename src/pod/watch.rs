@@ -242,7 +242,7 @@ impl<D: Fn() -> bool> Watcher<D> {
                     if kind == StartError::Passing { Reason::RevisionCreationRetrying } else { Reason::RevisionFailed };
                 // kubelet alternates between two wordings of one problem, so the reason alone is what is published once.
                 if self.last_start_error.replace(kind) != Some(kind) {
-                    publish(reason.to_string(), reason, why.clone(), SystemTime::now());
+                    publish(reason.to_string(), reason, why.summary().to_owned(), SystemTime::now());
                 }
                 self.monitor.report(Event::CannotStart(kind, why));
             }
@@ -255,7 +255,7 @@ impl<D: Fn() -> bool> Watcher<D> {
         }) = &changes.helper_down
             && self.last_helper_error.replace(*reason) != Some(*reason)
         {
-            publish(format!("helper {reason}"), *reason, message.public().to_owned(), SystemTime::now());
+            publish(format!("helper {reason}"), *reason, message.summary().to_owned(), SystemTime::now());
         }
         self.explained.send_replace(self.cause_seen && is_running && changes.helper_down.is_none());
         self.monitor.report(Event::HelperDown(changes.helper_down));

@@ -217,13 +217,19 @@ impl Supervisor {
         None
     }
 
-    fn explain(&self, error: &io::Error) -> String {
+    fn explain(&self, error: &io::Error) -> Message {
         let why = match error.kind() {
+            io::ErrorKind::NotFound if self.spec.begins_with_variable() => {
+                "its command begins with a variable, which only a shell can set; give that with --env".into()
+            }
             io::ErrorKind::NotFound => "the command, its interpreter or its folder was not found".into(),
             io::ErrorKind::PermissionDenied => "it is not an executable file; check its permissions".into(),
             _ => error.to_string(),
         };
-        format!("cannot start {}: {why}", self.spec.program_name())
+        Message::private(
+            format!("cannot start the app: {why}"),
+            format!("cannot start {}: {why}", self.spec.program_name()),
+        )
     }
 
     fn cannot_start(&self, error: &io::Error, history: &mut History) -> Option<Ending> {
@@ -302,8 +308,8 @@ impl Supervisor {
         let (monitor, began) = (&self.replica.monitor, Instant::now());
         sleep(FIRST_PROGRESS_LINE).await;
         while !monitor.health().has_been_ready() {
-            let detail = monitor.health().detail();
-            info!("{}still waiting for the app after {}s: {detail}", monitor.prefix(), began.elapsed().as_secs());
+            let (seconds, detail) = (began.elapsed().as_secs(), monitor.health().detail());
+            info!("{}still waiting for the app after {seconds}s: {}", monitor.prefix(), detail.summary());
             sleep(began.elapsed()).await;
         }
         pending().await

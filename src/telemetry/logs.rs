@@ -83,13 +83,17 @@ pub fn fatal(message: &str) {
     if tracing::enabled!(Level::ERROR) {
         tracing::error!("{message}");
     } else {
-        Sink::stderr().write(format!("{}\n", text(Level::ERROR, message, false)).as_bytes(), Dropped::LogLine);
+        Sink::stderr().write(
+            format!("{}\n", text(Level::ERROR, &without_credentials(message), false)).as_bytes(),
+            Dropped::LogLine,
+        );
     }
 }
 
 /// For a command that starts no log.
 pub fn early_warning(message: &str) {
-    Sink::stderr().write(format!("{}\n", text(Level::WARN, message, false)).as_bytes(), Dropped::LogLine);
+    Sink::stderr()
+        .write(format!("{}\n", text(Level::WARN, &without_credentials(message), false)).as_bytes(), Dropped::LogLine);
 }
 
 struct Log {
@@ -113,8 +117,8 @@ impl<S: Subscriber> Layer<S> for Log {
         let Some(skipped) = admitted else { return };
         let mut fields = Fields::default();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| match field.name() {
-            "message" => fields.message = format!("{value:?}"),
-            name => fields.others.push((name, format!("{value:?}"))),
+            "message" => fields.message = without_credentials(&format!("{value:?}")),
+            name => fields.others.push((name, without_credentials(&format!("{value:?}")))),
         });
         if skipped > 0 {
             fields.message += &format!(" ({skipped} similar warnings were left out)");
@@ -126,6 +130,17 @@ impl<S: Subscriber> Layer<S> for Log {
         line.push(b'\n');
         self.settings.sink.write(&line, Dropped::LogLine);
     }
+}
+
+/// Messages quote settings and other libraries' errors, so every one is searched for `scheme://user:password@`. A
+/// password that nobody has escaped can hold `/` and `@`, so all of the word up to its last `@` goes.
+pub fn without_credentials(message: &str) -> String {
+    let hide = |word: &str| {
+        let (scheme, rest) = word.split_once("://")?;
+        let (_, place) = rest.rsplit_once('@')?;
+        Some(format!("{scheme}://***@{place}"))
+    };
+    message.split_inclusive(char::is_whitespace).map(|word| hide(word).unwrap_or_else(|| word.into())).collect()
 }
 
 /// Fields repeat for machines what the message says, so text leaves them out.
@@ -185,6 +200,17 @@ impl Layout {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_credentials_of_every_url_are_hidden() {
+        for (message, expected) in [
+            ("invalid value 'http://me:pw@h:1' for x", "invalid value 'http://***@h:1' for x"),
+            ("a://token@h/p and b://u:p/@w@h", "a://***@h/p and b://***@h"),
+            ("http://h/p failed; ask me@example.com", "http://h/p failed; ask me@example.com"),
+        ] {
+            assert_eq!(without_credentials(message), expected);
+        }
+    }
 
     #[test]
     fn a_message_cannot_start_a_line_or_steer_the_terminal() {

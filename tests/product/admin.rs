@@ -54,6 +54,48 @@ async fn the_serving_port_carries_output_only_on_request() {
 }
 
 #[tokio::test]
+async fn a_visitor_is_told_nothing_of_the_command_and_the_log_none_of_its_secrets() {
+    for (command, name) in [
+        (&["DATABASE_URL=hunter2", "app"][..], "DATABASE_URL=…"),
+        (&["server --password hunter2"], "server …"),
+        (&["./internal-name"], "./internal-name"),
+    ] {
+        let anteroom = Setup::run("--show-output --").args(command).start().await;
+        let named = format!("cannot start {name}: ");
+        assert!(anteroom.until_condition("Ready", "RevisionFailed").await.starts_with(&named));
+        anteroom.until_logged(&named).await;
+        assert!(!anteroom.log().contains("hunter2"));
+        let mut public = vec![anteroom.ask_admin(get("/status", &[("via", "1.1 nginx")])).await];
+        let check = [("user-agent", "kube-probe/1"), ("k-network-probe", "queue")];
+        for headers in [&[][..], &[("accept", "text/html")], &[("anteroom-poll", "1")], &check] {
+            public.push(anteroom.send(Version::HTTP_11, get("/", headers)).await.unwrap());
+        }
+        for text in public.iter().map(Got::text) {
+            assert!(text.contains("cannot start the app: ") && !text.contains(&name[..7]), "{text}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_log_holds_the_credentials_of_a_url() {
+    let mut mistaken = Setup::run("--upstream https://me:hunter2@h:1").spawn();
+    assert_eq!(mistaken.exit_code().await, Some(2));
+    assert!(mistaken.log().contains("https://***@h:1") && !mistaken.log().contains("hunter2"));
+
+    let (app, mut collector) = (App::start(), App::start());
+    let endpoint = format!("http://me:hunter2@127.0.0.1:{}?key=hunter2", collector.port);
+    let setup = Setup::sidecar(app.port, "--log-level debug").env("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", &endpoint);
+    let config = r#"{"requestMetrics":{"protocol":"http/protobuf","exportInterval":100000000}}"#;
+    let anteroom = setup.env("OBSERVABILITY_CONFIG", config).ready().await;
+    let export = collector.next().await;
+    assert_eq!(export.request.uri(), "/?key=hunter2");
+    assert_eq!(export.header("authorization"), Some("Basic bWU6aHVudGVyMg=="));
+    export.answer(401, "");
+    anteroom.until_logged(&format!("cannot export to http://127.0.0.1:{}/,", collector.port)).await;
+    assert!(!anteroom.log().contains("hunter2"));
+}
+
+#[tokio::test]
 async fn only_the_error_page_on_a_loopback_origin_reads_output_from_the_admin_port() {
     let anteroom = Setup::app("", "crash").start().await;
     anteroom.until_condition("ContainerHealthy", "ExitCode1").await;

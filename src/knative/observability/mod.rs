@@ -3,6 +3,7 @@
 //! These settings are cluster-wide, so a mistake in one must not stop a pod. It gives a warning, and either a default or
 //! no such telemetry.
 
+mod collector;
 mod opencensus;
 mod opentelemetry;
 

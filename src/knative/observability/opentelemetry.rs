@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use http::{HeaderMap, HeaderName, HeaderValue, Uri, uri::Scheme};
-use percent_encoding::percent_decode_str;
+use anyhow::{Context, bail};
 use serde::Deserialize;
 
-use super::{Metrics, Observability, PROMETHEUS_PORT, PrometheusPort, Reader, RequestLogging, Resource, Tracing};
+use super::{
+    Metrics, Observability, PROMETHEUS_PORT, PrometheusPort, Reader, RequestLogging, Resource, Tracing,
+    collector::{Signal, collector, pairs},
+};
 use crate::{
     knative::{Identity, Variables, request_log, traces::Sampler},
     net::{ListenAddress, tls},
-    telemetry::otlp::{Collector, Transport},
+    telemetry::otlp::Transport,
 };
 
 #[derive(Default, Deserialize)]
@@ -39,12 +40,6 @@ struct Section {
 #[serde(default)]
 struct Runtime {
     profiling: String,
-}
-
-#[derive(Clone, Copy)]
-enum Signal {
-    Metrics,
-    Traces,
 }
 
 pub fn read(identity: &Identity, reader: &mut Reader<'_>) -> Observability {
@@ -80,7 +75,7 @@ fn read_metrics(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<Op
     let configured = Duration::from_nanos(section.export_interval.try_into().unwrap_or(0));
     let interval = reader.parse("OTEL_METRIC_EXPORT_INTERVAL").map_or(configured, Duration::from_millis);
     let interval = if interval.is_zero() { Duration::from_secs(60) } else { interval };
-    Ok(Some(Metrics::Push { collector: collector(Signal::Metrics, transport, section, reader)?, interval }))
+    Ok(Some(Metrics::Push { collector: collector(Signal::Metrics, transport, &section.endpoint, reader)?, interval }))
 }
 
 fn prometheus(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<PrometheusPort> {
@@ -114,8 +109,8 @@ fn read_tracing(section: &Section, reader: &mut Reader<'_>) -> anyhow::Result<Op
     let collector = match section.protocol.trim() {
         "" | "none" => return Ok(None),
         "stdout" => None,
-        "grpc" => Some(collector(Signal::Traces, Transport::Grpc, section, reader)?),
-        "http/protobuf" => Some(collector(Signal::Traces, Transport::Http, section, reader)?),
+        "grpc" => Some(collector(Signal::Traces, Transport::Grpc, &section.endpoint, reader)?),
+        "http/protobuf" => Some(collector(Signal::Traces, Transport::Http, &section.endpoint, reader)?),
         other => bail!("OBSERVABILITY_CONFIG: tracing.protocol {other:?} is not none, grpc, http/protobuf or stdout"),
     };
     let argument: Option<f64> = reader.parse("OTEL_TRACES_SAMPLER_ARG");
@@ -148,68 +143,6 @@ fn named_sampler(name: &str, argument: Option<f64>) -> Option<Sampler> {
     Some(if root.is_some() { Sampler::ParentOr(rate) } else { Sampler::Ratio(rate) })
 }
 
-fn collector(
-    signal: Signal,
-    transport: Transport,
-    section: &Section,
-    reader: &mut Reader<'_>,
-) -> anyhow::Result<Collector> {
-    let variables = reader.variables;
-    let (name, http_path, grpc_method) = match signal {
-        Signal::Metrics => {
-            ("METRICS", "/v1/metrics", "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export")
-        }
-        Signal::Traces => ("TRACES", "/v1/traces", "/opentelemetry.proto.collector.trace.v1.TraceService/Export"),
-    };
-    // The variable for this signal, else the general one.
-    let names = |setting| [format!("OTEL_EXPORTER_OTLP_{name}_{setting}"), format!("OTEL_EXPORTER_OTLP_{setting}")];
-    let setting = |setting| names(setting).into_iter().find_map(|name| Some((variables.get(&name)?, name)));
-
-    let default = if transport == Transport::Grpc { "localhost:4317" } else { "localhost:4318" };
-    let configured = Some(section.endpoint.trim()).filter(|endpoint| !endpoint.is_empty()).unwrap_or(default);
-    let (endpoint, source) = setting("ENDPOINT").unwrap_or((configured, "OBSERVABILITY_CONFIG".into()));
-    let is_insecure = setting("INSECURE").is_some_and(|(_, name)| reader.flag(&name));
-    // Go's exporters take any scheme. In Knative's setting all but https mean plain text, and in a variable only http does.
-    let (scheme, place) = match endpoint.split_once("://") {
-        None if is_insecure => (Scheme::HTTP, endpoint),
-        Some((scheme, place)) if scheme.eq_ignore_ascii_case("http") => (Scheme::HTTP, place),
-        Some((scheme, place)) if endpoint == configured && !scheme.eq_ignore_ascii_case("https") => {
-            (Scheme::HTTP, place)
-        }
-        Some((_, place)) => (Scheme::HTTPS, place),
-        None => (Scheme::HTTPS, endpoint),
-    };
-    let invalid = || format!("{source}: {endpoint:?} is not host:port or a URL");
-    let base: Uri = format!("{scheme}://{place}").parse().with_context(invalid)?;
-    let path = match (transport, base.path().trim_end_matches('/')) {
-        (Transport::Grpc, _) => grpc_method.into(),
-        // The general variable names a base for all signals.
-        (Transport::Http, prefix) if prefix.is_empty() || source == names("ENDPOINT")[1] => {
-            format!("{prefix}{http_path}")
-        }
-        (Transport::Http, _) => base.path().into(),
-    };
-    let mut url = base.into_parts();
-    url.path_and_query = Some(path.parse().with_context(invalid)?);
-
-    let mut headers = HeaderMap::new();
-    if let Some((list, name)) = setting("HEADERS") {
-        for (key, value) in pairs(list) {
-            let header = HeaderName::try_from(&key).ok().zip(HeaderValue::try_from(value).ok());
-            let header = header.map(Some).ok_or_else(|| anyhow!("{name}: {key:?} is not a valid header"));
-            headers.extend(reader.or_ignored(header));
-        }
-    }
-    let authorities = setting("CERTIFICATE").map(|(path, _)| path).or(variables.get("SSL_CERT_FILE")).map(Into::into);
-    Ok(Collector { transport, url: Uri::from_parts(url)?, headers, authorities })
-}
-
-/// `a=1,b=two%20words`
-fn pairs(list: &str) -> impl Iterator<Item = (String, String)> {
-    let pairs = list.split(',').filter_map(|pair| pair.split_once('='));
-    pairs.map(|(key, value)| (key.trim().into(), percent_decode_str(value.trim()).decode_utf8_lossy().into()))
-}
-
 fn resource(variables: &Variables, identity: &Identity) -> Resource {
     let Identity { namespace, service, configuration, revision, pod, .. } = identity;
     let pod_name = variables.get("POD_NAME").or(variables.get("HOSTNAME")).unwrap_or(pod);
@@ -230,29 +163,4 @@ fn resource(variables: &Variables, identity: &Identity) -> Resource {
     ];
     let own = own.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| (key.into(), value.into()));
     pairs(variables.get("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default()).chain(own).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn endpoints_are_completed_as_the_go_exporters_do() {
-        let general = "OTEL_EXPORTER_OTLP_ENDPOINT";
-        for (endpoint, variable, expected) in [
-            ("c:4318", ("", ""), "https://c:4318/v1/metrics"),
-            ("c:4318", ("OTEL_EXPORTER_OTLP_INSECURE", "true"), "http://c:4318/v1/metrics"),
-            ("http://c:9090/api/v1/otlp/v1/metrics", ("", ""), "http://c:9090/api/v1/otlp/v1/metrics"),
-            ("grpc://c:4318 ", ("", ""), "http://c:4318/v1/metrics"),
-            ("HTTPS://c", ("", ""), "https://c/v1/metrics"),
-            ("http://c", (general, "grpc://d"), "https://d/v1/metrics"),
-            ("http://c", (general, "http://d/base/"), "http://d/base/v1/metrics"),
-            ("http://c", ("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", "http://d/own"), "http://d/own"),
-        ] {
-            let section = Section { endpoint: endpoint.into(), ..Section::default() };
-            let mut reader = Reader { variables: &[variable].into_iter().collect(), warnings: &mut Vec::new() };
-            let collector = collector(Signal::Metrics, Transport::Http, &section, &mut reader);
-            assert_eq!(collector.unwrap().url, expected);
-        }
-    }
 }

@@ -55,7 +55,10 @@ fn a_helper_is_told_from_the_app_and_the_sidecar_is_left_out() {
 #[test]
 fn a_container_that_never_started_has_not_exited() {
     let changes = Tracker::new(8080).observe(&app(ended(1, 128, "StartError", 0), json!({}), 0));
-    assert!(changes.exits.is_empty() && matches!(changes.app, AppState::CannotStart(StartError::Permanent, _)));
+    let AppState::CannotStart(StartError::Permanent, why) = changes.app else { panic!("{changes:?}") };
+    assert!(changes.exits.is_empty());
+    assert_eq!(why.public(), "container app cannot start: StartError");
+    assert_eq!(why.summary(), "container app cannot start: StartError: bye");
 }
 
 #[test]

@@ -162,7 +162,7 @@ impl Visitor {
             Client::Program => self.pages.source.diagnose(Subject::App),
             Client::Browser | Client::FormPost => self.pages.diagnose(),
         };
-        let detail = ready.message.summary();
+        let detail = ready.message.public_summary();
         let (output, output_url) = match &self.pages.output {
             OutputSource::Response => (output.as_str(), None),
             OutputSource::AdminPort(url) => ("", Some(url)),

@@ -1,6 +1,6 @@
 //! Sending to a collector over gRPC or HTTP, on one connection, and again if it asks for that.
 
-use std::{path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -39,6 +39,13 @@ pub struct Collector {
     pub url: Uri,
     pub headers: HeaderMap,
     pub authorities: Option<PathBuf>,
+}
+
+/// Its URL without the query, which can hold a key.
+impl fmt::Display for Collector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.url.to_string().split('?').next().unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,22 +92,22 @@ impl Exporter {
     /// An outage is logged once.
     pub async fn export(&mut self, request: &impl Message) -> Delivery {
         let result = self.send_until_taken(request.encode_to_vec().into()).await;
-        let (url, was_failing) = (&self.collector.url, std::mem::replace(&mut self.is_failing, result.is_err()));
+        let (collector, was_failing) = (&self.collector, std::mem::replace(&mut self.is_failing, result.is_err()));
         let response = match result {
             Ok(response) => ExportResponse::decode(response),
             Err(error) => {
                 if !was_failing {
-                    warn!("cannot export to {url}, dropping data until it recovers: {error:#}");
+                    warn!("cannot export to {collector}, dropping data until it recovers: {error:#}");
                 }
                 return Delivery::Failed;
             }
         };
         let response =
-            response.inspect_err(|error| debug!("{url} took an export, but its answer is not OTLP: {error}"));
+            response.inspect_err(|error| debug!("{collector} took an export, but its answer is not OTLP: {error}"));
         let PartialSuccess { rejected, error_message } =
             response.ok().and_then(|it| it.partial_success).unwrap_or_default();
         if rejected > 0 || !error_message.is_empty() {
-            warn!("{url} rejected {rejected} items of an export: {:?}", format!("{error_message:.300}"));
+            warn!("{collector} rejected {rejected} items of an export: {:?}", format!("{error_message:.300}"));
         }
         usize::try_from(rejected).ok().filter(|&rejected| rejected > 0).map_or(Delivery::Whole, Delivery::Partial)
     }
@@ -128,7 +135,7 @@ impl Exporter {
             if now + FIRST_PAUSE > deadline {
                 return Err(error);
             }
-            debug!("an export to {} will be sent again: {error:#}", self.collector.url);
+            debug!("an export to {} will be sent again: {error:#}", self.collector);
             tokio::select! {
                 () = sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.)) => pause = MAX_PAUSE.min(2 * pause),
                 () = self.stop.cancelled(), if !is_stopping => {}
@@ -138,7 +145,7 @@ impl Exporter {
     }
 
     async fn send(&mut self, message: &Bytes) -> anyhow::Result<Bytes> {
-        let Collector { transport, url, headers, authorities } = &self.collector;
+        let collector @ Collector { transport, url, headers, authorities } = &self.collector;
         let version = if *transport == Transport::Grpc { Version::HTTP_2 } else { Version::HTTP_11 };
         let client = match &mut self.client {
             Some(client) => client,
@@ -153,7 +160,7 @@ impl Exporter {
         // The connection can be used again only once this is read. The status has told the outcome, whatever follows it.
         let body = client::collect(response.body_mut(), MAX_RESPONSE_BYTES).await;
         client::check_status(&response)?;
-        let body = body.inspect_err(|error| debug!("cannot read the answer of {url}: {error:#}"));
+        let body = body.inspect_err(|error| debug!("cannot read the answer of {collector}: {error:#}"));
         Ok(body.unwrap_or_default().to_bytes())
     }
 }
