@@ -19,6 +19,8 @@ spec:
           env:
             # Has to outlast the time that the cluster takes to stop routing to a deleted pod.
             - {name: ANTEROOM_DRAIN_QUIET_PERIOD, value: 10s}
+            # Behind an ingress, give the range of its addresses, so that its X-Forwarded-* headers reach the app.
+            # - {name: ANTEROOM_TRUSTED_PROXY, value: 10.244.0.0/16}
           ports:
             - {name: http, containerPort: 8080}
           # With this header anteroom answers the probe. Without it the app does.

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 use crate::{
     net::is_loopback_name,
     platform,
-    proxy::{ProxyRequest, looks_local},
+    proxy::{ProxyRequest, looks_local, server::Peer},
     unblock,
 };
 
@@ -27,14 +27,8 @@ pub enum Viewer {
 
 impl Viewer {
     pub fn of(call: &ProxyRequest) -> impl Future<Output = Self> + use<> {
-        let peer = call.exchange.peer();
-        let connection = looks_local(call).then_some((peer.address, peer.listener));
-        async move {
-            match connection {
-                Some((client, server)) if client_user(client, server).await.is_some_and(is_owner) => Self::Owner,
-                _ => Self::Other,
-            }
-        }
+        let (peer, looks_local) = (call.exchange.shared_peer(), looks_local(call));
+        async move { if looks_local && client_user(&peer).await.is_some_and(is_owner) { Self::Owner } else { Self::Other } }
     }
 }
 
@@ -43,14 +37,17 @@ pub fn is_owner(user: Uid) -> bool {
 }
 
 /// One at a time, so that callers cannot take the threads that start and stop the app.
-async fn client_user(client: SocketAddr, server: SocketAddr) -> Option<Uid> {
+async fn client_user(peer: &Peer) -> Option<Uid> {
     static TURN: Mutex<()> = Mutex::const_new(());
-    let turn = TURN.lock().await;
-    unblock(move || {
+    if let Some(&user) = peer.user.get() {
+        return Some(user);
+    }
+    let (turn, client, server) = (TURN.lock().await, peer.address, peer.listener);
+    let asking = unblock(move || {
         let _turn = turn;
         platform::client_user(client, server)
-    })
-    .await
+    });
+    asking.await.map(|user| *peer.user.get_or_init(|| user))
 }
 
 /// Lets anteroom's error page, and no other page, read the output from the admin port.

@@ -29,7 +29,7 @@ use crate::{
     health::AppOwner,
     monitor::HealthMonitor,
     net, platform,
-    probe::{self, Prober},
+    probe::{self, NamedPorts, Prober},
     proxy::{
         Handler,
         server::{self, Server},
@@ -96,7 +96,13 @@ fn watch_external(
         upstream,
     );
     let monitor = Arc::clone(&replica.monitor);
-    let prober = Arc::new(Prober::new(probing, Arc::clone(&replica.dialer), Arc::clone(&monitor), router.holding()));
+    let prober = Arc::new(Prober::new(
+        probing,
+        Arc::clone(&replica.dialer),
+        &NamedPorts::AsGiven,
+        Arc::clone(&monitor),
+        router.holding(),
+    ));
     let probing = Arc::clone(&prober);
     tokio::spawn(async move { probing.run().await });
     tokio::spawn(follow_external(replica, changed, router, store));

@@ -95,8 +95,8 @@ impl Run {
             (None, None) => None,
             _ => bail!("--tls-cert and --tls-key go together; give both"),
         };
-        if tls.is_some() && traffic.upstream.protocol == Protocol::Auto {
-            traffic.upstream.protocol = Protocol::H2cForGrpc;
+        if traffic.upstream.protocol == Protocol::Auto {
+            traffic.upstream.protocol = if tls.is_some() { Protocol::H2cForGrpc } else { Protocol::H2cIfSpoken };
         }
         let logs =
             tuning.logs(logs::Settings { level: LevelFilter::INFO, format: logs::Format::Text, sink: Sink::stderr() });
@@ -136,15 +136,10 @@ impl App {
     fn new(flags: RunFlags, mut changes: SpecChanges, traffic: &Traffic) -> anyhow::Result<Self> {
         let RunFlags { upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
         let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
-        let Probes { mut readiness, mut liveness, mut startup } = probing.probes()?;
+        let Probes { readiness, mut liveness, startup } = probing.probes()?;
         if let Some(handler) = liveness_probe {
             let earlier = liveness.replace(handler.into());
             ensure!(earlier.is_none(), "--liveness-probe cannot go with a --probe-file that has a livenessProbe too");
-        }
-        // A pasted probe names the port that the app has in its container, and here the app is given another.
-        if port.is_none() && upstream.is_none() {
-            readiness.iter_mut().for_each(|probe| probe.port = None);
-            liveness.iter_mut().chain(&mut startup).for_each(|probe| probe.port = None);
         }
         let probing = |default: Handler, serving_port| probe::Settings {
             probes: vec![readiness.unwrap_or(default.into())],

@@ -29,8 +29,17 @@ pub fn memory_limit() -> Option<u64> {
     None
 }
 
-pub fn oom_kills() -> Option<u64> {
-    None
+/// There is none.
+pub enum OomCounter {}
+
+impl OomCounter {
+    pub fn open() -> Option<Self> {
+        None
+    }
+
+    pub fn read(&self) -> Option<u64> {
+        match *self {}
+    }
 }
 
 /// `belongs` is asked about our children, and about every process that is no older than we are.
@@ -82,6 +91,10 @@ impl Process {
         inspect(self.pid, ProcessRefreshKind::nothing().with_environ(UpdateKind::Always), |process| {
             process.environ().iter().find_map(|pair| Some(pair.to_str()?.strip_prefix(name)?.strip_prefix('=')?.into()))
         })?
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        false
     }
 
     pub fn files_open_for_writing(&self) -> Vec<PathBuf> {

@@ -1,8 +1,8 @@
 //! When to watch the Pod, and what to make of it.
 
 use std::{
-    convert::Infallible,
     path::PathBuf,
+    pin::pin,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -12,7 +12,7 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 use tracing::{debug, warn};
 
@@ -29,10 +29,8 @@ use crate::{
     probe::Prober,
 };
 
-/// A start that takes longer than this is worth a look.
-const SLOW_START: Duration = Duration::from_millis(1500);
-/// How long after a recovery its cause is still waited for. There is none if no container exited.
-const CAUSE_TIMEOUT: Duration = Duration::from_secs(10);
+/// With `auto`, how long a start is left undisturbed. The first list shows whatever happened meanwhile.
+const FIRST_LOOK: Duration = Duration::from_millis(1500);
 /// etcd stores no object above 1.5 MiB.
 const MAX_OBJECT_BYTES: usize = 3 * 1024 * 1024;
 /// The server ends each watch within this range of seconds, which also uncovers a dead connection.
@@ -43,10 +41,10 @@ const RIGHT: &str = "list and watch pods";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mode {
-    /// Only while the app is in trouble
+    /// If the pod has the right. A refusal is reported, and asked about again, only when the app is in trouble
     #[default]
     Auto,
-    /// From the start
+    /// Always, and any failure to is reported
     On,
     Off,
 }
@@ -62,6 +60,7 @@ pub struct Settings {
 }
 
 struct Watcher<D> {
+    mode: Mode,
     api: Arc<Api>,
     pod: String,
     hold_timeout: Duration,
@@ -70,14 +69,8 @@ struct Watcher<D> {
     monitor: Arc<HealthMonitor>,
     prober: Arc<Prober>,
     is_draining: D,
-    /// Whether the current trouble has an explanation, and every helper runs.
-    explained: watch::Sender<bool>,
-    cause_seen: bool,
     last_start_error: Option<StartError>,
     last_helper_error: Option<Reason>,
-    back_off: BackOff,
-    /// Kept across outages, so that a missing right is not asked for again with each one.
-    not_before: Instant,
     last_complaint: Option<String>,
 }
 
@@ -93,7 +86,8 @@ pub async fn watch(
     }
     let mut health = monitor.subscribe();
     let api = Arc::new(Api { server, account, namespace });
-    let mut watcher = Watcher {
+    let watcher = Watcher {
+        mode,
         events: Events::start(Arc::clone(&api), pod.clone()),
         api,
         pod,
@@ -102,60 +96,30 @@ pub async fn watch(
         monitor,
         prober,
         is_draining,
-        explained: watch::Sender::new(false),
-        cause_seen: false,
         last_start_error: None,
         last_helper_error: None,
-        back_off: BackOff::default(),
-        not_before: Instant::now(),
         last_complaint: None,
     };
-    if mode == Mode::On {
-        // Setting up TLS takes a moment that the first probe and the first request should not wait for.
-        let _ = timeout(Duration::from_millis(50), until(&mut health, Health::is_ready)).await;
-        match watcher.follow().await {}
-    }
-    let _ = timeout(SLOW_START, until(&mut health, Health::is_ready)).await;
-    loop {
-        until(&mut health, |health| !health.is_ready()).await;
-        if (watcher.is_draining)() {
-            return;
-        }
-        // A slow start needs no explanation.
-        watcher.cause_seen = !health.borrow().has_been_ready();
-        watcher.explained.send_replace(false);
-        let explained = watcher.explained.subscribe();
-        tokio::select! {
-            never = watcher.follow() => match never {},
-            () = recovered(&mut health, explained) => debug!("the app has recovered; no longer watching the Pod"),
-        }
-    }
+    // Setting up TLS takes a moment that the first probe and the first request should not wait for.
+    let _ = match mode {
+        Mode::On => timeout(Duration::from_millis(50), until(&mut health, Health::is_ready)).await,
+        _ => timeout(FIRST_LOOK, until(&mut health, |health| health.has_been_ready() && !health.is_ready())).await,
+    };
+    watcher.follow(health).await;
 }
 
 async fn until(health: &mut watch::Receiver<Health>, condition: impl Fn(&Health) -> bool) {
     let _ = health.wait_for(condition).await;
 }
 
-async fn recovered(health: &mut watch::Receiver<Health>, mut explained: watch::Receiver<bool>) {
-    let is_well = |health: &Health| health.is_ready() && health.container_healthy().reason.is_none();
-    loop {
-        until(health, is_well).await;
-        tokio::select! {
-            () = until(health, |health| !is_well(health)) => {}
-            _ = timeout(CAUSE_TIMEOUT, async { explained.wait_for(|&explained| explained).await.is_ok() }) => return,
-        }
-    }
-}
-
 impl<D: Fn() -> bool> Watcher<D> {
-    async fn follow(&mut self) -> Infallible {
-        let mut version = None;
+    async fn follow(mut self, mut health: watch::Receiver<Health>) {
+        let (mut version, mut back_off) = (None, BackOff::default());
         loop {
-            sleep_until(self.not_before).await;
             let began = Instant::now();
             let mut result = self.list_and_watch(&mut version).await;
             if began.elapsed() > HEALTHY_WATCH + api::TIMEOUT {
-                (self.back_off, self.last_complaint) = (BackOff::default(), None);
+                (back_off, self.last_complaint) = (BackOff::default(), None);
             } else if began.elapsed() < HEALTHY_WATCH {
                 result = result.and(Err(ApiError::passing("the watch ended early")));
             }
@@ -163,11 +127,30 @@ impl<D: Fn() -> bool> Watcher<D> {
             if matches!(error, ApiError::Status { status: StatusCode::GONE, .. }) {
                 version = None;
             }
-            self.not_before = Instant::now() + self.back_off.next(&error);
-            let complaint = if matches!(error, ApiError::Misconfigured(_)) { error.describe() } else { String::new() };
-            if self.last_complaint.replace(complaint.clone()) != Some(complaint) {
-                warn!("cannot watch the Pod, so exits have no reason; traffic is not affected: {}", error.describe());
+            let next_attempt = Instant::now() + back_off.next(&error);
+            // Most pods were never meant to have the right, and nobody misses a reason while the app is well.
+            if self.mode == Mode::Auto {
+                debug!("cannot watch the Pod: {}", error.describe());
+                let mut trouble = pin!(until(&mut health, |health| !health.is_ready()));
+                if matches!(error, ApiError::Misconfigured(_)) {
+                    trouble.await;
+                } else if timeout_at(next_attempt, &mut trouble).await.is_err() {
+                    continue;
+                }
+                if (self.is_draining)() {
+                    return;
+                }
             }
+            self.complain(&error);
+            sleep_until(next_attempt).await;
+        }
+    }
+
+    /// Once for each thing that a person could fix, and once for all other errors.
+    fn complain(&mut self, error: &ApiError) {
+        let complaint = if matches!(error, ApiError::Misconfigured(_)) { error.describe() } else { String::new() };
+        if self.last_complaint.replace(complaint.clone()) != Some(complaint) {
+            warn!("cannot watch the Pod, so exits have no reason; traffic is not affected: {}", error.describe());
         }
     }
 
@@ -191,7 +174,7 @@ impl<D: Fn() -> bool> Watcher<D> {
         let mut lines = Lines::new(response.into_body(), MAX_OBJECT_BYTES);
         let deadline = Instant::now() + Duration::from_secs(seconds) + api::TIMEOUT;
         loop {
-            let line = tokio::time::timeout_at(deadline, lines.next()).await?;
+            let line = timeout_at(deadline, lines.next()).await?;
             // Resuming would only fetch an unreadable line again, so those start over with a list.
             let resume_from = version.take();
             let Some(line) = line? else {
@@ -228,11 +211,8 @@ impl<D: Fn() -> bool> Watcher<D> {
             let is_old =
                 self.monitor.health().last_pass().is_some_and(|pass| exit.finished_at + Duration::from_secs(1) <= pass);
             let is_over = !of_app || is_old || self.is_serving().await;
-            self.cause_seen |= !is_old || self.monitor.health().is_ready();
             self.monitor.report(if is_over { Event::ExitedEarlier(exit) } else { Event::Exited(exit) });
         }
-        // Until kubelet shows the new container, the restart count is one short.
-        let is_running = changes.app == AppState::Running;
         match changes.app {
             AppState::Running => self.monitor.report(Event::ContainerRunning),
             AppState::BackingOff(back_off) if back_off > self.hold_timeout => self.monitor.report(Event::LongBackOff),
@@ -257,7 +237,6 @@ impl<D: Fn() -> bool> Watcher<D> {
         {
             publish(format!("helper {reason}"), *reason, message.summary().to_owned(), SystemTime::now());
         }
-        self.explained.send_replace(self.cause_seen && is_running && changes.helper_down.is_none());
         self.monitor.report(Event::HelperDown(changes.helper_down));
     }
 

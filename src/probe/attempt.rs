@@ -23,14 +23,15 @@ pub enum Failure {
     Dial(#[from] DialError),
     #[error("the port is open, but the probe got no answer within {0:?}")]
     TimedOut(Duration),
+    /// A request in plain text brought no HTTP back.
+    #[error("{0}")]
+    NoAnswer(String),
     #[error("{0}")]
     NotYet(String),
 }
 
-impl Failure {
-    pub(super) fn of(what: &str, error: &anyhow::Error) -> Self {
-        Self::NotYet(format!("{what} failed: {}", client::cause(error)))
-    }
+pub(super) fn describe(what: &str, error: &anyhow::Error) -> String {
+    format!("{what} failed: {}", client::cause(error))
 }
 
 pub async fn attempt(handler: &Handler, dialer: &Dialer, timeout: Duration) -> Result<(), Failure> {
@@ -71,7 +72,7 @@ async fn grpc_health(service: &str, dialer: &Dialer) -> Result<(), Failure> {
     let request = HealthCheckRequest { service: service.into() }.encode_to_vec();
     let response = grpc::call(&client, Request::builder().uri(url).header(USER_AGENT, AGENT), &request).await;
     let response = response.and_then(|message| Ok(HealthCheckResponse::decode(message)?));
-    let status = match response.map_err(|error| Failure::of("the gRPC health check", &error))?.status {
+    let status = match response.map_err(|error| Failure::NotYet(describe("the gRPC health check", &error)))?.status {
         1 => return Ok(()),
         2 => "NOT_SERVING",
         3 => "SERVICE_UNKNOWN",

@@ -8,20 +8,22 @@ use http::{
     header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT},
     uri::PathAndQuery,
 };
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::timeout;
 
 use super::{
-    attempt::{AGENT, Failure},
+    attempt::{AGENT, Failure, describe},
     spec::{HttpGet, Scheme},
 };
-use crate::net::{
-    Dialer,
-    client::{self, Client},
-};
+use crate::net::{Dialer, client::Client};
 
 const MAX_REQUESTS: usize = 10;
-/// The body is read only to spare the app a broken pipe, so neither limit fails the probe.
+/// kubelet reads no more of a body, and passes whatever follows.
 const MAX_BODY_BYTES: usize = 10 * 1024;
-const BODY_TIMEOUT: Duration = Duration::from_millis(50);
+const ERROR_BODY_TIMEOUT: Duration = Duration::from_millis(50);
+const HTTPS_ADVICE: &str = "exempt the probe's path from that redirect, or have the probe send the header \
+                            X-Forwarded-Proto: https";
 
 struct Target {
     scheme: Scheme,
@@ -32,21 +34,48 @@ struct Target {
 
 pub async fn get(probe: &HttpGet, dialer: &Dialer) -> Result<(), Failure> {
     let mut target = Target { scheme: probe.scheme, port: None, path: probe.path.clone() };
+    // The status of the last redirect, if it led from plain HTTP to HTTPS.
+    let mut to_https = None;
     for _ in 0..MAX_REQUESTS {
         let elsewhere = target.port.map(|port| dialer.with_port(port));
-        let response =
-            fetch(probe, &target, elsewhere.as_ref().unwrap_or(dialer)).await.map_err(|failure| match failure {
-                // A closed port elsewhere says nothing of the app's own.
-                Failure::Dial(error) if elsewhere.is_some() => Failure::NotYet(format!("after a redirect, {error}")),
-                failure => failure,
-            })?;
+        let fetched = fetch(probe, &target, elsewhere.as_ref().unwrap_or(dialer)).await;
+        let mut response = fetched.map_err(|failure| match (to_https, failure) {
+            (Some(status), _) => Failure::NotYet(format!(
+                "the HTTP probe answered {status} to https, which the app does not serve; {HTTPS_ADVICE}"
+            )),
+            // What another port does says nothing of the app's own.
+            (None, failure) if elsewhere.is_some() => Failure::NotYet(format!("after a redirect, {failure}")),
+            (None, failure) => failure,
+        })?;
         match (response.status().as_u16(), redirect(&response, &target, dialer)) {
-            (_, Some(next)) => target = next,
-            (200..400, None) => return Ok(()),
-            (status, None) => return Err(Failure::NotYet(format!("the HTTP probe answered {status}"))),
+            (status, Some(next)) => {
+                to_https = (next.scheme == Scheme::Https && target.scheme != Scheme::Https).then_some(status);
+                target = next;
+            }
+            (200..400, None) => return read_body(response.body_mut()).await,
+            (status, None) => {
+                // Reading it spares the app a broken pipe.
+                if !matches!(timeout(ERROR_BODY_TIMEOUT, read_body(response.body_mut())).await, Ok(Ok(()))) {
+                    tracing::debug!("the body of a failed probe's answer was cut or late");
+                }
+                return Err(Failure::NotYet(format!("the HTTP probe answered {status}")));
+            }
         }
     }
     Err(Failure::NotYet(format!("the HTTP probe stopped after {MAX_REQUESTS} redirects")))
+}
+
+/// A body that is late runs into the attempt's timeout.
+async fn read_body(body: &mut Incoming) -> Result<(), Failure> {
+    let mut read = 0;
+    while read < MAX_BODY_BYTES
+        && let Some(frame) = body.frame().await
+    {
+        let frame =
+            frame.map_err(|error| Failure::NotYet(format!("the body of the HTTP probe's answer was cut: {error}")))?;
+        read += frame.data_ref().map_or(0, Bytes::len);
+    }
+    Ok(())
 }
 
 /// Asks a port that may be the app's for `/`. A hot-reload socket answers 426, and other side ports speak no HTTP. A server
@@ -55,14 +84,14 @@ pub async fn serves_pages(dialer: &Dialer) -> bool {
     const TIMEOUT: Duration = Duration::from_secs(1);
     let probe = HttpGet { scheme: Scheme::Http, path: PathAndQuery::from_static("/"), headers: Default::default() };
     let target = Target { scheme: probe.scheme, port: None, path: probe.path.clone() };
-    let answer = tokio::time::timeout(TIMEOUT, fetch(&probe, &target, dialer)).await;
+    let answer = timeout(TIMEOUT, fetch(&probe, &target, dialer)).await;
     answer.ok().is_none_or(|answer| answer.is_ok_and(|response| response.status() != StatusCode::UPGRADE_REQUIRED))
 }
 
-async fn fetch(probe: &HttpGet, target: &Target, dialer: &Dialer) -> Result<Response<()>, Failure> {
+async fn fetch(probe: &HttpGet, target: &Target, dialer: &Dialer) -> Result<Response<Incoming>, Failure> {
     if target.scheme == Scheme::Detect {
         match fetch_by(Version::HTTP_2, probe, target, dialer).await {
-            Err(Failure::NotYet(_)) => {}
+            Err(Failure::NoAnswer(_)) => {}
             result => return result,
         }
     }
@@ -74,7 +103,7 @@ async fn fetch_by(
     probe: &HttpGet,
     target: &Target,
     dialer: &Dialer,
-) -> Result<Response<()>, Failure> {
+) -> Result<Response<Incoming>, Failure> {
     let client = Client::over(dialer.connect().await?, version);
     let exchange = async {
         let mut headers = probe.headers.clone();
@@ -93,15 +122,16 @@ async fn fetch_by(
         let url = Uri::builder().scheme(scheme).authority(authority).path_and_query(target.path.clone()).build()?;
         let mut request = Request::get(url).version(version).body(Bytes::new())?;
         *request.headers_mut() = headers;
-        let mut response = client.send(request).await?;
-        let _ = tokio::time::timeout(BODY_TIMEOUT, client::collect(response.body_mut(), MAX_BODY_BYTES)).await;
-        Ok(response.map(drop))
+        client.send(request).await
     };
-    exchange.await.map_err(|error| Failure::of("the HTTP probe", &error))
+    exchange.await.map_err(|error| match target.scheme {
+        Scheme::Https => Failure::NotYet(describe("the HTTP probe", &error)),
+        Scheme::Http | Scheme::Detect => Failure::NoAnswer(describe("the HTTP probe", &error)),
+    })
 }
 
 /// Where a redirect leads, unless that is another host: kubelet counts such a redirect as a pass.
-fn redirect(response: &Response<()>, from: &Target, dialer: &Dialer) -> Option<Target> {
+fn redirect(response: &Response<Incoming>, from: &Target, dialer: &Dialer) -> Option<Target> {
     use StatusCode as S;
     [S::MOVED_PERMANENTLY, S::FOUND, S::SEE_OTHER, S::TEMPORARY_REDIRECT, S::PERMANENT_REDIRECT]
         .contains(&response.status())

@@ -139,17 +139,6 @@ impl Document {
         Ok(probe)
     }
 
-    /// With Knative's rules, in which a probe with no period is an aggressive one.
-    fn into_readiness(self) -> anyhow::Result<Probe> {
-        for (field, value) in [("timeoutSeconds", self.timeout_seconds), ("failureThreshold", self.failure_threshold)] {
-            ensure!(
-                given(value).is_none() || given(self.period_seconds).is_some(),
-                "{field} is disallowed when periodSeconds is zero: set periodSeconds too, or remove {field}"
-            );
-        }
-        self.into_usable_probe()
-    }
-
     /// With Kubernetes' defaults.
     fn into_restart_probe(self) -> anyhow::Result<RestartProbe> {
         ensure!(given(self.success_threshold).is_none_or(|count| count == 1), "successThreshold must be 1");
@@ -170,11 +159,16 @@ impl Document {
     }
 
     fn into_probe(self) -> anyhow::Result<Probe> {
-        let mode = given(self.period_seconds).map_or(Mode::Aggressive, |period| Mode::Standard {
-            period: seconds(period),
-            timeout: seconds(given(self.timeout_seconds).unwrap_or(1)),
-            failure_threshold: given(self.failure_threshold).unwrap_or(3),
-        });
+        let (timeout, failure_threshold) = (given(self.timeout_seconds).map(seconds), given(self.failure_threshold));
+        // As in Knative, a probe with no period is an aggressive one.
+        let mode = match given(self.period_seconds) {
+            None => Mode::Aggressive { timeout, failure_threshold },
+            Some(period) => Mode::Standard {
+                period: seconds(period),
+                timeout: timeout.unwrap_or(seconds(1)),
+                failure_threshold: failure_threshold.unwrap_or(3),
+            },
+        };
         let timing = Timing {
             mode,
             initial_delay: seconds(given(self.initial_delay_seconds).unwrap_or(0)),
@@ -209,16 +203,16 @@ pub fn parse_file(bytes: &[u8]) -> anyhow::Result<Probes> {
         serde_saphyr::from_reader(&*bytes).map_err(|error| anyhow!("{}", error.without_snippet()))?;
     let keyed = [document.readiness_probe.take(), document.liveness_probe.take(), document.startup_probe.take()];
     if keyed.iter().all(Option::is_none) {
-        return Ok(Probes { readiness: Some(document.into_readiness()?), ..Probes::default() });
+        return Ok(Probes { readiness: Some(document.into_usable_probe()?), ..Probes::default() });
     }
-    let stray = [document.timeout_seconds, document.failure_threshold, document.termination_grace_period_seconds];
     ensure!(
-        stray.iter().all(Option::is_none) && document.into_probe()? == Document::default().into_probe()?,
+        document.termination_grace_period_seconds.is_none()
+            && document.into_probe()? == Document::default().into_probe()?,
         "some fields stand beside readinessProbe, livenessProbe or startupProbe; indent them under it"
     );
     let [readiness, liveness, startup] = keyed;
     Ok(Probes {
-        readiness: readiness.map(|probe| probe.into_readiness()).transpose().context("readinessProbe")?,
+        readiness: readiness.map(|probe| probe.into_usable_probe()).transpose().context("readinessProbe")?,
         liveness: liveness.map(|probe| probe.into_restart_probe()).transpose().context("livenessProbe")?,
         startup: startup.map(|probe| probe.into_restart_probe()).transpose().context("startupProbe")?,
     })

@@ -4,14 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
-use super::{
-    Handler,
-    attempt::{Failure, attempt},
-};
+use super::{Destination, Handler, attempt::Failure};
 use crate::{
     health::{Event, Health, Reason},
     monitor::HealthMonitor,
-    net::{DialError, Dialer},
+    net::DialError,
 };
 
 /// A startup probe is tried far more often than its period, since requests wait for it. The period only sets its deadline.
@@ -54,21 +51,16 @@ impl From<Handler> for RestartProbe {
 }
 
 impl RestartProbe {
-    async fn attempt(&self, app: &Dialer) -> Result<(), Failure> {
-        let elsewhere = self.port.filter(|&port| port != app.address().port()).map(|port| app.with_port(port));
-        attempt(&self.handler, elsewhere.as_ref().unwrap_or(app), self.timeout).await
-    }
-
     fn initial_delay(&self) -> Duration {
         if let Begins::After(delay) = self.begins { delay } else { Duration::ZERO }
     }
 
     /// As a startup probe: resolves at its first pass, or when its periods have run out.
-    pub async fn await_startup(&self, app: &Dialer, monitor: &HealthMonitor) -> Result<(), Hang> {
+    pub async fn await_startup(&self, destination: &Destination, monitor: &HealthMonitor) -> Result<(), Hang> {
         sleep(self.initial_delay()).await;
         let (began, allowed) = (Instant::now(), self.period.saturating_mul(self.failure_threshold));
         loop {
-            let Err(failure) = self.attempt(app).await else { return Ok(()) };
+            let Err(failure) = destination.attempt(&self.handler, self.timeout).await else { return Ok(()) };
             if began.elapsed() >= allowed {
                 let detail =
                     format!("the startup probe did not pass in {}: {failure}", humantime::format_duration(allowed));
@@ -81,7 +73,7 @@ impl RestartProbe {
     }
 
     /// As a liveness probe: resolves when it has failed often enough in a row.
-    pub async fn await_hang(&self, app: &Dialer, monitor: &HealthMonitor, spawned: Instant) -> Hang {
+    pub async fn await_hang(&self, destination: &Destination, monitor: &HealthMonitor, spawned: Instant) -> Hang {
         if self.begins == Begins::WhenReady {
             drop(monitor.subscribe().wait_for(Health::is_ready).await);
         }
@@ -91,7 +83,7 @@ impl RestartProbe {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            match self.attempt(app).await {
+            match destination.attempt(&self.handler, self.timeout).await {
                 Ok(()) => failures = 0,
                 Err(Failure::Dial(DialError::Exhausted)) => tracing::debug!("no socket for the liveness probe"),
                 Err(failure) => {

@@ -1,6 +1,7 @@
 //! Asking the app whether it is ready.
 
 mod attempt;
+mod destination;
 mod http;
 pub mod kubernetes;
 mod liveness;
@@ -9,6 +10,7 @@ mod schedule;
 mod spec;
 
 pub use attempt::accepts;
+pub use destination::{Destination, NamedPorts};
 pub use http::serves_pages;
 pub use liveness::{Hang, RestartProbe};
 pub use prober::{Prober, ServingPort, Settings};

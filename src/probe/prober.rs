@@ -9,7 +9,8 @@ use tokio::{
 };
 
 use super::{
-    attempt::{Failure, attempt},
+    Destination, NamedPorts,
+    attempt::Failure,
     schedule::{Demand, Observation, Schedule},
     spec::{Handler, Mode, Probe, Timing},
 };
@@ -42,11 +43,11 @@ pub enum ServingPort {
 }
 
 pub struct Prober {
-    probes: Vec<(Probe, Arc<Dialer>)>,
+    probes: Vec<(Probe, Destination)>,
     timing: Timing,
     settle: Duration,
     serving_port: ServingPort,
-    app: Arc<Dialer>,
+    app: Destination,
     monitor: Arc<HealthMonitor>,
     requests_waiting: watch::Receiver<bool>,
     asked: Notify,
@@ -59,21 +60,19 @@ impl Prober {
     pub fn new(
         settings: &Settings,
         app: Arc<Dialer>,
+        named_ports: &NamedPorts,
         monitor: Arc<HealthMonitor>,
         requests_waiting: watch::Receiver<bool>,
     ) -> Self {
-        let dialer = |probe: &Probe| match probe.port {
-            Some(port) if port != app.address().port() => Arc::new(app.with_port(port)),
-            _ => Arc::clone(&app),
-        };
+        let destination = |port| Destination::new(Arc::clone(&app), port, named_ports);
         let mut timing = settings.probes.first().map(|probe| probe.timing).unwrap_or_default();
         timing.initial_delay = settings.probes.iter().map(|probe| probe.timing.initial_delay).max().unwrap_or_default();
         Self {
-            probes: settings.probes.iter().map(|probe| (probe.clone(), dialer(probe))).collect(),
+            probes: settings.probes.iter().map(|probe| (probe.clone(), destination(probe.port))).collect(),
             timing,
             settle: settings.settle,
             serving_port: settings.serving_port,
-            app,
+            app: destination(None),
             monitor,
             requests_waiting,
             asked: Notify::new(),
@@ -84,7 +83,7 @@ impl Prober {
 
     /// A health check: whether the app is ready by a fresh attempt. In aggressive mode it waits for one to pass.
     pub async fn check(&self) -> bool {
-        if self.timing.mode != Mode::Aggressive {
+        if !self.timing.mode.is_aggressive() {
             return self.check_once().await;
         }
         let mut attempts = self.attempts.subscribe();
@@ -131,7 +130,7 @@ impl Prober {
             let asked = pin!(self.asked.notified());
             self.attempts.send_replace(());
             let (epoch, availability) = self.position();
-            let checks_waiting = self.timing.mode == Mode::Aggressive && self.attempts.receiver_count() > 0;
+            let checks_waiting = self.timing.mode.is_aggressive() && self.attempts.receiver_count() > 0;
             let wanted = *requests_waiting.borrow_and_update() || checks_waiting;
             let demand = if wanted { Demand::Waiting } else { Demand::None };
             let pause = schedule.pause(availability, demand, Instant::now());
@@ -151,23 +150,26 @@ impl Prober {
     }
 
     async fn attempt_all(&self, schedule: &Schedule, availability: Availability) -> Result<(), Observed> {
-        let run = async |handler: &Handler, dialer: &Arc<Dialer>, mode: Mode| {
+        let run = async |handler: &Handler, destination: &Destination, mode: Mode| {
             let (is_ready, only_connects) =
                 (availability == Availability::Ready, matches!(handler, Handler::Accept | Handler::AcceptOnce));
             // Where binding fails for another reason, such as a privileged port, a connection has to tell.
-            if *handler == Handler::AcceptOnce && is_ready && net::is_taken(dialer.address()).unwrap_or(false) {
+            if *handler == Handler::AcceptOnce
+                && is_ready
+                && net::is_taken(destination.dialer().address()).unwrap_or(false)
+            {
                 return Ok(());
             }
-            match attempt(handler, dialer, schedule.timeout(mode)).await {
+            match destination.attempt(handler, schedule.timeout(mode)).await {
                 Err(Failure::TimedOut(_)) if only_connects && is_ready => Ok(()),
                 // A dying process closes the connection too, but it cannot take a second one.
-                Ok(()) if only_connects && !is_ready => attempt(handler, dialer, schedule.timeout(mode)).await,
+                Ok(()) if only_connects && !is_ready => destination.attempt(handler, schedule.timeout(mode)).await,
                 result => result,
             }
-            .map_err(|failure| Observed { failure, on_app_port: self.is_on_the_way(dialer) })
+            .map_err(|failure| Observed { failure, on_app_port: self.is_on_the_way(destination) })
         };
         // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
-        let elsewhere = self.probes.iter().any(|(_, dialer)| !Arc::ptr_eq(dialer, &self.app));
+        let elsewhere = self.probes.iter().any(|(_, destination)| !destination.is_apps_port());
         if elsewhere
             && self.serving_port != ServingPort::Relay
             && availability == Availability::Absent
@@ -175,7 +177,8 @@ impl Prober {
         {
             run(&Handler::Tcp, &self.app, self.timing.mode).await?;
         }
-        let attempts = self.probes.iter().map(|(probe, dialer)| run(&probe.handler, dialer, probe.timing.mode));
+        let attempts =
+            self.probes.iter().map(|(probe, destination)| run(&probe.handler, destination, probe.timing.mode));
         join_all(attempts).await.into_iter().collect::<Result<(), _>>()?;
         if self.serving_port == ServingPort::Relay && availability == Availability::Absent {
             run(&Handler::Tcp, &self.app, self.timing.mode).await?;
@@ -184,9 +187,9 @@ impl Prober {
     }
 
     /// Whether requests pass through this port, so that none can be served while it is closed.
-    fn is_on_the_way(&self, dialer: &Arc<Dialer>) -> bool {
+    fn is_on_the_way(&self, destination: &Destination) -> bool {
         let behind_relay = self.probes.first().filter(|_| self.serving_port == ServingPort::Relay);
-        Arc::ptr_eq(dialer, &self.app) || behind_relay.is_some_and(|(_, first)| Arc::ptr_eq(dialer, first))
+        destination.is_apps_port() || behind_relay.is_some_and(|(_, first)| std::ptr::eq(destination, first))
     }
 
     fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, availability: Availability) {

@@ -61,9 +61,11 @@ impl Schedule {
     pub fn new(timing: Timing, settle: Duration, owner: AppOwner, now: Instant) -> Self {
         let (passes, quickly) = (timing.success_threshold, OPEN_PORT_PAUSE.0);
         let (period, pass_spacing, success_threshold, failure_threshold) = match (timing.mode, owner) {
-            (Mode::Aggressive, AppOwner::Sidecar) => (None, quickly, passes, 1),
+            (Mode::Aggressive { .. }, AppOwner::Sidecar) => (None, quickly, passes, 1),
             (Mode::Standard { .. }, AppOwner::Sidecar) => (None, quickly, 1, 1),
-            (Mode::Aggressive, _) => (Some(AGGRESSIVE_PERIOD), quickly, passes, AGGRESSIVE_FAILURE_THRESHOLD),
+            (Mode::Aggressive { failure_threshold, .. }, _) => {
+                (Some(AGGRESSIVE_PERIOD), quickly, passes, failure_threshold.unwrap_or(AGGRESSIVE_FAILURE_THRESHOLD))
+            }
             (Mode::Standard { period, failure_threshold, .. }, _) => (Some(period), period, passes, failure_threshold),
         };
         Self {
@@ -125,8 +127,8 @@ impl Schedule {
 
     pub fn timeout(&self, mode: Mode) -> Duration {
         match mode {
-            Mode::Standard { timeout, .. } => timeout,
-            Mode::Aggressive => AGGRESSIVE_TIMEOUT * 2u32.pow(self.timeouts.min(MAX_DOUBLINGS)),
+            Mode::Standard { timeout, .. } | Mode::Aggressive { timeout: Some(timeout), .. } => timeout,
+            Mode::Aggressive { timeout: None, .. } => AGGRESSIVE_TIMEOUT * 2u32.pow(self.timeouts.min(MAX_DOUBLINGS)),
         }
     }
 }

@@ -62,13 +62,28 @@ pub struct Timing {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    Aggressive,
-    Standard { period: Duration, timeout: Duration, failure_threshold: u32 },
+    /// With no period, so that anteroom sets the pace.
+    Aggressive {
+        timeout: Option<Duration>,
+        failure_threshold: Option<u32>,
+    },
+    Standard {
+        period: Duration,
+        timeout: Duration,
+        failure_threshold: u32,
+    },
+}
+
+impl Mode {
+    pub fn is_aggressive(self) -> bool {
+        matches!(self, Self::Aggressive { .. })
+    }
 }
 
 impl Default for Timing {
     fn default() -> Self {
-        Self { mode: Mode::Aggressive, initial_delay: Duration::ZERO, success_threshold: 1 }
+        let mode = Mode::Aggressive { timeout: None, failure_threshold: None };
+        Self { mode, initial_delay: Duration::ZERO, success_threshold: 1 }
     }
 }
 

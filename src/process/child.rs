@@ -8,14 +8,19 @@ use std::{
 use rustix::process::{Signal, WaitStatus};
 use tokio::sync::oneshot;
 
-use super::{Output, Tree, output::Capture, terminal::Pty};
-use crate::{health::Exit, platform, unblock};
+use super::{
+    Output, Tree,
+    oom::{Evidence, OtherKills},
+    output::Capture,
+    terminal::Pty,
+};
+use crate::{health::Exit, platform::Process, unblock};
 
 pub struct Child {
     tree: Tree,
     status: Status,
     streams: Streams,
-    oom_kills_before: Option<u64>,
+    other_kills: OtherKills,
 }
 
 enum Status {
@@ -36,9 +41,9 @@ impl Child {
         tree: Tree,
         status: oneshot::Receiver<WaitStatus>,
         streams: Streams,
-        oom_kills_before: Option<u64>,
+        other_kills: OtherKills,
     ) -> Self {
-        Self { tree, status: Status::Running(status), streams, oom_kills_before }
+        Self { tree, status: Status::Running(status), streams, other_kills }
     }
 
     pub fn tree(&self) -> Tree {
@@ -48,7 +53,12 @@ impl Child {
     /// Resolves when the main process has ended. Cancel safe.
     pub async fn ended(&mut self) {
         if let Status::Running(status) = &mut self.status {
-            self.status = Status::Ended(status.await.ok());
+            let status = tokio::select! {
+                biased;
+                status = status => status,
+                never = self.other_kills.follow(&self.tree) => match never {},
+            };
+            self.status = Status::Ended(status.ok());
         }
     }
 
@@ -60,8 +70,7 @@ impl Child {
         let killed_by = status.and_then(WaitStatus::terminating_signal);
         let code = killed_by.map(Exit::code_for_signal).or(status.and_then(WaitStatus::exit_status)).unwrap_or(1);
         let signal = killed_by.or(Exit::signal_in_code(code));
-        let oom_killed = signal == Some(Signal::KILL.as_raw())
-            && self.oom_kills_before.zip(unblock(platform::oom_kills).await).is_some_and(|(before, now)| now > before);
+        let oom_killed = signal == Some(Signal::KILL.as_raw()) && self.other_kills.are_exceeded(&self.tree);
         let tree = self.tree();
         let daemonised = code == 0 && !unblock(move || tree.processes()).await.is_empty();
         let output = self.streams.output.as_ref().map(|output| output.text()).unwrap_or_default();
@@ -78,5 +87,16 @@ impl Child {
     pub async fn stop(&mut self, grace: Duration) {
         self.tree().stop(grace).await;
         self.streams.captures.iter().for_each(Capture::catch_up);
+    }
+}
+
+impl Evidence for Tree {
+    fn kills(&self) -> Option<u64> {
+        self.launcher.oom_kills()
+    }
+
+    async fn is_exiting(&self) -> bool {
+        let tree = self.clone();
+        unblock(move || tree.processes().iter().any(Process::is_exiting)).await
     }
 }

@@ -19,6 +19,7 @@ use rustix::{
 use super::{
     Child, MARK, Output, Spec, Terminal, Tree,
     child::Streams,
+    oom::OtherKills,
     output::{Capture, Stream},
     reaper::Reaper,
     send_signal,
@@ -28,7 +29,7 @@ use super::{
 use crate::{
     health::StartError,
     net::Descriptors,
-    platform::{self, Process},
+    platform::{self, OomCounter, Process},
     telemetry::Sink,
 };
 
@@ -48,6 +49,7 @@ pub struct Launcher {
     reaper: &'static Reaper,
     watchdog: Watchdog,
     console: Console,
+    oom_counter: Option<OomCounter>,
     /// Begins the mark of every process of this instance.
     prefix: String,
     /// Whether processes that we did not start can become our children.
@@ -85,7 +87,8 @@ impl Launcher {
         let (reaper, prefix) = (Reaper::start()?, format!("{}-{:08x}.", getpid(), fastrand::u32(..)));
         let watchdog = Watchdog::start(reaper, &prefix);
         let (starts, sessions) = Default::default();
-        Ok(crate::forever(Self { reaper, watchdog, console, prefix, has_strangers, starts, sessions }))
+        let oom_counter = OomCounter::open();
+        Ok(crate::forever(Self { reaper, watchdog, console, oom_counter, prefix, has_strangers, starts, sessions }))
     }
 
     pub fn spawn(&'static self, spec: &Spec, port: u16, output: &Arc<Output>) -> io::Result<Child> {
@@ -118,13 +121,13 @@ impl Launcher {
             command.env_remove(name);
         }
         platform::detach(&mut command, terminal, Descriptors::get().inherited_limit());
-        let oom_kills_before = platform::oom_kills();
+        let other_kills = OtherKills(self.oom_kills());
         // Held until the new session is listed, or a search for another start's orphans could take it for one.
         let mut sessions = self.sessions.lock();
         let (leader, status) = self.reaper.spawn(&mut command)?;
         sessions.push(leader);
         self.watchdog.watch(leader);
-        Ok(Child::new(Tree { leader, mark, launcher: self }, status, streams, oom_kills_before))
+        Ok(Child::new(Tree { leader, mark, launcher: self }, status, streams, other_kills))
     }
 
     /// Each of the child's streams is a terminal where ours is one. Otherwise output is piped.
@@ -173,6 +176,11 @@ impl Launcher {
                 is_ours && (start.is_none() || sessions.len() == 1)
             }
         }
+    }
+
+    /// It alone does not block.
+    pub(super) fn oom_kills(&self) -> Option<u64> {
+        self.oom_counter.as_ref()?.read()
     }
 
     /// Its number may now be given to a process that is not ours.

@@ -2,6 +2,7 @@
 
 mod child;
 mod launcher;
+mod oom;
 mod output;
 mod reaper;
 mod repeats;

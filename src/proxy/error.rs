@@ -32,6 +32,8 @@ pub(super) struct RefusedStream;
 impl ProxyError {
     pub(super) const OUT_OF_CONNECTIONS: Self = Self::Overloaded("connections");
     pub(super) const OUT_OF_MEMORY: Self = Self::Overloaded("memory for buffers");
+    pub(super) const APP_SPEAKS_TLS: Self =
+        Self::BadResponse("the app speaks TLS, but anteroom sends it plain HTTP; turn TLS off in the app");
     pub(super) const HEAD_TOO_LARGE: Self =
         Self::BadRequest(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large");
     pub(super) const HEAD_TOO_SLOW: Self =

@@ -115,6 +115,10 @@ impl Exchange {
         &self.peer
     }
 
+    pub fn shared_peer(&self) -> Arc<Peer> {
+        Arc::clone(&self.peer)
+    }
+
     pub fn started(&self) -> Instant {
         self.record.started
     }

@@ -198,6 +198,8 @@ fn prepare_target_for_http1<B>(request: &mut Request<B>) {
 
 /// The hop to the app is plain text, and names its host in `:authority` alone.
 fn prepare_target_for_http2<B>(request: &mut Request<B>) {
+    // An earlier attempt may have gone as HTTP/1.
+    request.headers_mut().remove(TRANSFER_ENCODING);
     let host = request.headers_mut().remove(HOST);
     if request.uri().scheme() != Some(&Scheme::HTTP) {
         let mut parts = request.uri().clone().into_parts();

@@ -18,8 +18,8 @@ use super::{
 use crate::{
     discovery::ports,
     health::{Event, Exit, Health, Message, StartError, Verdict},
-    probe::{Hang, Prober},
-    process::{self, Child, Launcher, Output, Spec},
+    probe::{Destination, Hang, NamedPorts, Prober},
+    process::{self, Child, Launcher, Output, Spec, Tree},
     unblock,
     upstream::{Replica, Router},
 };
@@ -156,7 +156,7 @@ impl Supervisor {
             biased;
             () = child.ended() => RunEnd::Exited,
             () = self.stop.cancelled() => RunEnd::Stopped,
-            hang = self.probe() => RunEnd::Hung(hang),
+            hang = self.probe(tree.clone()) => RunEnd::Hung(hang),
             never = locate(self, tree, port) => match never {},
             never = self.tell_progress() => match never {},
             never = self.release_output(history.last_crash) => match never {},
@@ -268,16 +268,24 @@ impl Supervisor {
     }
 
     /// The startup probe holds the other two back, as kubelet's does.
-    async fn probe(&self) -> Hang {
+    async fn probe(&self, tree: Tree) -> Hang {
         let (Replica { dialer, monitor, .. }, settings) = (&*self.replica, &self.shared.settings);
         let (spawned, holding) = (Instant::now(), self.shared.router.holding());
-        let readiness = Prober::new(&settings.probing, Arc::clone(dialer), Arc::clone(monitor), holding);
+        let named_ports = match settings.port {
+            Some(_) => NamedPorts::AsGiven,
+            None => NamedPorts::IfOpenedBy { tree, log_prefix: monitor.prefix().into() },
+        };
+        let destination = |port| Destination::new(Arc::clone(dialer), port, &named_ports);
+        let readiness = Prober::new(&settings.probing, Arc::clone(dialer), &named_ports, Arc::clone(monitor), holding);
         if let Some(startup) = &settings.startup
-            && let Err(hang) = startup.await_startup(dialer, monitor).await
+            && let Err(hang) = startup.await_startup(&destination(startup.port), monitor).await
         {
             return hang;
         }
-        let liveness = async { Some(settings.liveness.as_ref()?.await_hang(dialer, monitor, spawned).await) };
+        let liveness = async {
+            let probe = settings.liveness.as_ref()?;
+            Some(probe.await_hang(&destination(probe.port), monitor, spawned).await)
+        };
         tokio::select! {
             Some(hang) = liveness => hang,
             never = readiness.run() => match never {},

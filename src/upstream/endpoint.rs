@@ -12,6 +12,7 @@ use http::{
     HeaderValue, Request, Version,
     header::{CONTENT_TYPE, UPGRADE},
 };
+use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
     time::{sleep, timeout},
@@ -21,7 +22,7 @@ use super::{RevisionId, pool::Pool};
 use crate::{
     health::{Availability, Event},
     monitor::HealthMonitor,
-    net::{DialError, Dialer},
+    net::{DialError, Dialer, tls},
 };
 
 /// A process that is being killed closes its listener a moment after its connections.
@@ -31,7 +32,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Protocol {
-    /// The one that the client speaks. Behind --tls-cert: h2c for gRPC, and otherwise HTTP/1
+    /// The one that the client speaks, if the app does too. Behind --tls-cert: h2c for gRPC, and otherwise HTTP/1
     #[default]
     Auto,
     Http1,
@@ -40,6 +41,9 @@ pub enum Protocol {
     /// What `Auto` means for browsers, which speak HTTP/2 over TLS whatever the app does.
     #[value(skip)]
     H2cForGrpc,
+    /// What `Auto` means for plain text in `run`, where no port name says whether the app knows h2c.
+    #[value(skip)]
+    H2cIfSpoken,
 }
 
 /// How HTTP/1 header names are spelled on the next hop.
@@ -62,6 +66,9 @@ pub struct Replica {
     pub monitor: Arc<HealthMonitor>,
     pub(super) settings: Settings,
     pub(super) pool: Pool,
+    /// What the current process has shown so far.
+    speaks_http2: Mutex<Option<bool>>,
+    tls: tls::Detector,
     is_checking: AtomicBool,
     first_use: OnceLock<SystemTime>,
 }
@@ -75,8 +82,8 @@ impl PartialEq for Replica {
 impl Replica {
     pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
         let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
-        let (pool, is_checking, first_use) = Default::default();
-        Arc::new(Self { revision, dialer, monitor, settings, pool, is_checking, first_use })
+        let (pool, speaks_http2, tls, is_checking, first_use) = Default::default();
+        Arc::new(Self { revision, dialer, monitor, settings, pool, speaks_http2, tls, is_checking, first_use })
     }
 
     /// When it was first dialled for a request.
@@ -90,8 +97,33 @@ impl Replica {
             Protocol::Auto if request.version() == Version::HTTP_2 => Version::HTTP_2,
             Protocol::H2c if !request.headers().contains_key(UPGRADE) => Version::HTTP_2,
             Protocol::H2cForGrpc if request.version() == Version::HTTP_2 && is_grpc(request) => Version::HTTP_2,
+            Protocol::H2cIfSpoken if self.falls_back(request) && self.speaks_http2() == Some(false) => Version::HTTP_11,
+            Protocol::H2cIfSpoken if request.version() == Version::HTTP_2 => Version::HTTP_2,
             _ => Version::HTTP_11,
         }
+    }
+
+    /// Whether it is an HTTP/2 request that goes as HTTP/1 if the app knows nothing else. gRPC cannot.
+    pub fn falls_back<B>(&self, request: &Request<B>) -> bool {
+        self.settings.protocol == Protocol::H2cIfSpoken && request.version() == Version::HTTP_2 && !is_grpc(request)
+    }
+
+    pub fn speaks_http2(&self) -> Option<bool> {
+        *self.speaks_http2.lock()
+    }
+
+    pub fn note_http2(&self, is_spoken: Option<bool>) {
+        *self.speaks_http2.lock() = is_spoken;
+    }
+
+    /// A new connection has brought an answer, so the app does not speak TLS.
+    pub fn note_answer(&self) {
+        self.tls.note_plain();
+    }
+
+    /// For an app that has closed a connection without an answer. It may be sent the start of a handshake.
+    pub async fn speaks_tls(&self) -> bool {
+        self.tls.speaks_tls(self.dial()).await
     }
 
     /// A refusal withdraws readiness before this returns.
@@ -122,8 +154,10 @@ impl Replica {
         }
     }
 
+    /// For when the process has gone or moved. The next one may speak another protocol.
     pub fn close_idle_connections(&self) {
         self.pool.clear();
+        self.note_http2(None);
     }
 }
 

@@ -3,11 +3,17 @@
 //! hyper drops any line of a response head that is not a valid header, and does not say so. If that line was meant as
 //! the length or the transfer coding, the body would be read wrongly and passed on as if it were right.
 
+use crate::net::tls;
+
 const FRAMING_HEADERS: [&[u8]; 2] = [b"content-length", b"transfer-encoding"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a malformed line names the body's length or coding")]
-pub struct MalformedFraming;
+pub enum HeadError {
+    #[error("a malformed line names the body's length or coding")]
+    MalformedFraming,
+    #[error("the answer is a TLS record")]
+    Tls,
+}
 
 /// Follows one response, from its first byte to the end of its final head.
 #[derive(Default)]
@@ -27,7 +33,10 @@ enum Place {
 }
 
 impl HeadGuard {
-    pub fn inspect(&mut self, mut bytes: &[u8]) -> Result<(), MalformedFraming> {
+    pub fn inspect(&mut self, mut bytes: &[u8]) -> Result<(), HeadError> {
+        if self.place == Place::StatusLine && self.partial_line.is_empty() && tls::is_record(bytes) {
+            return Err(HeadError::Tls);
+        }
         while self.place != Place::Body {
             let Some(end) = memchr::memchr(b'\n', bytes) else {
                 self.partial_line.extend_from_slice(bytes);
@@ -45,7 +54,7 @@ impl HeadGuard {
         Ok(())
     }
 
-    fn line(&mut self, line: &[u8]) -> Result<(), MalformedFraming> {
+    fn line(&mut self, line: &[u8]) -> Result<(), HeadError> {
         self.place = match (self.place, matches!(line, b"\r\n" | b"\n")) {
             (Place::StatusLine, false) => match line.get("HTTP/1.1 ".len()..) {
                 Some(status @ [b'1', ..]) if !status.starts_with(b"101") => Place::InformationalHeaders,
@@ -53,7 +62,7 @@ impl HeadGuard {
             },
             (Place::FinalHeaders, true) => Place::Body,
             (_, true) => Place::StatusLine,
-            _ if is_malformed_framing(line) || hides_framing(line) => return Err(MalformedFraming),
+            _ if is_malformed_framing(line) || hides_framing(line) => return Err(HeadError::MalformedFraming),
             (place, false) => place,
         };
         Ok(())

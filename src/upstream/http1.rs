@@ -19,7 +19,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{HeaderCase, Repeat, RequestBody, SendError, head_copy::HeadCopy, head_guard::HeadGuard};
+use super::{
+    HeaderCase, Repeat, RequestBody, SendError,
+    head_copy::HeadCopy,
+    head_guard::{HeadError, HeadGuard},
+};
 use crate::net::{self, Descriptor, Socket, body::Source, protocol};
 
 /// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
@@ -86,9 +90,11 @@ impl H1Connection {
             return Err(SendError::Unsent(error.into_error().into()));
         }
         let error = error.into_error();
-        let is_guarded = |cause: &io::Error| cause.kind() == ErrorKind::InvalidData;
-        if error.is_parse() || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_guarded) {
-            return Err(SendError::Malformed(error.into()));
+        let guarded = error.source().and_then(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref());
+        match guarded {
+            Some(HeadError::Tls) => return Err(SendError::Tls(error.into())),
+            None if !error.is_parse() => {}
+            _ => return Err(SendError::Malformed(error.into())),
         }
         if repeat == Repeat::Allowed {
             let copy = std::mem::take(&mut self.heads.lock().request);

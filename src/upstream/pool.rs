@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::anyhow;
 use http::{Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -60,7 +61,7 @@ pub enum ConnectError {
     #[error("the app closed a new connection at once: {0}")]
     Closed(anyhow::Error),
     #[error(transparent)]
-    NotHttp2(h2::Error),
+    NotHttp2(anyhow::Error),
 }
 
 /// Whether a request may be sent again even if the app has seen it.
@@ -80,6 +81,8 @@ pub enum SendError {
     /// The app may have seen the request, and it cannot be sent again: its stream was reset, or its copy is unusable.
     Reset(anyhow::Error),
     Malformed(anyhow::Error),
+    /// The app has answered with a TLS alert.
+    Tls(anyhow::Error),
     /// The connection or the request body failed. With `Repeat::Allowed`, the request is back, but without its
     /// `on_informational` callback.
     Broken(anyhow::Error),
@@ -117,6 +120,9 @@ impl Replica {
         if let Some(lease) = self.reuse(request) {
             return Ok(lease);
         }
+        if self.falls_back(request) && self.speaks_http2() == Some(false) {
+            return Err(ConnectError::NotHttp2(anyhow!("another request has just found that out")));
+        }
         let mut opening = pin!(self.connect_anew(request));
         if let Ok(opened) = timeout(OPENING_TURN, &mut opening).await {
             return opened;
@@ -138,9 +144,15 @@ impl Replica {
             let opened = H1Connection::open(socket, app, self.settings.header_case, descriptor).await;
             return opened.map(Connection::Http1).map_err(|error| ConnectError::Closed(error.into()));
         }
-        let shared = Arc::new(H2Connection::open(socket, app, descriptor).await.map_err(|error| {
-            if error.is_library() { ConnectError::NotHttp2(error) } else { ConnectError::Closed(error.into()) }
-        })?);
+        let shared = match H2Connection::open(socket, app, descriptor).await {
+            Ok(connection) => Arc::new(connection),
+            Err(error) if error.is_library() => {
+                self.note_http2(Some(false));
+                return Err(ConnectError::NotHttp2(error.into()));
+            }
+            Err(error) => return Err(ConnectError::Closed(error.into())),
+        };
+        self.note_http2(Some(true));
         self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
         Ok(Connection::Http2 { shared, upload: None })
     }

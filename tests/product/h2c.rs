@@ -220,12 +220,42 @@ async fn a_stream_past_the_limit_is_refused_for_a_retry() {
 }
 
 #[tokio::test]
-async fn an_app_that_speaks_only_http1_gives_a_502() {
-    let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
-    let (got, mut connection) = (anteroom.send(Version::HTTP_2, get("/", &[])), app.next().await);
-    connection.write("HTTP/1.1 400 Bad Request\r\n\r\n").await;
-    assert!(got.await.unwrap().said().starts_with("502 the app's response is not usable: it is not HTTP/2"));
+async fn run_serves_h2c_clients_from_an_app_that_speaks_only_http1() {
+    for answer_to_preface in ["HTTP/1.1 400 Bad Request\r\n\r\n", "<!DOCTYPE HTML>\n", ""] {
+        let mut app = RawApp::start();
+        let anteroom = Setup::upstream(app.port, "").ready().await;
+        for is_first in [true, false] {
+            let got = anteroom.send(Version::HTTP_2, post("/a?b", text("hello")));
+            if is_first {
+                let mut connection = app.next().await;
+                connection.through("SM\r\n\r\n").await;
+                connection.write(answer_to_preface).await;
+            }
+            let mut connection = app.next().await;
+            let request = connection.through("hello").await;
+            assert!(
+                request.starts_with("POST /a?b HTTP/1.1\r\n") && request.contains("Host: localhost\r\n"),
+                "{request}"
+            );
+            connection.write("HTTP/1.0 200 OK\r\n\r\nserved").await;
+            drop(connection);
+            assert_eq!(got.await.unwrap().said(), "200 served");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_app_that_speaks_only_http1_gives_a_502_to_grpc_and_in_a_sidecar() {
+    for (setup, media_type) in
+        [(Setup::upstream as fn(u16, &str) -> Setup, "application/grpc"), (Setup::sidecar, "text/plain")]
+    {
+        let mut app = RawApp::start();
+        let anteroom = setup(app.port, "").ready().await;
+        let got = anteroom.send(Version::HTTP_2, get("/", &[("content-type", media_type)]));
+        let mut connection = app.next().await;
+        connection.write("HTTP/1.1 400 Bad Request\r\n\r\n").await;
+        assert!(got.await.unwrap().said().starts_with("502 the app's response is not usable: it is not HTTP/2"));
+    }
 }
 
 #[tokio::test]

@@ -125,6 +125,15 @@ async fn plain_http_is_told_that_the_port_takes_https() {
 }
 
 #[tokio::test]
+async fn an_app_that_answers_with_a_tls_alert_is_said_to_speak_tls() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let (got, mut connection) = (anteroom.begin("/"), app.next().await);
+    connection.write("\x15\x03\x03\x00\x02\x02\x32").await;
+    assert!(got.await.unwrap().said().starts_with("502 the app's response is not usable: the app speaks TLS"));
+}
+
+#[tokio::test]
 async fn a_renewal_is_picked_up_once_its_key_matches() {
     let (old, new) = (pair(), pair());
     let anteroom = secured("", &old.certificate, &old.key).ready().await;

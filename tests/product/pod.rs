@@ -98,11 +98,11 @@ fn ended(reason: &str, code: i32, restarts: u32) -> Value {
 }
 
 #[tokio::test]
-async fn auto_watches_only_from_the_loss_of_the_app_until_it_is_back_and_explained() {
+async fn the_loss_of_the_app_gets_its_reason_from_the_pod() {
     let (mut cluster, app) = (Cluster::start().await, App::start());
     let anteroom = cluster.sidecar(app.port, "--hold-timeout 1h").ready().await;
-    assert!(cluster.api.is_untouched());
     let (port, held) = (app.kill().await, anteroom.begin("/"));
+    anteroom.until_metric("queue_length", 1).await;
     cluster.list(running()).await;
     let mut watch = cluster.watch().await;
     assert_eq!(anteroom.condition("ContainerHealthy").await["reason"], "Unreachable");
@@ -122,14 +122,13 @@ async fn auto_watches_only_from_the_loss_of_the_app_until_it_is_back_and_explain
     assert_eq!(held.await.unwrap().status, 200);
     watch.send("MODIFIED", pod(json!({"state": {"running": {}}, "restartCount": 1}))).await;
     anteroom.until_metric("restarts_total", 1).await;
-    until("the watch to end", async || !watch.send("BOOKMARK", json!({})).await).await;
     assert_eq!(anteroom.metric(r#"exits_total{cause="oom_killed"}"#).await, 1.);
 }
 
 #[tokio::test]
-async fn a_late_report_is_published_once_and_fails_nothing() {
+async fn a_restart_that_no_probe_has_noticed_is_published_once_and_fails_nothing() {
     let (mut cluster, app) = (Cluster::start().await, App::start());
-    let anteroom = cluster.sidecar(app.port, "--pod-watch on").ready().await;
+    let anteroom = cluster.sidecar(app.port, "").ready().await;
     cluster.list(running()).await;
     let (mut watch, exit) = (cluster.watch().await, ended("Error", 1, 0));
     watch.send("MODIFIED", pod(exit.clone())).await;
@@ -195,6 +194,18 @@ async fn what_only_a_person_can_fix_is_reported_with_the_fix() {
         .await
         .until_logged("automountServiceAccountToken")
         .await;
+    assert!(cluster.api.is_untouched());
+}
+
+#[tokio::test]
+async fn a_pod_without_the_right_hears_of_it_only_when_a_reason_is_missed() {
+    let (mut cluster, app) = (Cluster::start().await, App::start());
+    let anteroom = cluster.sidecar(app.port, "--log-level debug").ready().await;
+    cluster.api.next().await.answer(403, "");
+    anteroom.until_logged("cannot watch the Pod: the service account may not").await;
+    assert!(!anteroom.log().contains("WARNING"));
+    let (_port, _held) = (app.kill().await, anteroom.begin("/"));
+    anteroom.until_logged("so exits have no reason").await;
     assert!(cluster.api.is_untouched());
 }
 

@@ -60,12 +60,57 @@ async fn a_slow_health_endpoint_passes_with_one_attempt_in_flight() {
 }
 
 #[tokio::test]
-async fn a_probe_passes_however_long_the_body() {
-    let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "--probe http:/").start().await;
-    let (_never_ends, body) = channel();
-    app.next().await.respond(Response::new(body));
+async fn a_body_that_is_cut_or_late_fails_the_probe_and_a_long_one_does_not() {
+    let mut app = RawApp::start();
+    let probe = "{httpGet: {path: /}, timeoutSeconds: 1}";
+    let anteroom = Setup::upstream(app.port, "--probe-file probe").file("probe", probe).start().await;
+    let says = async |words: &str| {
+        until(words, async || anteroom.until_condition("Ready", "Deploying").await.contains(words)).await;
+    };
+    let mut answer = async |bytes: usize| {
+        let mut connection = app.next().await;
+        connection.head().await;
+        connection.write(&format!("HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n{}", "x".repeat(bytes))).await;
+        connection
+    };
+    drop(answer(5).await);
+    says("answer was cut").await;
+    let _late = answer(5).await;
+    says("no answer within 1s").await;
+    let _long = answer(10 * 1024).await;
     anteroom.until_condition("Ready", "True").await;
+}
+
+#[tokio::test]
+async fn a_redirect_to_https_is_named_with_its_fix() {
+    let mut app = App::start();
+    for port in [app.port, free_port()] {
+        let anteroom = Setup::upstream(app.port, "--probe http:/healthz").start().await;
+        let location = format!("https://127.0.0.1:{port}/healthz");
+        app.next().await.respond(Response::builder().status(301).header("location", location).body(text("")).unwrap());
+        let _next_attempt = app.next().await;
+        let message = anteroom.until_condition("Ready", "Deploying").await;
+        assert!(message.contains("301 to https") && message.contains("X-Forwarded-Proto: https"), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn a_probes_own_port_is_used_when_the_app_listens_there_and_never_when_a_stranger_does() {
+    let probe = |port: u16| format!("httpGet: {{path: /, port: {port}}}");
+    let (management, stranger) = (free_port(), App::start());
+    let script = format!(
+        r#"mkdir side; (cd side; SCRIPT='upgrade {management}' exec "$APP") & until [ -e go ]; do sleep 0.01; done; exec "$APP""#
+    );
+    let anteroom = Setup::shell("--probe-file probe", &script).file("probe", &probe(management)).start().await;
+    until("the side port", async || tokio::net::TcpStream::connect(("127.0.0.1", management)).await.is_ok()).await;
+    anteroom.write("go", "");
+    until("its answer", async || anteroom.until_condition("Ready", "Deploying").await.contains("answered 426")).await;
+    assert!(!anteroom.log().contains("is ready"));
+
+    let anteroom = Setup::app("--probe-file probe", "ok").file("probe", &probe(stranger.port)).ready().await;
+    let port = anteroom.get("/variable?PORT").await.text();
+    anteroom.until_logged(&format!("the probe's port {}, so the probe goes to port {port}", stranger.port)).await;
+    assert!(stranger.is_untouched());
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 mod certificate;
 mod client;
+mod detect;
 mod pem;
 mod policy;
 mod server;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use anyhow::ensure;
 pub use client::{trusting, unverified};
+pub use detect::{Detector, is_record};
 pub use policy::Policy;
 use rustls::RootCertStore;
 pub use server::{ClientAuth, Identity, acceptor};

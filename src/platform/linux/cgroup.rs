@@ -1,19 +1,37 @@
 //! What our cgroup says about memory: its limit, and the kernel's evidence of an out-of-memory kill.
 
 use std::{
-    fs,
+    fs::{self, File},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use procfs::{ProcessCGroup, process::Process};
+use tracing::debug;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 /// Version 1 writes "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 60;
 
-/// How many processes of our cgroup have been killed for memory.
-pub fn oom_kills() -> Option<u64> {
-    read_oom_kills(&memberships(), Path::new(MOUNT))
+/// How many processes of our cgroup have been killed for memory. The file stays open, so a reading is one system call.
+pub struct OomCounter(File);
+
+impl OomCounter {
+    pub fn open() -> Option<Self> {
+        Self::open_in(&memberships(), Path::new(MOUNT))
+    }
+
+    fn open_in(memberships: &[ProcessCGroup], mount: &Path) -> Option<Self> {
+        let paths = files(memberships, mount, ["memory.oom_control", "memory.events"]);
+        paths.into_iter().find_map(|path| File::open(path).ok()).map(Self)
+    }
+
+    pub fn read(&self) -> Option<u64> {
+        let mut counters = [0; 512];
+        let length =
+            self.0.read_at(&mut counters, 0).inspect_err(|error| debug!("cannot count OOM kills: {error}")).ok()?;
+        str::from_utf8(&counters[..length]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    }
 }
 
 /// The lowest limit of our cgroup and those above it.
@@ -27,7 +45,7 @@ fn memberships() -> Vec<ProcessCGroup> {
 
 /// A file of the memory controller, by its names in versions 1 and 2, in our group and then in each one above it. A
 /// container without a cgroup namespace sees the host's path, but has its own group mounted as the root.
-fn read_all(memberships: &[ProcessCGroup], mount: &Path, [v1, v2]: [&str; 2]) -> Vec<String> {
+fn files(memberships: &[ProcessCGroup], mount: &Path, [v1, v2]: [&str; 2]) -> Vec<PathBuf> {
     let files = memberships.iter().flat_map(|group| -> Vec<PathBuf> {
         let (hierarchy, file) = match &group.controllers[..] {
             _ if group.hierarchy == 0 => (mount.to_owned(), v2),
@@ -36,17 +54,16 @@ fn read_all(memberships: &[ProcessCGroup], mount: &Path, [v1, v2]: [&str; 2]) ->
         };
         Path::new(group.pathname.trim_start_matches('/')).ancestors().map(|it| hierarchy.join(it).join(file)).collect()
     });
-    files.filter_map(|file| fs::read_to_string(file).ok()).collect()
-}
-
-fn read_oom_kills(memberships: &[ProcessCGroup], mount: &Path) -> Option<u64> {
-    let counters = read_all(memberships, mount, ["memory.oom_control", "memory.events"]);
-    counters.first()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    files.collect()
 }
 
 fn read_limit(memberships: &[ProcessCGroup], mount: &Path) -> Option<u64> {
-    let limits = read_all(memberships, mount, ["memory.limit_in_bytes", "memory.max"]);
-    limits.iter().filter_map(|limit| limit.trim().parse().ok()).filter(|&limit| limit < UNLIMITED).min()
+    let paths = files(memberships, mount, ["memory.limit_in_bytes", "memory.max"]);
+    paths
+        .iter()
+        .filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+        .filter(|&limit| limit < UNLIMITED)
+        .min()
 }
 
 #[cfg(test)]
@@ -87,11 +104,12 @@ mod tests {
             ("4:memory:/kubepods/pod1/c\n", "memory/memory.oom_control", v1),
         ] {
             let mount = tempfile::tempdir().unwrap();
-            assert_eq!(read_oom_kills(&groups(memberships), mount.path()), None);
+            let count = || OomCounter::open_in(&groups(memberships), mount.path())?.read();
+            assert_eq!(count(), None);
             let file = mount.path().join(file);
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, counters).unwrap();
-            assert_eq!(read_oom_kills(&groups(memberships), mount.path()), Some(3), "{memberships}");
+            assert_eq!(count(), Some(3), "{memberships}");
         }
     }
 }

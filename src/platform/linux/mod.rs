@@ -5,7 +5,7 @@ mod owner;
 mod processes;
 mod sockets;
 
-pub use cgroup::{memory_limit, oom_kills};
+pub use cgroup::{OomCounter, memory_limit};
 pub use owner::client_user;
 pub use processes::{adopt_orphans, descendants, ignores_signal, process, processes, set_process_name};
 pub use sockets::{

@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use procfs::process::{self as proc, FDInfo, FDPermissions, FDTarget, Stat};
+use procfs::process::{self as proc, FDInfo, FDPermissions, FDTarget, Stat, StatFlags};
 use rustix::process::{Pid, getpid, set_child_subreaper};
 
 use crate::platform::{Process, with_descendants};
@@ -65,6 +65,16 @@ impl Process {
 
     pub fn variable(&self, name: &str) -> Option<String> {
         Some(open(self.pid)?.environ().ok()?.get(OsStr::new(name))?.to_string_lossy().into_owned())
+    }
+
+    /// Whether it is being torn down. A zombie is past that once its last thread has gone.
+    pub fn is_exiting(&self) -> bool {
+        let Some(stat) = open(self.pid).and_then(|process| process.stat().ok()) else { return false };
+        let is_killed = stat.signal >> (libc::SIGKILL - 1) & 1 == 1;
+        match stat.state {
+            'Z' => stat.num_threads > 1,
+            _ => is_killed || stat.flags & StatFlags::PF_EXITING.bits() != 0,
+        }
     }
 
     fn descriptors(&self) -> impl Iterator<Item = FDInfo> + use<> {

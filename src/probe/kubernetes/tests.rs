@@ -33,8 +33,6 @@ fn a_pasted_probe_reads_like_a_clean_one() {
 fn a_bad_file_names_the_field_and_the_fix() {
     let typo = error("httpGet:\n  path: /\n  prot: 80\n");
     assert!(typo.contains("prot") && typo.contains("line 3") && !typo.contains('\n'), "{typo}");
-    assert!(error("tcpSocket: {}\ntimeoutSeconds: 2").contains("set periodSeconds too, or remove timeoutSeconds"));
-    assert!(error("tcpSocket: {}\nfailureThreshold: 2").starts_with("failureThreshold is disallowed"));
     assert!(
         error("tcpSocket: {}\nperiodSeconds: 5s").starts_with("expected a whole number with no unit, found \"5s\"")
     );
@@ -42,6 +40,12 @@ fn a_bad_file_names_the_field_and_the_fix() {
     assert!(error("tcpSocket: {}\ngrpc: {}").contains("only one of"));
     assert!(error("tcpSocket: {port: 70000}").contains("70000"));
     assert!(error("readinessProbe:\n  tcpSocket: {}\nperiodSeconds: 1").contains("indent them"));
+}
+
+#[test]
+fn a_timeout_and_a_threshold_need_no_period() {
+    let probe = readiness(b"tcpSocket: {}\ntimeoutSeconds: 2\nfailureThreshold: 5");
+    assert_eq!(probe.timing.mode, Mode::Aggressive { timeout: Some(seconds(2)), failure_threshold: Some(5) });
 }
 
 #[test]

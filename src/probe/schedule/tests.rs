@@ -61,11 +61,20 @@ fn settling_starts_over_after_a_failure_and_applies_only_once() {
 fn aggressive_attempts_lengthen() {
     let (mut schedule, now) = schedule(Timing::default(), AppOwner::Sidecar);
     let timeouts = [(); 5].map(|()| {
-        let timeout = schedule.timeout(Mode::Aggressive);
+        let timeout = schedule.timeout(Timing::default().mode);
         schedule.record(TimedOut, Availability::Absent, now);
         timeout.as_secs()
     });
     assert_eq!(timeouts, [5, 10, 20, 40, 40]);
+}
+
+#[test]
+fn a_probe_with_no_period_keeps_its_timeout_and_threshold_and_the_fast_pace() {
+    let mode = Mode::Aggressive { timeout: Some(millis(2000)), failure_threshold: Some(2) };
+    let (mut schedule, now) = schedule(Timing { mode, ..Timing::default() }, AppOwner::Supervised);
+    assert_eq!([(); 2].map(|()| schedule.record(TimedOut, Availability::Ready, now)), [false, true]);
+    assert_eq!(schedule.timeout(mode), millis(2000));
+    assert_eq!(schedule.pause(Availability::Absent, Demand::None, now), Some(millis(10)));
 }
 
 proptest! {

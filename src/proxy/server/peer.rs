@@ -3,10 +3,14 @@
 use std::{
     future::pending,
     net::SocketAddr,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use http::HeaderValue;
+use rustix::process::Uid;
 use tokio::sync::Notify;
 
 use super::phase::Generation;
@@ -18,6 +22,8 @@ pub struct Peer {
     pub ip_text: HeaderValue,
     pub listener: SocketAddr,
     pub is_tls: bool,
+    /// Whose connection it is, once the admin port has asked the kernel.
+    pub user: OnceLock<Uid>,
     /// Accepted over the connection limit, only so that it gets an answer.
     pub is_surplus: bool,
     /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
@@ -34,12 +40,13 @@ impl Peer {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = HeaderValue::try_from(address.ip().to_string()).unwrap_or(HeaderValue::from_static("unknown"));
-        let (is_tls, is_surplus, generation, requests, evicted, is_reuse_discouraged) = Default::default();
+        let (is_tls, user, is_surplus, generation, requests, evicted, is_reuse_discouraged) = Default::default();
         Self {
             address,
             ip_text,
             listener,
             is_tls,
+            user,
             is_surplus,
             socket,
             generation,

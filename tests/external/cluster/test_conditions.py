@@ -114,7 +114,7 @@ def test_each_failure_is_one_event(space, client):
 
 
 def test_a_helpers_crash_is_reported_by_name_and_stops_no_traffic(space, client):
-    [pod] = start(space, revision(pod_watch="on", helpers=[helper()]))
+    [pod] = start(space, revision(helpers=[helper()]))
     with client.load(f"{pod.ip}:8012") as load:
         client.order(pod, "exit/5", port=HELPER_CONTROL_PORT)
         eventually("the restart", lambda: pod.container(HELPER)["restartCount"] == 1)

@@ -44,7 +44,7 @@ def test_a_crash_fails_only_the_requests_that_the_app_had(space, client):
     [pod] = start(space, revision())
     check_crash_under_load(client, pod)
     assert eventually("the exit", lambda: pod.status()["lastExit"])["code"] == 1
-    # The app serves again before kubelet counts the restart, and `auto` has to watch until it has.
+    # The app serves again before kubelet counts the restart.
     eventually("the restart to be counted", lambda: pod.status()["restartCount"] == 1)
 
 

@@ -55,6 +55,7 @@ def test_the_page_takes_a_machine_from_nothing_to_deploys_and_rollbacks(shell):
         assert all(line in printed for line in step.printed), step
         if "enable --now" in step.command:
             assert "revision 00001 has the traffic" in shell("systemctl status anteroom")
+            assert "Ready             True" in shell("cd /tmp && runuser -u nobody -- /usr/local/bin/anteroom status")
             assert shell("ps -o user= -p $(systemctl show -P MainPID anteroom)") == "app\n"
     assert shell("systemd-analyze verify /etc/systemd/system/anteroom.* 2>&1") == ""
     assert shell("systemctl show -P Result anteroom") == "success\n"

@@ -184,7 +184,7 @@ def test_a_joined_chain_with_a_version_1_certificate_is_served_whole(tmp_path, a
     leaf, intermediate = ((tmp_path / name).read_bytes().strip() for name in ("leaf.crt", "middle.crt"))
     (tmp_path / "tls.crt").write_bytes(leaf + joint + intermediate)
     with support.sidecar(tmp_path, app.port, "--tls-dir", str(tmp_path)) as proxy:
-        assert curl(proxy, 8112, "/", "--cacert", tmp_path / "root.crt").endswith("} 2 200")
+        assert curl(proxy, 8112, "/", "--http1.1", "--cacert", tmp_path / "root.crt").endswith("} 1.1 200")
         assert "warn" not in proxy.stderr().lower()
 
 

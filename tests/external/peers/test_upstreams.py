@@ -1,4 +1,4 @@
-"""Apps that end connections or move: nginx as an h2c app, and a host name whose address changes."""
+"""Apps that end connections, move, or speak another protocol than their clients."""
 
 import shutil
 import socket
@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import support
+from peers.helpers import App, certificate, running, server_context, tool
 from support import free_port, wait_for
 
 NGINX = """
@@ -50,3 +51,25 @@ def test_a_host_name_is_resolved_again_when_its_address_refuses(tmp_path):
         hosts.write_text("127.0.0.3 app.test\n")
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/hosts", timeout=60) as response:
             assert response.read() == b"127.0.0.3 app.test\n"
+
+
+@pytest.mark.parametrize("options", [[], ["-d", "x"], ["--http2-prior-knowledge"], ["--http2-prior-knowledge", "-HContent-Type: application/grpc"]])
+def test_an_app_that_speaks_tls_is_named_as_the_cause(tmp_path, options):
+    app = App(free_port())
+    with running(app, server_context(certificate(tmp_path))), support.run(tmp_path, "--upstream", str(app.port)) as proxy:
+        assert "the app speaks TLS" in tool("curl", "-s", "--noproxy", "*", *options, proxy.url()).stdout
+        wait_for("the warning", lambda: "turn TLS off in the app" in proxy.stderr())
+
+
+def test_a_plain_probe_of_an_app_that_speaks_tls_says_so(tmp_path):
+    app = App(free_port())
+    with (
+        running(app, server_context(certificate(tmp_path))),
+        support.run(tmp_path, "--upstream", str(app.port), "--probe", "http:/") as proxy,
+    ):
+        wait_for("the cause", lambda: "the port speaks TLS" in proxy.condition("Ready")["message"])
+
+
+def test_an_h2c_client_is_served_by_an_http1_app(tmp_path, app):
+    with support.run(tmp_path, "--upstream", str(app.port)) as proxy:
+        assert "status codes: 200 2xx" in tool("h2load", "-n200", "-c2", "-m2", proxy.url()).stdout

@@ -17,7 +17,9 @@ use tokio::{
 
 use super::{Body, Raw, free_port, soon, text};
 
-/// Hands over each connection that sends something, and closes those of `accept` and `tcp` probes.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// Hands over each connection that sends plain text. It closes those of `accept` and `tcp` probes, and those that ask for TLS.
 fn listen<F>(
     ip: IpAddr,
     port: u16,
@@ -38,7 +40,8 @@ where
                 _ = &mut stopped => break,
             };
             connections.spawn(async move {
-                if let Ok(1) = stream.peek(&mut [0]).await {
+                let mut first = [0];
+                if matches!(stream.peek(&mut first).await, Ok(1)) && first != [TLS_HANDSHAKE] {
                     stream.set_nodelay(true).unwrap();
                     serve(stream).await;
                 }
