@@ -2,24 +2,23 @@
 
 use std::{hint::black_box, num::NonZeroUsize, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Request};
 use tokio::time::Instant;
 
 use crate::{
+    client::grpc,
     config::{annotations, env_file, flags},
+    http1::{Encoder, Opening, RequestParser, oracle},
     knative::{
         stats::{Origin, Windows},
         traces::TraceParent,
     },
-    net::{AppAddress, ListenAddress, grpc, is_loopback_name},
+    message::{HeaderCase, names},
+    net::{AppAddress, ListenAddress, Peer, is_loopback_name},
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
-    proxy::{
-        forwarded, headers,
-        server::{Peer, framing},
-    },
+    proxy::{forwarded, headers},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Class, HoldClock, Limits, Queueing, RequestBody, Route, admission::Admission, head_guard::HeadGuard},
+    upstream::{Class, HoldClock, Limits, Queueing, Route, admission::Admission},
 };
 
 /// Gives the bytes to every parser of ours. None may panic.
@@ -30,26 +29,19 @@ pub fn parse_everything(bytes: &[u8]) {
     let _ = black_box(serde_json::from_slice(bytes).map(kubernetes::from_controller));
     black_box((annotations::parse(&text), grpc::unframe(bytes), TraceParent::parse(bytes)));
     let _ = black_box(env_file::parse(&text, &Default::default(), &|_| None));
-    let _ = black_box(HeadGuard::default().inspect(bytes));
-    let mut buffer = bytes.into();
-    if let Ok(Some(mut head)) = framing::parse_head(&mut buffer) {
-        assert!(head.remaining.advance(&buffer) <= buffer.len());
-    }
+    relay_http1(bytes);
     if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
         Tracker::new(8080).observe(&pod).exits.iter().for_each(|seen| drop(seen.exit.verdict()));
     }
-    if let Ok(value) = HeaderValue::from_bytes(bytes) {
-        let headers = HeaderMap::from_iter([(forwarded::X_FORWARDED_HOST, value)]);
-        let built = forwarded::build(&headers).unwrap_or(HeaderValue::from_static("host="));
-        assert_eq!(
-            unquoted(built.as_bytes()).iter().filter(|byte| b"=;,".contains(byte)).count(),
-            1,
-            "a client added a pair"
-        );
-        black_box(forwarded::build(
-            &headers.into_iter().map(|(_, value)| (forwarded::X_FORWARDED_FOR, value)).collect(),
-        ));
-    }
+    let built = |name| forwarded::build(&[(name, bytes)].into_iter().collect());
+    let pairs = unquoted(&built(names::X_FORWARDED_HOST).unwrap_or(b"host=".into()));
+    assert_eq!(pairs.iter().filter(|byte| b"=;,".contains(byte)).count(), 1, "a client added a pair");
+    black_box(built(names::X_FORWARDED_FOR));
+}
+
+/// Relays the bytes as requests and as responses, and has hyper read the result. The input's length chooses its split.
+pub fn relay_http1(bytes: &[u8]) {
+    oracle::check(bytes, &[1 + bytes.len() % 5, 1 + bytes.len() % 64]);
 }
 
 /// The bytes that stand outside quoted strings.
@@ -83,8 +75,8 @@ pub fn hot_pieces() -> Vec<Piece> {
         metrics().request(Some(http::StatusCode::OK), Duration::ZERO, black_box(Duration::from_millis(3)));
     };
     vec![
-        ("headers/direct", rewrite(&direct)),
-        ("headers/behind an ingress", rewrite(&[direct, ingress].concat())),
+        ("head/direct", rewrite(&direct)),
+        ("head/behind an ingress", rewrite(&[direct, ingress].concat())),
         ("admission/free slot", admit(0)),
         ("admission/10 waiters", admit(10)),
         ("admission/10000 waiters", admit(10_000)),
@@ -93,15 +85,18 @@ pub fn hot_pieces() -> Vec<Piece> {
     ]
 }
 
-fn rewrite(lines: &[(&'static str, &'static str)]) -> Box<dyn FnMut()> {
-    let lines =
-        lines.iter().map(|(name, value)| (http::HeaderName::from_static(name), HeaderValue::from_static(value)));
-    let (lines, address): (HeaderMap, _) = (lines.collect(), ([10, 0, 0, 2], 8012).into());
+/// Parses a request's head, edits it for the app, and writes it.
+fn rewrite(lines: &[(&str, &str)]) -> Box<dyn FnMut()> {
+    let lines: String = lines.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let (head, address) = (format!("GET / HTTP/1.1\r\n{lines}\r\n"), ([10, 0, 0, 2], 8012).into());
     let peer = Peer::new(address, address, None);
     Box::new(move || {
-        let mut request = Request::new(RequestBody::default());
-        *request.headers_mut() = lines.clone();
-        let _ = black_box((headers::prepare_request(&mut request, &peer, None), request));
+        let Ok(Some(Opening::Request(mut parsed))) = RequestParser::default().read(&mut black_box(head.as_bytes()))
+        else {
+            unreachable!("the head is whole and valid")
+        };
+        let (offer, mut output) = (headers::prepare_request(&mut parsed.head, &peer, None), Vec::with_capacity(1024));
+        let _ = black_box((Encoder::request(&mut parsed.head, Some(0), HeaderCase::Title, &mut output), offer, output));
     })
 }
 

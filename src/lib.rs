@@ -10,6 +10,9 @@ mod config;
 mod admin;
 
 mod knative;
+
+mod server;
+
 mod revision;
 
 mod proxy;
@@ -25,7 +28,16 @@ mod monitor;
 
 mod telemetry;
 
+mod client;
+mod transport;
+
+mod http1;
+
+mod message;
+
 mod net;
+
+mod budget;
 
 mod health;
 mod platform;

@@ -6,14 +6,15 @@
 
 use std::net::SocketAddr;
 
-use http::{HeaderValue, Request, Uri, header::ORIGIN, uri::Scheme};
+use http::{HeaderValue, Uri, uri::Scheme};
 use rustix::process::{Uid, geteuid};
 use tokio::sync::Mutex;
 
 use crate::{
-    net::is_loopback_name,
+    message::{RequestHead, names::ORIGIN},
+    net::{Peer, is_loopback_name},
     platform,
-    proxy::{ProxyRequest, looks_local, server::Peer},
+    proxy::{ProxyRequest, looks_local},
     unblock,
 };
 
@@ -73,12 +74,12 @@ impl PageAccess {
     }
 
     /// The request's origin, if the request is the error page's.
-    pub fn allowed_origin<'a, B>(&self, request: &'a Request<B>) -> Option<&'a HeaderValue> {
-        let origin = request.headers().get(ORIGIN)?;
-        let url = Uri::try_from(origin.as_bytes()).ok()?;
+    pub fn allowed_origin(&self, request: &RequestHead) -> Option<HeaderValue> {
+        let origin = request.headers.get(ORIGIN)?;
+        let url = Uri::try_from(origin).ok()?;
         let is_ours = url.scheme() == Some(&self.scheme)
             && is_loopback_name(url.authority()?.as_str())
             && url.port_u16().unwrap_or(if self.scheme == Scheme::HTTPS { 443 } else { 80 }) == self.serving_port;
-        (is_ours && request.uri().query() == Some(&self.key)).then_some(origin)
+        (is_ours && request.query() == Some(self.key.as_bytes())).then(|| origin.try_into().ok())?
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Response, StatusCode,
-    header::{ACCEPT, ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE, ORIGIN},
+    header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE},
 };
 use prometheus::proto::MetricFamily;
 use serde::Serialize;
@@ -23,7 +23,9 @@ use self::{
     documents::{Instance, Status},
 };
 use crate::{
+    budget::Budget,
     health::Verdict,
+    message::names::{ACCEPT, ORIGIN},
     process::SpecChanges,
     proxy::{Diagnosis, Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
     revision::{Control, Deployment, Refused, StatusStore},
@@ -40,6 +42,7 @@ pub const EVENT_STREAM: &str = "application/x-ndjson";
 pub struct Admin {
     pub store: &'static StatusStore,
     pub router: &'static Router,
+    pub budget: &'static Budget,
     /// `None` when anteroom does not run the app.
     pub control: Option<Control>,
     /// These two are `None` in a sidecar.
@@ -53,12 +56,18 @@ impl Admin {
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {
-        metrics().gather(self.router.waiting(), self.router.running(), &self.store.snapshot().current.conditions)
+        metrics().gather(
+            self.router.waiting(),
+            self.router.running(),
+            self.budget,
+            &self.store.snapshot().current.conditions,
+        )
     }
 
     async fn serve(&self, call: ProxyRequest) -> ProxyResponse {
-        let is_read = matches!(*call.request.method(), Method::GET | Method::HEAD);
-        let (path, is_from_a_page) = (call.request.uri().path().to_owned(), call.header(&ORIGIN).is_some());
+        let is_read = matches!(call.request.head.method, Method::GET | Method::HEAD);
+        let (path, is_from_a_page) =
+            (String::from_utf8_lossy(call.request.head.path()).into_owned(), call.header(ORIGIN).is_some());
         let response = match (path.as_str(), &self.control) {
             ("/status", _) if is_read => {
                 let viewer = Viewer::of(&call).await;
@@ -70,7 +79,7 @@ impl Admin {
                 self.output_for_page(&call, viewer)
             }
             ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
-            ("/deploy" | "/rollback", _) if call.request.method() != Method::POST => only("POST"),
+            ("/deploy" | "/rollback", _) if call.request.head.method != Method::POST => only("POST"),
             ("/deploy" | "/rollback", _) if is_from_a_page || Viewer::of(&call).await != Viewer::Owner => {
                 plain_text(StatusCode::FORBIDDEN, NOT_THE_OWNER)
             }
@@ -87,7 +96,7 @@ impl Admin {
     fn output_for_page(&self, call: &ProxyRequest, viewer: Viewer) -> Response<Bytes> {
         let pages = self.pages.as_ref().filter(|_| viewer == Viewer::Owner);
         let Some((pages, origin)) =
-            pages.and_then(|(pages, access)| Some((pages, access.allowed_origin(&call.request)?)))
+            pages.and_then(|(pages, access)| Some((pages, access.allowed_origin(&call.request.head)?)))
         else {
             return plain_text(StatusCode::FORBIDDEN, "this is for anteroom's error page; use /status\n");
         };
@@ -95,7 +104,7 @@ impl Admin {
         // An app that could not be started has printed nothing, and the page itself leaves out which program that was.
         let has_more_to_say = output.is_empty() && message.summary() != message.public_summary();
         let mut response = plain_text(StatusCode::OK, if has_more_to_say { message.summary().into() } else { output });
-        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        response.headers_mut().insert(ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
@@ -113,7 +122,7 @@ async fn report(call: ProxyRequest, begun: Result<Deployment, Refused>, failure:
     if let Err(Refused::ShuttingDown) = begun {
         return call.answer(plain_text(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"));
     }
-    if call.header(&ACCEPT) == Some(EVENT_STREAM.as_bytes()) {
+    if call.header(ACCEPT) == Some(EVENT_STREAM.as_bytes()) {
         let mut response = Response::new(progress::events(begun));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
         return call.exchange.stream(response);

@@ -16,7 +16,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     process::ExitCode,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
@@ -26,27 +26,23 @@ pub use sidecar::sidecar;
 use tokio::{net::TcpListener, runtime::Builder, sync::Notify};
 
 use crate::{
+    budget::Budget,
     health::AppOwner,
     monitor::HealthMonitor,
     net, platform,
     probe::{self, NamedPorts, Prober},
-    proxy::{
-        Handler,
-        server::{self, Server},
-    },
+    proxy::Handler,
     revision::{StatusStore, follow_external},
+    server::{self, Server},
     upstream::{self, Replica, RevisionId, Router},
 };
 
 /// A thread for blocking work holds a heap of its own for as long as it lives.
 const SPARE_THREAD_LIFE: Duration = Duration::from_secs(1);
+/// The other ports share a memory budget of their own, so that no traffic can stop a scrape or a command.
+const SIDE_BUDGET: usize = 8 * 1024 * 1024;
 
-fn block_on(
-    threads: NonZeroUsize,
-    memory_budget: usize,
-    main: impl Future<Output = anyhow::Result<ExitCode>>,
-) -> anyhow::Result<ExitCode> {
-    net::budget::BUDGET.set_limit(memory_budget);
+fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     let mut builder =
         if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     builder.worker_threads(threads.get()).max_blocking_threads(8).thread_keep_alive(SPARE_THREAD_LIFE);
@@ -75,7 +71,8 @@ fn cannot_listen(setting: &str, ip: Option<IpAddr>, port: u16, error: &io::Error
 
 /// For a port other than the serving one.
 fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls::TlsAcceptor>) -> &'static Server {
-    let server = Server::new(handler, server::Settings::default());
+    static BUDGET: LazyLock<&Budget> = LazyLock::new(|| Budget::new(SIDE_BUDGET));
+    let server = Server::new(handler, server::Settings::plain(&BUDGET));
     server.serve(listener, tls);
     server
 }

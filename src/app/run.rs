@@ -34,15 +34,16 @@ use crate::{
     health::{AppOwner, Exit},
     knative::{Headers, ProbeAnswers, Readiness},
     net::{self, Dialer, tls},
-    proxy::{self, OutputSource, Pages, Proxy, StageLayer, access_log::AccessLog, drain::Drain, server::Server},
+    proxy::{self, OutputSource, Pages, Proxy, StageLayer, access_log::AccessLog, drain::Drain},
     revision::{Ending, StatusStore},
+    server::Server,
     telemetry::logs,
     upstream::{RevisionId, Router},
 };
 
 pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
     let inherited = listeners::inherited()?;
-    block_on(settings.threads, settings.traffic.memory_budget, serve(settings, inherited))
+    block_on(settings.threads, serve(settings, inherited))
 }
 
 async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::Result<ExitCode> {
@@ -129,7 +130,14 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         control_socket: socket.as_ref().map(ControlSocket::path),
     };
     let control = supervised.as_ref().map(|it| it.control.clone());
-    let routes = forever(Admin { store, router, control, pages: Some((pages, page_access)), instance: Some(instance) });
+    let routes = forever(Admin {
+        store,
+        router,
+        budget: traffic.server.budget,
+        control,
+        pages: Some((pages, page_access)),
+        instance: Some(instance),
+    });
     let (admin_server, stop) = (side_server(routes.handler(), admin_listener, None), CancellationToken::new());
     socket.iter().for_each(|socket| socket.serve(routes, stop.clone()));
     tokio::spawn(systemd::report(store));

@@ -10,8 +10,9 @@ use super::{
     systemd,
 };
 use crate::{
-    proxy::{drain::Drain, server::Server},
+    proxy::drain::Drain,
     revision::{Ending, StatusStore},
+    server::Server,
     upstream::{Class, Router},
 };
 
@@ -86,7 +87,7 @@ impl Shutdown {
     }
 
     async fn finish_requests(&self) {
-        self.drain.serve_until_quiet(self.server).await;
+        self.drain.serve_until_quiet(|| self.server.discourage_reuse()).await;
         self.server.discourage_reuse();
         if self.is_activated {
             self.server.close();

@@ -22,8 +22,9 @@ use crate::{
     net::{Dialer, loopbacks, tls},
     pod,
     probe::{Handler, ServingPort},
-    proxy::{self, Proxy, StageLayer, drain::Drain, server::Server},
+    proxy::{self, Proxy, StageLayer, drain::Drain},
     revision::StatusStore,
+    server::Server,
     telemetry::logs,
     upstream::Router,
 };
@@ -31,7 +32,7 @@ use crate::{
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 pub fn sidecar(settings: Sidecar) -> anyhow::Result<ExitCode> {
-    block_on(settings.threads, settings.traffic.memory_budget, serve(settings))
+    block_on(settings.threads, serve(settings))
 }
 
 async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
@@ -56,7 +57,8 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     );
     let readiness =
         if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&monitor)) } else { Readiness::Always };
-    let admin = forever(Admin { store, router, control: None, pages: None, instance: None });
+    let admin =
+        forever(Admin { store, router, budget: traffic.server.budget, control: None, pages: None, instance: None });
 
     let mut side_servers = vec![
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
@@ -113,7 +115,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     drain.signal();
     store.begin_draining();
     let shutdown = async {
-        drain.serve_until_quiet(server).await;
+        drain.serve_until_quiet(|| server.discourage_reuse()).await;
         server.close();
         server.closed().await;
         telemetry.flush().await;

@@ -17,7 +17,8 @@ use crate::{
         traces::Tracer,
     },
     net::tls,
-    proxy::{Handler, document, one_route, server::Server},
+    proxy::{Handler, document, one_route},
+    server::Server,
     telemetry::metrics,
     upstream::Limits,
 };

@@ -18,7 +18,7 @@ use crate::{
         documents::{Command, DeployEvent, Outcome},
         instances,
     },
-    net::client::Lines,
+    client::Lines,
     process::SpecChanges,
     telemetry::logs,
 };

@@ -10,12 +10,9 @@ use hyper::body::Incoming;
 use super::Target;
 use crate::{
     admin::{EVENT_STREAM, documents::Status, instances},
+    client::{self, Client},
     config::ADMIN_PORT,
-    net::{
-        ListenAddress,
-        client::{self, Client},
-        tls,
-    },
+    net::{ListenAddress, tls},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);

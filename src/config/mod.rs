@@ -16,11 +16,14 @@ pub use sidecar::Sidecar;
 
 use self::flags::{LogFormat, Probing, Tuning};
 use crate::{
+    budget::Budget,
+    message::HeaderCase,
     platform,
     probe::{Probe, Probes, kubernetes},
-    proxy::{BypassPath, Timeouts, server},
+    proxy::{BypassPath, Timeouts},
+    server,
     telemetry::logs,
-    upstream::{self, HeaderCase, HoldClock, Limits},
+    upstream::{self, HoldClock, Limits},
 };
 
 pub const ADMIN_PORT: u16 = 8022;
@@ -31,7 +34,6 @@ pub struct Traffic {
     pub bypass: Vec<BypassPath>,
     pub server: server::Settings,
     pub upstream: upstream::Settings,
-    pub memory_budget: usize,
     pub drain_quiet_period: Duration,
 }
 
@@ -59,6 +61,7 @@ impl Tuning {
             idle: timeout(self.idle_timeout, defaults.timeouts.idle),
         };
         let head_timeout = timeout(self.head_timeout, None).unwrap_or(server::DEFAULT_HEAD_TIMEOUT);
+        let budget = Budget::new(self.memory_budget.unwrap_or_else(default_memory_budget));
         Traffic {
             limits: Limits {
                 concurrency: NonZeroUsize::new(concurrency),
@@ -73,12 +76,13 @@ impl Tuning {
                 head_timeout,
                 header_case: defaults.header_case,
                 on_disconnect: self.on_disconnect.unwrap_or_default(),
+                budget,
             },
             upstream: upstream::Settings {
                 protocol: self.upstream_protocol.unwrap_or_default(),
                 header_case: defaults.header_case,
+                budget,
             },
-            memory_budget: self.memory_budget.unwrap_or_else(default_memory_budget),
             drain_quiet_period: self.drain_quiet_period.unwrap_or(defaults.drain_quiet_period),
         }
     }
@@ -105,7 +109,7 @@ impl Tuning {
     }
 }
 
-/// The other half of a limit is for the code, idle connections, the kernel's socket buffers and the allocator's slack.
+/// The other half of a limit is for the code, the kernel's socket buffers and the allocator's slack.
 fn default_memory_budget() -> usize {
     const WITHOUT_LIMIT: usize = 1 << 30;
     // These two limits also count stacks and what the allocator has mapped but does not use.

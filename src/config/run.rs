@@ -11,13 +11,14 @@ use super::{
     launch::working_folder,
 };
 use crate::{
+    message::HeaderCase,
     net::{Dialer, ListenAddress, tls},
     probe::{self, Handler, Probes, ServingPort},
     process::{Spec, SpecChanges},
     proxy::{Timeouts, TrustedProxies, access_log},
     revision::{self, Scale, Strategy},
     telemetry::{Sink, logs},
-    upstream::{HeaderCase, HoldClock, Protocol},
+    upstream::{HoldClock, Protocol},
 };
 
 const SERVING_PORT: u16 = 8012;

@@ -9,10 +9,11 @@ use std::{
 use super::{Defaults, Traffic, flags::SidecarFlags};
 use crate::{
     knative::{self, Environment, Identity, Variables, kserve, observability::Observability},
+    message::HeaderCase,
     net::tls,
     pod, probe,
     telemetry::logs,
-    upstream::{HeaderCase, HoldClock},
+    upstream::HoldClock,
 };
 
 /// 8022 is the drain hook's.

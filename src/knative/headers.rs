@@ -1,15 +1,18 @@
 //! Knative's own headers, and the requests that Go's HTTP server answers before any handler sees them.
 
 use bytes::Bytes;
-use http::{HeaderName, Method, Request, Response, StatusCode, Uri, header::HOST};
+use http::{Method, Response, StatusCode};
 
-use crate::proxy::{ProxyError, ProxyRequest, Stage, Step};
+use crate::{
+    message::Name,
+    proxy::{ProxyError, ProxyRequest, Stage, Step},
+};
 
-pub const ORIGINAL_HOST: HeaderName = HeaderName::from_static("k-original-host");
-const REVISION: HeaderName = HeaderName::from_static("knative-serving-revision");
-const NAMESPACE: HeaderName = HeaderName::from_static("knative-serving-namespace");
-const TAG: HeaderName = HeaderName::from_static("knative-serving-tag");
-const DEFAULT_ROUTE: HeaderName = HeaderName::from_static("knative-serving-default-route");
+pub const ORIGINAL_HOST: Name = Name::new("K-Original-Host");
+const REVISION: Name = Name::new("Knative-Serving-Revision");
+const NAMESPACE: Name = Name::new("Knative-Serving-Namespace");
+const TAG: Name = Name::new("Knative-Serving-Tag");
+const DEFAULT_ROUTE: Name = Name::new("Knative-Serving-Default-Route");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Headers {
@@ -20,45 +23,30 @@ pub enum Headers {
 
 impl Stage for Headers {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        call.request.headers_mut().remove(&REVISION);
-        call.request.headers_mut().remove(&NAMESPACE);
+        let head = &mut call.request.head;
+        head.headers.remove(REVISION);
+        head.headers.remove(NAMESPACE);
         if *self == Self::Standalone {
             return Step::Next(call);
         }
-        if call.request.method() == Method::OPTIONS && call.request.uri() == "*" {
+        if head.method == Method::OPTIONS && head.path_and_query() == b"*" {
             return Step::answer(call.answer(Response::new(Bytes::new())));
         }
-        if has_bad_escape(call.request.uri().path()) {
+        if has_bad_escape(head.path()) {
             let error = ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the path has an invalid percent escape");
             return Step::answer(call.exchange.refuse(error));
         }
-        if call.header(&ORIGINAL_HOST).is_some_and(|host| !host.is_empty()) {
-            restore_host(&mut call.request);
+        if let Some(host) = head.headers.get(ORIGINAL_HOST).filter(|host| !host.is_empty()).map(<[u8]>::to_vec) {
+            head.headers.remove(ORIGINAL_HOST);
+            head.set_host(&host);
         }
         Step::Next(call)
     }
 }
 
-fn has_bad_escape(path: &str) -> bool {
-    path.contains('%')
-        && path
-            .as_bytes()
-            .split(|&byte| byte == b'%')
-            .skip(1)
-            .any(|rest| !rest.get(..2).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit)))
-}
-
-fn restore_host<B>(request: &mut Request<B>) {
-    let Some(host) = request.headers_mut().remove(ORIGINAL_HOST) else { return };
-    // HTTP/2 and absolute targets name the host in the URL.
-    if request.uri().authority().is_some() {
-        let mut parts = request.uri().clone().into_parts();
-        parts.authority = host.as_bytes().try_into().ok().or(parts.authority);
-        if let Ok(uri) = Uri::from_parts(parts) {
-            *request.uri_mut() = uri;
-        }
-    }
-    request.headers_mut().insert(HOST, host);
+fn has_bad_escape(path: &[u8]) -> bool {
+    let is_escape = |at: usize| path.get(at + 1..at + 3).is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit));
+    !memchr::memchr_iter(b'%', path).all(is_escape)
 }
 
 /// Which of a Route's tags a request came by, as the ingress says it.
@@ -74,7 +62,7 @@ pub enum RouteTag<'a> {
 
 impl<'a> RouteTag<'a> {
     pub fn of(call: &'a ProxyRequest) -> Self {
-        match (call.header(&TAG).unwrap_or_default(), call.header(&DEFAULT_ROUTE)) {
+        match (call.header(TAG).unwrap_or_default(), call.header(DEFAULT_ROUTE)) {
             (b"", Some(_)) => Self::Default,
             (b"", None) => Self::Disabled,
             (_, Some(b"true")) => Self::Undefined,

@@ -10,7 +10,7 @@ use crate::proxy::{Handler, ProxyRequest, drain::Drain, not_found};
 pub fn hook(drain: &'static Drain) -> Handler {
     Arc::new(move |call: ProxyRequest| {
         Box::pin(async move {
-            if call.request.uri().path() != "/wait-for-drain" {
+            if call.request.head.path() != b"/wait-for-drain" {
                 return Ok(call.answer(not_found()));
             }
             drain.hook().await;

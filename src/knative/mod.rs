@@ -22,23 +22,17 @@ pub use probe_answers::{ProbeAnswers, Readiness};
 pub const HOOK_PORT: u16 = 8022;
 pub const STATS_PORT: u16 = 9090;
 
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Version, header::HOST};
+use http::Version;
+
+use crate::message::{Headers as HeaderLines, Name};
 
 /// The first value of a header, or nothing.
-fn header<'a>(headers: &'a HeaderMap, name: &HeaderName) -> &'a [u8] {
-    headers.get(name).map_or(&[], HeaderValue::as_bytes)
+fn header(headers: &HeaderLines, name: Name) -> &[u8] {
+    headers.get(name).unwrap_or_default()
 }
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
-}
-
-/// The host that the client named, in either version's way.
-fn host<B>(request: &Request<B>) -> &[u8] {
-    request
-        .uri()
-        .authority()
-        .map_or_else(|| header(request.headers(), &HOST), |authority| authority.as_str().as_bytes())
 }
 
 fn protocol_version(version: Version) -> &'static str {

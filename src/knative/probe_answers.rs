@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderName, Response, StatusCode, header::USER_AGENT};
+use http::{Response, StatusCode};
 
 use super::text;
 use crate::{
     health::{Reason, Status, Verdict},
+    message::{Name, names::USER_AGENT},
     monitor::HealthMonitor,
     probe::Prober,
     proxy::{ProxyError, ProxyRequest, Stage, Step, drain::Drain, plain_text},
@@ -15,8 +16,8 @@ use crate::{
     upstream::Refusal,
 };
 
-const PROBE: HeaderName = HeaderName::from_static("k-network-probe");
-const HASH: HeaderName = HeaderName::from_static("k-network-hash");
+const PROBE: Name = Name::new("K-Network-Probe");
+const HASH: Name = Name::new("K-Network-Hash");
 const CHECKERS: [&[u8]; 3] = [b"kube-probe/", b"Knative-Activator-Probe", b"Knative-Autoscaling-Probe"];
 
 /// Where a health check gets its answer.
@@ -36,7 +37,7 @@ pub struct ProbeAnswers {
 
 impl Stage for ProbeAnswers {
     fn enter(&'static self, call: ProxyRequest) -> Step {
-        let (probe, agent) = (call.header(&PROBE), call.header(&USER_AGENT).unwrap_or_default());
+        let (probe, agent) = (call.header(PROBE), call.header(USER_AGENT).unwrap_or_default());
         let is_ours = !matches!(self.readiness, Readiness::Reported(_)) || probe.is_some();
         let is_check = is_ours && CHECKERS.iter().any(|checker| agent.starts_with(checker));
         let response = match probe.unwrap_or_default() {
@@ -44,11 +45,11 @@ impl Stage for ProbeAnswers {
             _ if self.drain.is_draining() => shutting_down(),
             b"queue" => return Step::Answer(Box::pin(async move { Ok(call.answer(self.health_check().await)) })),
             other if is_check => bad_probe(format!("unexpected probe header value: {}\n", text(other))),
-            _ => match call.request.headers().get(HASH).filter(|hash| !hash.is_empty()) {
+            _ => match call.header(HASH).filter(|hash| !hash.is_empty()).map(<[u8]>::to_vec) {
                 Some(hash) => {
-                    let mut response = Response::new(Bytes::new());
-                    response.headers_mut().insert(HASH, hash.clone());
-                    response
+                    let mut response = call.answer(Response::new(Bytes::new()));
+                    response.head.headers.append(HASH, &hash);
+                    return Step::answer(response);
                 }
                 None => bad_probe("a probe request must contain a non-empty \"K-Network-Hash\" header\n".into()),
             },

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
-use http::HeaderName;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
 
-use crate::proxy::{Handler, Observer, ProxyRequest, Record, Stage, Step, document, one_route};
+use crate::{
+    message::Name,
+    proxy::{Handler, Observer, ProxyRequest, Record, Stage, Step, document, one_route},
+};
 
-const PROXY_REQUEST: HeaderName = HeaderName::from_static("k-proxy-request");
+const PROXY_REQUEST: Name = Name::new("K-Proxy-Request");
 const WINDOW: Duration = Duration::from_secs(1);
 /// The scraper reads at most 336 bytes. This is the longest legal pod name, and leaves room for the numbers.
 const MAX_NAME_BYTES: usize = 253;
@@ -125,7 +127,7 @@ struct InFlight(&'static Stats, Origin);
 
 impl Stage for Stats {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        let is_proxied = call.header(&PROXY_REQUEST) == Some(b"activator");
+        let is_proxied = call.header(PROXY_REQUEST) == Some(b"activator");
         let origin = if is_proxied { Origin::Activator } else { Origin::Direct };
         self.0.lock().arrive(origin, call.exchange.started());
         call.exchange.observe(InFlight(self, origin));

@@ -1,4 +1,4 @@
-//! A TCP connection that can be watched while hyper reads and writes it.
+//! A TCP connection that can be watched while it is read and written.
 
 use std::{
     io::{self, ErrorKind::WouldBlock, IoSlice},
@@ -13,7 +13,6 @@ use std::{
     time::Duration,
 };
 
-use bytes::BufMut;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -21,7 +20,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{KEEP_ALIVE, budget::BUDGET};
+use super::KEEP_ALIVE;
 use crate::platform;
 
 /// After this many bytes without a pause, the reader gives other tasks a turn. h2 keeps a record of some hundred bytes
@@ -87,14 +86,28 @@ impl Socket {
         poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
+    /// The same by what the runtime has heard, which mostly costs no system call.
+    pub fn seems_quiet(&self) -> bool {
+        let ask = || if self.is_quiet() { Err(WouldBlock.into()) } else { Ok(()) };
+        self.stream().try_io(Interest::READABLE, ask).is_err()
+    }
+
     /// Whether the peer has not closed, by the kernel's word.
     pub fn is_open(&self) -> bool {
         !platform::has_peer_closed(self.stream())
     }
 
-    /// Makes the coming close a reset, which no peer can take for the end of a message.
-    pub fn reset_on_close(&self) -> io::Result<()> {
-        SockRef::from(self).set_linger(Some(Duration::ZERO))
+    /// Whether the close is to be a reset, which no peer can take for the end of a message.
+    pub fn reset_on_close(&self, resets: bool) -> io::Result<()> {
+        SockRef::from(self).set_linger(resets.then_some(Duration::ZERO))
+    }
+
+    pub fn close_sending_side(&self) -> io::Result<()> {
+        match SockRef::from(self).shutdown(Shutdown::Write) {
+            // Both sides have closed already.
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
+            result => result,
+        }
     }
 }
 
@@ -113,12 +126,11 @@ impl AsyncRead for Socket {
         }
         loop {
             ready!(self.stream().poll_read_ready(cx))?;
-            // hyper grows its buffer for as long as reads fill it, so this also bounds that buffer.
-            let (mut room, mut read) = ((&mut *buf).limit(BUDGET.read_size(self.bytes_read())), 0);
+            let mut read = 0;
             let result = self.stream().try_io(Interest::READABLE, || {
-                read = self.stream().try_read_buf(&mut room)?;
+                read = self.stream().try_read_buf(buf)?;
                 // A short read has emptied the socket. Saying so saves the call that would find it empty.
-                if read > 0 && room.has_remaining_mut() { Err(WouldBlock.into()) } else { Ok(()) }
+                if read > 0 && buf.remaining() > 0 { Err(WouldBlock.into()) } else { Ok(()) }
             });
             match result {
                 _ if read > 0 => {
@@ -169,10 +181,6 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match SockRef::from(&*self).shutdown(Shutdown::Write) {
-            // Both sides have closed already.
-            Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
-            result => result,
-        })
+        Poll::Ready(self.close_sending_side())
     }
 }

@@ -11,9 +11,9 @@ use http::{
 
 use hyper::body::Incoming;
 
-use crate::net::{
+use crate::{
     client::{self, Client},
-    tls,
+    net::tls,
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);

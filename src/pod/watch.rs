@@ -23,9 +23,9 @@ use super::{
     tracker::{AppState, ContainerExit, Tracker},
 };
 use crate::{
+    client::{self, Lines},
     health::{Event, Health, Reason, StartError, Verdict},
     monitor::HealthMonitor,
-    net::client::{self, Lines},
     probe::Prober,
 };
 

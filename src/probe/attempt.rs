@@ -7,10 +7,9 @@ use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::spec::Handler;
-use crate::net::{
-    DialError, Dialer,
-    client::{self, Client},
-    grpc,
+use crate::{
+    client::{self, Client, grpc},
+    net::{DialError, Dialer},
 };
 
 /// Apps and meshes recognise a probe by this prefix.

@@ -16,7 +16,7 @@ use super::{
     attempt::{AGENT, Failure, describe},
     spec::{HttpGet, Scheme},
 };
-use crate::net::{Dialer, client::Client};
+use crate::{client::Client, net::Dialer};
 
 const MAX_REQUESTS: usize = 10;
 /// kubelet reads no more of a body, and passes whatever follows.

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::{Method, Uri, Version};
+use http::{Method, Version};
 use serde::Serialize;
 
 use super::{Observer, ProxyRequest, Record, Stage, Step, TrustedProxies};
@@ -26,7 +26,7 @@ struct Begun {
     format: Format,
     client: IpAddr,
     method: Method,
-    target: Uri,
+    target: String,
     version: Version,
 }
 
@@ -47,9 +47,11 @@ struct Line<'a> {
 
 impl Stage for AccessLog {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        let request = &call.request;
-        let client = self.trusted_proxies.client(call.exchange.peer().address.ip(), request.headers());
-        let (method, target, version) = (request.method().clone(), request.uri().clone(), request.version());
+        let head = &call.request.head;
+        let client = self.trusted_proxies.client(call.exchange.peer().address.ip(), &head.headers);
+        let (method, version) = (head.method.clone(), head.version);
+        let target = String::from_utf8_lossy(head.path_and_query()).into_owned();
+        call.exchange.charge_for(target.len());
         call.exchange.observe(Begun { format: self.format, client, method, target, version });
         Step::Next(call)
     }
@@ -63,7 +65,7 @@ impl Observer for Begun {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             client: self.client,
             method: self.method.as_str(),
-            path: self.target.path_and_query().map_or("", |target| target.as_str()),
+            path: &self.target,
             protocol: format!("{:?}", self.version),
             status: record.status_code(),
             bytes: record.response_bytes,

@@ -1,24 +1,31 @@
-//! A response body on its way to the client. The request's accounts, slot and connection ride in it, and end with it.
+//! A response on its way to the client. The request's accounts, slot and connection ride in its body, and end with it.
 
 use std::{
-    pin::Pin,
+    future::poll_fn,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use http::{Response, StatusCode};
-use http_body_util::BodyExt;
-use hyper::body::{Body as _, Frame, SizeHint};
+use http::StatusCode;
 use tracing::{debug, warn};
 
-use super::{Exchange, OnDisconnect, state::RequestState, tunnel::Tunnel};
+use super::{
+    Exchange, OnDisconnect,
+    state::RequestState,
+    tunnel::{AppEnd, Tunnel},
+};
 use crate::{
-    net::body::{Body, BodyError, Chunk},
+    message::{Body, BodyError, Frame, ResponseHead},
     telemetry::metrics::Outcome,
     upstream::{Lease, Slot},
 };
 
-pub type ProxyResponse = Response<ResponseBody>;
+pub struct ProxyResponse {
+    pub head: ResponseHead,
+    pub body: ResponseBody,
+    /// It says that the app did not act on the request. HTTP/2 has a way of its own to say that.
+    pub is_unprocessed: bool,
+}
 
 pub struct ResponseBody {
     content: Content,
@@ -27,16 +34,21 @@ pub struct ResponseBody {
 }
 
 pub(super) enum Content {
-    Own(Body),
-    App(AppBody),
-    /// The app's body broke off. The client is told once it has been sent what came before.
-    Cut,
-    Tunnel(Option<Box<Tunnel>>),
+    Own(Box<dyn Body>),
+    App(Box<OpenResponse>),
+    Tunnel(Box<AppEnd>),
+    /// It broke off, or has been handed on.
+    Gone,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the app's response broke off")]
-pub struct Cut;
+/// The app's body, which holds the slot and the connection until it ends.
+pub(super) struct OpenResponse {
+    pub status: StatusCode,
+    pub lease: Lease,
+    pub slot: Slot,
+    pub state: Arc<RequestState>,
+    pub on_disconnect: OnDisconnect,
+}
 
 impl ResponseBody {
     pub(super) fn new(content: Content, exchange: Box<Exchange>) -> Self {
@@ -44,135 +56,110 @@ impl ResponseBody {
     }
 
     /// Leaves an empty body, as the 101 has.
-    pub(super) fn take_tunnel(&mut self) -> Option<(Box<Tunnel>, Box<Exchange>)> {
-        let Content::Tunnel(tunnel) = &mut self.content else { return None };
-        tunnel.take().zip(self.exchange.take())
+    pub fn take_tunnel(&mut self) -> Option<Box<Tunnel>> {
+        let exchange = self.exchange.take_if(|_| matches!(self.content, Content::Tunnel(_)))?;
+        let Content::Tunnel(app) = std::mem::replace(&mut self.content, Content::Gone) else { return None };
+        Some(Box::new(Tunnel { app: *app, exchange }))
     }
 
-    fn body(&self) -> Option<&Body> {
-        match &self.content {
-            Content::Own(body) => Some(body),
-            Content::App(AppBody(open)) => open.as_ref().map(|open| &open.body),
-            Content::Cut | Content::Tunnel(_) => None,
+    fn broke_off(&mut self, error: &BodyError) {
+        let Some(exchange) = &mut self.exchange else { return };
+        let Content::App(open) = std::mem::replace(&mut self.content, Content::Gone) else { return };
+        if let BodyError::OutOfMemory = error {
+            exchange.record.outcome = Outcome::Overloaded;
+            return warn!("a response was cut, since its client reads slowly and the memory budget is full");
         }
+        if open.state.upload_fault().is_none() {
+            exchange.record.outcome = Outcome::BadGateway;
+            warn!("the app's response broke off: {error}");
+        }
+        open.slot.release_after_check();
     }
 }
 
-impl hyper::body::Body for ResponseBody {
-    type Data = Chunk;
-    type Error = Cut;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, Cut>>> {
-        let Self { content, exchange: Some(exchange) } = &mut *self else { return Poll::Ready(None) };
-        let next = match content {
-            Content::Own(body) => ready!(Pin::new(body).poll_frame(cx)),
-            Content::App(body) => ready!(body.poll_frame(cx)),
-            Content::Cut => return exchange.state.buffers.response.poll_written(cx).map(|()| Some(Err(Cut))),
-            Content::Tunnel(_) => None,
+impl Body for ResponseBody {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        let polled = match &mut self.content {
+            Content::Own(body) => body.poll_frame(cx),
+            Content::App(open) => open.lease.poll_frame(cx),
+            Content::Tunnel(_) | Content::Gone => Poll::Ready(Ok(None)),
         };
-        match next.transpose() {
-            Ok(frame) => {
-                exchange.state.activity();
-                Poll::Ready(frame.map(Ok))
-            }
-            Err(error) => {
-                if !exchange.state.buffers.request.is_broken() {
-                    exchange.record.outcome = Outcome::BadGateway;
-                    warn!("the app's response broke off: {:#}", anyhow::Error::new(error));
-                }
-                *content = Content::Cut;
-                // A writer drops what it has queued when its body fails. This gives it a turn to send the head.
-                cx.waker().wake_by_ref();
-                Poll::Pending
-            }
+        let frame = ready!(polled).inspect_err(|error| self.broke_off(error))?;
+        if let Some(exchange) = &mut self.exchange {
+            exchange.state.activity();
+            exchange.record.response_bytes += if let Some(Frame::Data(data)) = &frame { data.len() as u64 } else { 0 };
+        }
+        Poll::Ready(Ok(frame))
+    }
+
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        if let Content::App(open) = &mut self.content {
+            open.lease.drive(cx);
         }
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body().map_or(matches!(self.content, Content::Tunnel(_)), Body::is_end_stream)
+    fn is_end(&self) -> bool {
+        match &self.content {
+            Content::Own(body) => body.is_end(),
+            Content::App(open) => open.lease.is_end(),
+            Content::Tunnel(_) | Content::Gone => true,
+        }
     }
 
-    fn size_hint(&self) -> SizeHint {
-        self.body().map(Body::size_hint).unwrap_or_default()
+    fn length(&self) -> Option<u64> {
+        match &self.content {
+            Content::Own(body) => body.length(),
+            Content::App(open) => open.lease.length(),
+            Content::Tunnel(_) | Content::Gone => Some(0),
+        }
     }
 }
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
-        // hyper drops a body that has ended without polling it again, so this is where the end is known.
-        if matches!(self.content, Content::App(_))
-            && self.is_end_stream()
-            && let Some(exchange) = &mut self.exchange
+        let content = std::mem::replace(&mut self.content, Content::Gone);
+        if let (Content::App(open), Some(exchange)) = (&content, &mut self.exchange)
+            && open.lease.is_end()
         {
             exchange.record.outcome = Outcome::Proxied;
         }
+        content.abandon();
     }
 }
 
-/// The app's body, which holds the slot and the connection until it ends.
-pub(super) struct AppBody(Option<Box<OpenResponse>>);
-
-pub(super) struct OpenResponse {
-    pub status: StatusCode,
-    pub body: Body,
-    pub lease: Lease,
-    pub slot: Slot,
-    pub state: Arc<RequestState>,
-    pub on_disconnect: OnDisconnect,
-}
-
-impl AppBody {
-    pub fn new(open: OpenResponse) -> Self {
-        Self(Some(Box::new(open)))
-    }
-
-    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
-        let Some(open) = &mut self.0 else { return Poll::Ready(None) };
-        let next = ready!(Pin::new(&mut open.body).poll_frame(cx));
-        if let Some(open) = self.0.take_if(|_| matches!(next, Some(Err(_)))) {
-            open.close();
-        }
-        Poll::Ready(next)
-    }
-}
-
-impl Drop for AppBody {
-    fn drop(&mut self) {
-        match self.0.take() {
-            Some(open) if open.on_disconnect == OnDisconnect::Finish && !open.body.is_end_stream() => {
-                tokio::spawn(open.discard());
-            }
-            Some(open) => open.close(),
-            None => {}
+impl Content {
+    /// The client takes no more of it, because it has ended or because the client has left.
+    pub fn abandon(self) {
+        match self {
+            Self::App(open) if open.lease.is_end() => open.close(),
+            Self::App(open) if open.on_disconnect == OnDisconnect::Finish => drop(tokio::spawn(open.discard())),
+            _ => {}
         }
     }
 }
 
 impl OpenResponse {
+    /// The connection goes back first, so that whoever gets the slot finds it.
     fn close(self) {
-        let Self { status, body, lease, slot, .. } = self;
-        if body.is_end_stream() {
-            // The connection goes back first, so that whoever gets the slot finds it.
-            slot.replica().recycle(lease, status);
-        } else if body.flow().is_broken() {
-            slot.release_after_check();
-        }
+        self.slot.replica().recycle(self.lease, self.status);
     }
 
     /// Lets the app finish after its client has left, within the request's timeouts.
     async fn discard(mut self: Box<Self>) {
-        let Self { body, state, .. } = &mut *self;
+        let Self { lease, state, .. } = &mut *self;
         let reading = async {
-            while body.frame().await.transpose()?.is_some() {
+            while poll_fn(|cx| lease.poll_frame(cx)).await?.is_some() {
                 state.activity();
             }
             Ok::<_, BodyError>(())
         };
         match state.within_deadlines(reading).await {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => debug!("a response that nobody waits for broke off: {error}"),
+            Ok(Ok(())) => self.close(),
+            Ok(Err(error)) => {
+                debug!("a response that nobody waits for broke off: {error}");
+                self.slot.release_after_check();
+            }
             Err(timeout) => debug!("a response that nobody waits for ran into {timeout}"),
         }
-        self.close();
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout, timeout_at},
 };
 
-use super::{ProxyRequest, Stage, Step, server::Server};
+use super::{ProxyRequest, Stage, Step};
 use crate::upstream::{Class, Intake, Router};
 
 /// kubelet also runs the preStop hook when it restarts only the app. No signal this soon means just that.
@@ -116,9 +116,9 @@ impl Drain {
     /// Behind a plain Service, a client that keeps its connection never learns that the pod is going, and would be
     /// served until the pod is killed. So when requests have outlasted a whole quiet period, their clients are asked to
     /// connect anew.
-    pub async fn serve_until_quiet(&self, server: &Server) {
+    pub async fn serve_until_quiet(&self, discourage_reuse: impl Fn()) {
         while timeout(self.quiet_period.max(ROUTING_DELAY), self.quiet()).await.is_err() {
-            server.discourage_reuse();
+            discourage_reuse();
         }
     }
 

@@ -25,19 +25,15 @@ pub enum ProxyError {
     NotProcessed,
 }
 
-/// On a response that an HTTP/2 client gets as `REFUSED_STREAM` instead, which it knows to be safe to retry.
-#[derive(Clone, Copy)]
-pub(super) struct RefusedStream;
-
 impl ProxyError {
-    pub(super) const OUT_OF_CONNECTIONS: Self = Self::Overloaded("connections");
-    pub(super) const OUT_OF_MEMORY: Self = Self::Overloaded("memory for buffers");
-    pub(super) const APP_SPEAKS_TLS: Self =
+    pub const OUT_OF_CONNECTIONS: Self = Self::Overloaded("connections");
+    pub const OUT_OF_MEMORY: Self = Self::Overloaded("memory for buffers");
+    pub const APP_SPEAKS_TLS: Self =
         Self::BadResponse("the app speaks TLS, but anteroom sends it plain HTTP; turn TLS off in the app");
-    pub(super) const HEAD_TOO_LARGE: Self =
+    pub const HEAD_TOO_LARGE: Self =
         Self::BadRequest(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request head is too large");
-    pub(super) const HEAD_TOO_SLOW: Self =
-        Self::BadRequest(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
+    pub const BODY_BROKEN: Self = Self::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed");
+    pub const HEAD_TOO_SLOW: Self = Self::BadRequest(StatusCode::REQUEST_TIMEOUT, "the request head took too long");
 
     /// The status, RFC 9209's error type, and the metric's label.
     fn classify(&self) -> (StatusCode, &'static str, Outcome) {
@@ -57,11 +53,11 @@ impl ProxyError {
         }
     }
 
-    pub(super) fn status(&self) -> StatusCode {
+    pub fn status(&self) -> StatusCode {
         self.classify().0
     }
 
-    pub(super) fn outcome(&self) -> Outcome {
+    pub fn outcome(&self) -> Outcome {
         self.classify().2
     }
 
@@ -75,7 +71,7 @@ impl ProxyError {
     }
 
     /// One line, made of nothing that the client or the app sent.
-    pub(super) fn text(&self) -> String {
+    pub fn text(&self) -> String {
         match self {
             Self::Refused(Refusal::QueueFull) => "pending request queue full".into(),
             Self::Refused(Refusal::HoldLimit(reason)) => format!("too many requests are waiting for the app: {reason}"),
@@ -104,13 +100,12 @@ impl ProxyError {
         }
         if *self == Self::NotProcessed {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("0"));
-            response.extensions_mut().insert(RefusedStream);
         }
         response
     }
 
-    /// The whole response, for a connection on which hyper has no request to answer.
-    pub(super) fn to_http1(self) -> Vec<u8> {
+    /// The whole response, for a connection that has no request to answer.
+    pub fn to_http1(self) -> Vec<u8> {
         let (head, body) = self.response().into_parts();
         let mut bytes = format!("HTTP/1.1 {}\r\n", head.status).into_bytes();
         for (name, value) in &head.headers {

@@ -3,32 +3,38 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
-use tokio::{sync::mpsc, time::Instant};
+use http::{Response, StatusCode};
+use tokio::time::Instant;
 
 use super::{
     ProxyError, ProxyResponse, Timeouts,
     body::{Content, ResponseBody},
-    server::Peer,
     state::{Progress, RequestState},
 };
 use crate::{
-    net::body::{Body, Direction, Source},
+    budget::{Budget, Charge},
+    message::{Body, Name, ResponseHead},
+    net::Peer,
     telemetry::metrics::{Outcome, metrics},
-    upstream::{RequestBody, RevisionId, Router},
+    upstream::{Request, RevisionId, Router},
 };
 
+/// What a request takes from its start to its end: its accounts, and its part of a task.
+const EXCHANGE_BYTES: usize = 1792;
+/// What it takes beside its head until the response begins, mostly for the future that serves it.
+const ATTEMPT_BYTES: usize = 1792;
+
 pub struct ProxyRequest {
-    pub request: Request<RequestBody>,
-    /// Boxed, because it moves on into the response.
+    /// Both are boxed, because they move through every stage.
+    pub request: Box<Request>,
     pub exchange: Box<Exchange>,
 }
 
 impl ProxyRequest {
-    pub(super) fn begin(request: Request<Source>, peer: &Arc<Peer>, timeouts: Timeouts) -> Self {
+    pub fn begin(request: Request, peer: &Arc<Peer>, timeouts: Timeouts, budget: &'static Budget) -> Self {
         let started = Instant::now();
-        let state = RequestState::new(timeouts, started);
-        let request = request.map(|source| RequestBody::new(source, &state.buffers));
+        let state = RequestState::new(timeouts, request.body.progress().cloned(), budget, started);
+        let request_bytes = ATTEMPT_BYTES + request.head.headers.footprint();
         let record = Record {
             started,
             ready: started,
@@ -50,13 +56,15 @@ impl ProxyRequest {
             is_traffic: false,
             waits_at: None,
             observers: Vec::new(),
+            charge: budget.charge(EXCHANGE_BYTES + request_bytes),
+            request_bytes,
         };
-        Self { request, exchange: Box::new(exchange) }
+        Self { request: Box::new(request), exchange: Box::new(exchange) }
     }
 
     /// The first value of a header that the client sent.
-    pub fn header(&self, name: &HeaderName) -> Option<&[u8]> {
-        self.request.headers().get(name).map(HeaderValue::as_bytes)
+    pub fn header(&self, name: Name) -> Option<&[u8]> {
+        self.request.head.headers.get(name)
     }
 
     /// Answers without the app.
@@ -108,6 +116,9 @@ pub struct Exchange {
     is_traffic: bool,
     pub(super) waits_at: Option<&'static Router>,
     observers: Vec<Box<dyn Observer>>,
+    charge: Charge,
+    /// The part of the charge that ends when the response begins.
+    request_bytes: usize,
 }
 
 impl Exchange {
@@ -117,6 +128,20 @@ impl Exchange {
 
     pub fn shared_peer(&self) -> Arc<Peer> {
         Arc::clone(&self.peer)
+    }
+
+    pub fn shared_state(&self) -> Arc<RequestState> {
+        Arc::clone(&self.state)
+    }
+
+    /// Counts memory that is held until the exchange ends.
+    pub fn charge_for(&mut self, bytes: usize) {
+        self.charge.set(self.charge.bytes() + bytes);
+    }
+
+    /// Whether the budget has a place for this request, which is already counted.
+    pub(super) fn fits(&self) -> bool {
+        self.charge.budget().may_hold(self.charge.bytes())
     }
 
     pub fn started(&self) -> Instant {
@@ -135,12 +160,7 @@ impl Exchange {
 
     pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> ProxyResponse {
         self.record.outcome = Outcome::Proxied;
-        self.respond_itself(response.map(Source::Whole))
-    }
-
-    /// Answers with pieces that come from a channel.
-    pub fn stream(self: Box<Self>, response: Response<mpsc::Receiver<Bytes>>) -> ProxyResponse {
-        self.respond_itself(response.map(Source::Channel))
+        self.stream(response)
     }
 
     pub fn refuse(self: Box<Self>, error: ProxyError) -> ProxyResponse {
@@ -151,19 +171,21 @@ impl Exchange {
         tracing::debug!("{}: answering {}: {}", self.peer.address, response.status().as_u16(), error.text());
         self.count_as_traffic();
         self.record.outcome = error.outcome();
-        self.respond_itself(response.map(Source::Whole))
+        ProxyResponse { is_unprocessed: *error == ProxyError::NotProcessed, ..self.stream(response) }
     }
 
-    fn respond_itself(self: Box<Self>, response: Response<Source>) -> ProxyResponse {
-        let buffers = Arc::clone(&self.state.buffers);
-        self.respond(response.map(|source| Content::Own(Body::new(source, buffers, Direction::Response))))
+    /// Answers with a body of any kind.
+    pub fn stream(self: Box<Self>, response: Response<impl Body + 'static>) -> ProxyResponse {
+        let (parts, body) = response.into_parts();
+        self.respond(ResponseHead::from_http2(&parts), Content::Own(Box::new(body)))
     }
 
-    pub(super) fn respond(mut self: Box<Self>, response: Response<Content>) -> ProxyResponse {
-        self.record.status = Some(response.status());
+    pub(super) fn respond(mut self: Box<Self>, head: ResponseHead, content: Content) -> ProxyResponse {
+        self.record.status = Some(head.status);
         self.state.advance(Progress::Responding);
         self.state.activity();
-        response.map(|content| ResponseBody::new(content, self))
+        self.charge.set(self.charge.bytes() - self.request_bytes);
+        ProxyResponse { head, body: ResponseBody::new(content, self), is_unprocessed: false }
     }
 }
 
@@ -173,8 +195,7 @@ impl Drop for Exchange {
         state.advance(Progress::Finished);
         peer.request_ended();
         record.ended = Instant::now();
-        record.request_bytes += state.buffers.request.bytes();
-        record.response_bytes += state.buffers.response.bytes();
+        record.request_bytes = state.uploaded_bytes();
         if record.admitted.is_none() && self.waits_at.is_some_and(|router| !router.is_serving()) {
             record.ready = record.ended;
         }

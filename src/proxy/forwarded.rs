@@ -2,24 +2,23 @@
 
 use std::net::Ipv6Addr;
 
-use http::{HeaderMap, HeaderName, HeaderValue};
-
-pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+use crate::message::{
+    Headers,
+    names::{X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO},
+};
 
 /// For a client that came to anteroom directly.
-pub fn first_hop(client: &HeaderValue, scheme: &str) -> Option<HeaderValue> {
+pub fn first_hop(client: &str, scheme: &str) -> Vec<u8> {
     let mut value = Vec::new();
     push_node(&mut value, client.as_bytes());
     push_pair(&mut value, ";proto=", scheme.as_bytes());
-    HeaderValue::try_from(value).ok()
+    value
 }
 
-pub fn build(headers: &HeaderMap) -> Option<HeaderValue> {
-    let mut clients = super::headers::items(headers, &X_FORWARDED_FOR);
-    let first = |name| headers.get(name).map(HeaderValue::as_bytes).filter(|value| !value.is_empty());
-    let mut value = Vec::new();
+pub fn build(headers: &Headers) -> Option<Vec<u8>> {
+    let mut clients = headers.items(X_FORWARDED_FOR);
+    let first = |name| headers.get(name).filter(|value| !value.is_empty());
+    let mut value = Vec::with_capacity(128);
     if let Some(client) = clients.next() {
         push_node(&mut value, client);
     }
@@ -35,7 +34,7 @@ pub fn build(headers: &HeaderMap) -> Option<HeaderValue> {
         value.extend_from_slice(b", ");
         push_node(&mut value, client);
     }
-    (!value.is_empty()).then(|| HeaderValue::try_from(value).ok())?
+    (!value.is_empty()).then_some(value)
 }
 
 fn push_node(value: &mut Vec<u8>, node: &[u8]) {
@@ -85,8 +84,8 @@ mod tests {
         for (clients, host, proto, expected) in cases {
             let lines = clients.iter().map(|line| (X_FORWARDED_FOR, line));
             let lines = lines.chain([(X_FORWARDED_HOST, host), (X_FORWARDED_PROTO, proto)]);
-            let headers = lines.map(|(name, value)| (name, value.parse().unwrap())).collect();
-            assert_eq!(build(&headers).as_ref().map(|value| value.to_str().unwrap()), *expected);
+            let headers = lines.collect();
+            assert_eq!(build(&headers).as_ref().map(|value| str::from_utf8(value).unwrap()), *expected);
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The client's side, and a request's way to the app and back.
+//! A request's way to the app and back.
 //!
-//! `server` accepts connections and turns each request into a [`ProxyRequest`]. Optional [`Stage`]s may answer or
-//! annotate it. `service` then admits it, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
+//! `server` turns each request into a [`ProxyRequest`]. Optional [`Stage`]s may answer or annotate it. `service` then
+//! admits it, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
 
 pub mod access_log;
 mod body;
@@ -15,16 +15,14 @@ mod locality;
 mod page;
 mod response;
 mod retry;
-pub mod server;
 mod service;
 mod stage;
 mod state;
 mod trust;
 mod tunnel;
-mod wait;
 
-pub use body::ProxyResponse;
-pub use deadline::Timeouts;
+pub use body::{ProxyResponse, ResponseBody};
+pub use deadline::{Alarm, Timeouts};
 pub use error::ProxyError;
 pub use exchange::{Exchange, Observer, ProxyRequest, Record};
 pub use locality::looks_local;
@@ -32,4 +30,6 @@ pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Sub
 pub use response::{document, not_found, plain_text};
 pub use service::{BypassPath, OnDisconnect, Proxy, Settings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};
+pub use state::{Progress, RequestState};
 pub use trust::{TrustedProxies, TrustedProxy};
+pub use tunnel::Tunnel;

@@ -4,216 +4,252 @@
 //! if it is idempotent and has no body, and only once: at once after a reused connection closed, or to the next process
 //! after anteroom has stopped a hung one.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use http::{Request, Response, StatusCode, Version};
-use hyper::body::Body;
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use http::{StatusCode, Version};
+use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use super::{ProxyError, headers, state::RequestState};
+use super::{ProxyError, state::RequestState};
 use crate::{
     health::Reason,
-    net::{DialError, Socket, body::Source},
+    message::{Body, Headers, ResponseHead, names::HOST},
+    net::{DialError, Socket},
     platform,
-    upstream::{ConnectError, Lease, Repeat, Replica, RequestBody, SendError},
+    upstream::{ConnectError, Interim, Lease, Replica, Request, SendError},
 };
 
 /// An app that sends GOAWAY every few requests can turn one of a crowd away many times. The pause grows by a millisecond
 /// with each, so one that refuses everything is given up on after five seconds.
 const MAX_REFUSALS: u64 = 100;
-/// How long the app has to answer `Expect: 100-continue` before the body is fetched anyway.
+/// How long the app has to answer `Expect: 100-continue` before the client is told to go on anyway.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `None` means that the request never reached the app, which may be gone. It is still in `request`, to wait again.
-///
-/// `patience` is a browser's: how long the app may leave its connection unaccepted.
-pub async fn send(
-    replica: &Arc<Replica>,
-    request: &mut Request<RequestBody>,
-    state: &Arc<RequestState>,
-    patience: Option<Duration>,
-) -> Result<Option<(Response<Source>, Lease)>, ProxyError> {
-    let (app, may_fall_back) = (replica.dialer.address(), replica.falls_back(request));
-    headers::convert(request, replica.version_for(request), app);
-    watch_for_informational(request, state);
-    let is_safe_to_repeat = request.method().is_idempotent() && request.body().is_absent();
-    let (mut has_repeated, mut refusals) = (false, 0);
-    let failure = loop {
-        let leased = if has_repeated {
-            Box::pin(replica.connect_anew(request)).await
-        } else if let Some(lease) = replica.reuse(request) {
-            Ok(lease)
-        } else {
-            Box::pin(replica.connect(request)).await
-        };
-        let mut lease = match leased {
-            Ok(lease) => lease,
-            // Some HTTP/1 servers close at HTTP/2's preface without a word.
-            Err(error @ (ConnectError::NotHttp2(_) | ConnectError::Closed(_)))
-                if replica.falls_back(request) && replica.speaks_http2() != Some(true) =>
-            {
-                debug!("the app at {app} does not answer in HTTP/2, so a request goes as HTTP/1: {error:#}");
-                headers::convert(request, Version::HTTP_11, app);
-                watch_for_informational(request, state);
-                continue;
-            }
-            Err(ConnectError::Closed(cause))
-                if replica.speaks_http2().is_none()
-                    && Box::pin(request.body_mut().reading_ahead(replica.speaks_tls())).await =>
-            {
-                break Failure::Final(ProxyError::APP_SPEAKS_TLS, cause);
-            }
-            Err(ConnectError::Closed(cause)) => break Failure::NotReached(cause),
-            Err(ConnectError::Dial(error @ DialError::Closed(_))) => break Failure::NotReached(error.into()),
-            Err(ConnectError::Dial(error @ DialError::TimedOut(_))) => {
-                break Failure::Final(ProxyError::ConnectTimeout, error.into());
-            }
-            Err(ConnectError::Dial(DialError::Exhausted)) => return Err(ProxyError::Overloaded("sockets")),
-            Err(ConnectError::NotHttp2(cause)) => {
-                break Failure::Unanswered(ProxyError::BadResponse("it is not HTTP/2"), cause);
-            }
-        };
-        let repeat = if is_safe_to_repeat && !has_repeated { Repeat::Allowed } else { Repeat::Never };
-        if lease.is_reused() && repeat == Repeat::Never && !lease.confirm() {
-            debug!("the app at {app} has closed a pooled connection; taking another");
-            continue;
-        }
-        let is_fallback = may_fall_back && request.version() != Version::HTTP_2;
-        let sent = match patience.zip(lease.exclusive_socket()).map(|(patience, socket)| (patience, socket.clone())) {
-            Some((patience, socket)) => Box::pin(unless_ignored(lease.send(request, repeat), socket, patience)).await?,
-            None => lease.send(request, repeat).await,
-        };
-        if is_fallback && !lease.is_reused() {
-            // After a failure the app is asked afresh, since another one may have taken its port.
-            replica.note_http2(sent.is_ok().then_some(false));
-        }
-        let cause = match sent {
-            Ok(response) => {
-                if !lease.is_reused() {
-                    replica.note_answer();
-                }
-                return Ok(Some((response, lease)));
-            }
-            Err(_) if state.buffers.request.is_broken() => {
-                return Err(ProxyError::BadRequest(StatusCode::BAD_REQUEST, "the request body is cut or malformed"));
-            }
-            Err(SendError::Unsent(cause)) if lease.is_reused() => cause,
-            Err(SendError::Unsent(cause)) => break Failure::NotReached(cause),
-            Err(SendError::Refused(cause)) if refusals < MAX_REFUSALS => {
-                drop(lease);
-                if refusals > 0 {
-                    Box::pin(request.body_mut().reading_ahead(sleep(Duration::from_millis(refusals)))).await;
-                }
-                refusals += 1;
-                cause
-            }
-            // The client must not be told that it is safe to retry if the first sending may have been acted on.
-            Err(SendError::Refused(cause) | SendError::RefusedLate(cause)) if !has_repeated => {
-                break Failure::Final(ProxyError::NotProcessed, cause);
-            }
-            // Only once, since it may be this request that hangs the app.
-            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed && has_hung(replica) => {
-                break if state.outlive_process() {
-                    Failure::NotReached(cause)
-                } else {
-                    Failure::Final(ProxyError::AppClosed, cause)
-                };
-            }
-            Err(SendError::Broken(cause)) if repeat == Repeat::Allowed && lease.is_reused() => {
-                has_repeated = true;
-                watch_for_informational(request, state);
-                cause
-            }
-            Err(SendError::Broken(cause)) if !lease.is_reused() && lease.exclusive_socket().is_some() => {
-                break Failure::Unanswered(ProxyError::AppClosed, cause);
-            }
-            Err(SendError::Malformed(cause)) => {
-                break Failure::Final(ProxyError::BadResponse("it is not valid HTTP"), cause);
-            }
-            Err(SendError::Tls(cause)) => break Failure::Final(ProxyError::APP_SPEAKS_TLS, cause),
-            Err(
-                SendError::Broken(cause)
-                | SendError::Reset(cause)
-                | SendError::Refused(cause)
-                | SendError::RefusedLate(cause),
-            ) => break Failure::Final(ProxyError::AppClosed, cause),
-        };
-        debug!("sending a request to the app at {app} again: {cause:#}");
-    };
-
-    let (error, cause) = match failure {
-        // The first sending may be what killed the app, so it does not wait for the next process.
-        Failure::NotReached(cause) if has_repeated => (ProxyError::AppClosed, cause),
-        Failure::NotReached(cause) => {
-            debug!("a request did not reach the app, and waits again: {cause:#}");
-            if may_fall_back {
-                *request.version_mut() = Version::HTTP_2;
-            }
-            return Ok(None);
-        }
-        Failure::Unanswered(_, cause) if Box::pin(replica.speaks_tls()).await => (ProxyError::APP_SPEAKS_TLS, cause),
-        Failure::Unanswered(error, cause) | Failure::Final(error, cause) => (error, cause),
-    };
-    warn!("{}: {} ({cause:#})", error.status().as_u16(), error.text());
-    Err(error)
+/// A request's attempts at one replica.
+pub struct Attempts<'a> {
+    replica: &'a Arc<Replica>,
+    request: &'a mut Request,
+    state: &'a RequestState,
+    /// A browser's: how long the app may leave its connection unaccepted.
+    accept_timeout: Option<Duration>,
+    version: Version,
+    has_repeated: bool,
+    refusals: u64,
 }
 
-/// Why the attempts at one replica have ended, each with the cause for the log.
+/// Why the attempts have ended, each with the cause for the log.
 enum Failure {
     NotReached(anyhow::Error),
     /// A new connection brought no HTTP at all, as from an app that speaks TLS.
     Unanswered(ProxyError, anyhow::Error),
     Final(ProxyError, anyhow::Error),
+    /// One that is not the app's doing.
+    Ours(ProxyError),
 }
 
-fn has_hung(replica: &Replica) -> bool {
-    replica.monitor.health().reason() == Some(Reason::LivenessProbeFailed)
-}
-
-/// hyper cannot pass 1xx responses on, but they count as the response's start, and the app's 100 releases the body.
-fn watch_for_informational(request: &mut Request<RequestBody>, state: &Arc<RequestState>) {
-    let expects = !request.body().is_end_stream() && headers::expects_continue(request.headers());
-    if request.version() == Version::HTTP_2 || !(expects || state.minds_activity()) {
-        return;
+impl<'a> Attempts<'a> {
+    pub fn new(
+        replica: &'a Arc<Replica>,
+        request: &'a mut Request,
+        state: &'a RequestState,
+        accept_timeout: Option<Duration>,
+    ) -> Self {
+        let version = replica.version_for(&request.head);
+        Self { replica, request, state, accept_timeout, version, has_repeated: false, refusals: 0 }
     }
-    let continued = Arc::new(Notify::new());
-    if expects {
-        let continued = Arc::clone(&continued);
-        // hyper sends the client its 100 when the body is first polled.
-        request.body_mut().hold_until(async move {
-            if timeout(CONTINUE_TIMEOUT, continued.notified()).await.is_err() {
-                debug!("the app did not answer Expect: 100-continue, so the body follows anyway");
+
+    /// `None` means that the request never reached the app, which may be gone. It is as it was, to wait again.
+    pub async fn send(&mut self) -> Result<Option<(ResponseHead, Lease)>, ProxyError> {
+        let failure = loop {
+            let reused = if self.has_repeated { None } else { self.replica.reuse(self.version, &self.request.body) };
+            let mut lease = match reused {
+                Some(lease) => lease,
+                None => match Box::pin(self.connect()).await {
+                    Ok(lease) => lease,
+                    Err(failure) => break failure,
+                },
+            };
+            if lease.is_reused() && !self.may_repeat() && !lease.confirm() {
+                debug!("the app at {} has closed a pooled connection; taking another", self.replica.dialer.address());
+                continue;
             }
-        });
+            if self.version != Version::HTTP_2 && !self.request.head.headers.contains(HOST) {
+                self.request.head.set_host(self.replica.dialer.address().to_string().as_bytes());
+            }
+            let sent = if self.accept_timeout.is_some() || self.awaits_continue() {
+                Box::pin(self.send_with_timers(&mut lease)).await?
+            } else {
+                lease.send(self.request, self.state).await
+            };
+            if !lease.is_reused() {
+                self.learn_from(sent.is_ok());
+            }
+            match sent {
+                Ok(head) => return Ok(Some((head, lease))),
+                Err(error) => match Box::pin(self.prepare_another(error, lease)).await {
+                    Ok(cause) => debug!("sending a request to {} again: {cause:#}", self.replica.dialer.address()),
+                    Err(failure) => break failure,
+                },
+            }
+        };
+        Box::pin(self.give_up(failure)).await.map(|()| None)
     }
-    let state = Arc::downgrade(state);
-    hyper::ext::on_informational(request, move |response| {
-        state.upgrade().inspect(|state| state.activity());
-        if response.status() == StatusCode::CONTINUE {
-            continued.notify_one();
+
+    /// Whether the request may be sent again even if the app has seen it.
+    fn may_repeat(&self) -> bool {
+        self.request.head.method.is_idempotent() && self.request.body.is_absent() && !self.has_repeated
+    }
+
+    fn awaits_continue(&self) -> bool {
+        !self.request.body.is_end() && self.request.head.expects_continue()
+    }
+
+    async fn connect(&mut self) -> Result<Lease, Failure> {
+        let replica = self.replica;
+        loop {
+            let leased = match self.has_repeated {
+                true => replica.connect_anew(self.version, &mut self.request.body).await,
+                false => replica.connect(self.version, self.request).await,
+            };
+            let may_fall_back = self.version == Version::HTTP_2 && replica.falls_back(&self.request.head);
+            return Err(match leased {
+                Ok(lease) => return Ok(lease),
+                // Some HTTP/1 servers close at HTTP/2's preface without a word.
+                Err(error @ (ConnectError::NotHttp2(_) | ConnectError::Closed(_)))
+                    if may_fall_back && replica.speaks_http2() != Some(true) =>
+                {
+                    debug!("the app does not answer in HTTP/2, so a request goes as HTTP/1: {error:#}");
+                    self.version = Version::HTTP_11;
+                    continue;
+                }
+                Err(ConnectError::Closed(cause))
+                    if replica.speaks_http2().is_none()
+                        && self.request.body.reading_ahead(replica.speaks_tls()).await =>
+                {
+                    Failure::Final(ProxyError::APP_SPEAKS_TLS, cause)
+                }
+                Err(ConnectError::Closed(cause)) => Failure::NotReached(cause),
+                Err(ConnectError::Dial(error @ DialError::Closed(_))) => Failure::NotReached(error.into()),
+                Err(ConnectError::Dial(error @ DialError::TimedOut(_))) => {
+                    Failure::Final(ProxyError::ConnectTimeout, error.into())
+                }
+                Err(ConnectError::Dial(DialError::Exhausted)) => Failure::Ours(ProxyError::Overloaded("sockets")),
+                Err(ConnectError::NotHttp2(cause)) => {
+                    Failure::Unanswered(ProxyError::BadResponse("it is not HTTP/2"), cause)
+                }
+            });
         }
-    });
+    }
+
+    async fn send_with_timers(&mut self, lease: &mut Lease) -> Result<Result<ResponseHead, SendError>, ProxyError> {
+        let (state, awaits_continue) = (self.state, self.awaits_continue());
+        // Few HTTP/2 servers ever say it.
+        let continue_timeout = if self.version == Version::HTTP_2 { Duration::ZERO } else { CONTINUE_TIMEOUT };
+        let continuing = async {
+            sleep(continue_timeout).await;
+            state.queue_interim(ResponseHead::new(StatusCode::CONTINUE, "", Version::HTTP_11, Headers::default()));
+            pending().await
+        };
+        let watched = self.accept_timeout.zip(lease.exclusive_socket().cloned());
+        tokio::select! {
+            biased;
+            sent = lease.send(self.request, state) => Ok(sent),
+            () = continuing, if awaits_continue => pending().await,
+            Some(()) = async { is_ignored(watched?).await.then_some(()) } => Err(ProxyError::Slow),
+        }
+    }
+
+    /// A new connection shows what the app speaks.
+    fn learn_from(&self, is_answered: bool) {
+        if self.version != Version::HTTP_2 && self.replica.falls_back(&self.request.head) {
+            // After a failure the app is asked afresh, since another one may have taken its port.
+            self.replica.note_http2(is_answered.then_some(false));
+        }
+        if is_answered {
+            self.replica.note_answer();
+        }
+    }
+
+    /// The rule. It returns why the request is sent again, or why not.
+    async fn prepare_another(&mut self, error: SendError, lease: Lease) -> Result<anyhow::Error, Failure> {
+        if let Some(fault) = self.state.upload_fault() {
+            return Err(Failure::Ours(fault));
+        }
+        let has_hung = || self.replica.monitor.health().reason() == Some(Reason::LivenessProbeFailed);
+        Err(match error {
+            SendError::Unsent(cause) if lease.is_reused() => return Ok(cause),
+            SendError::Unsent(cause) => Failure::NotReached(cause),
+            SendError::Refused(cause) if self.refusals < MAX_REFUSALS => {
+                drop(lease);
+                if self.refusals > 0 {
+                    self.request.body.reading_ahead(sleep(Duration::from_millis(self.refusals))).await;
+                }
+                self.refusals += 1;
+                return Ok(cause);
+            }
+            // The client must not be told that it is safe to retry if the first sending may have been acted on.
+            SendError::Refused(cause) | SendError::RefusedLate(cause) if !self.has_repeated => {
+                Failure::Final(ProxyError::NotProcessed, cause)
+            }
+            // Only once, since it may be this request that hangs the app.
+            SendError::Broken(cause) if self.may_repeat() && has_hung() => match self.state.outlive_process() {
+                true => Failure::NotReached(cause),
+                false => Failure::Final(ProxyError::AppClosed, cause),
+            },
+            SendError::Broken(cause) if self.may_repeat() && lease.is_reused() => {
+                self.has_repeated = true;
+                return Ok(cause);
+            }
+            SendError::Broken(cause) if !lease.is_reused() && lease.exclusive_socket().is_some() => {
+                Failure::Unanswered(ProxyError::AppClosed, cause)
+            }
+            SendError::Malformed(cause) => Failure::Final(ProxyError::BadResponse("it is not valid HTTP"), cause),
+            SendError::Tls(cause) => Failure::Final(ProxyError::APP_SPEAKS_TLS, cause),
+            SendError::Unfit(cause) => {
+                debug!("a request cannot be put in HTTP/2: {cause:#}");
+                Failure::Ours(ProxyError::BadRequest(
+                    StatusCode::BAD_REQUEST,
+                    "HTTP/2 cannot carry this request to the app",
+                ))
+            }
+            SendError::Broken(cause)
+            | SendError::Reset(cause)
+            | SendError::Refused(cause)
+            | SendError::RefusedLate(cause) => Failure::Final(ProxyError::AppClosed, cause),
+        })
+    }
+
+    /// `Ok` lets the request wait again.
+    async fn give_up(&mut self, failure: Failure) -> Result<(), ProxyError> {
+        let (error, cause) = match failure {
+            Failure::Ours(error) => return Err(error),
+            // The first sending may be what killed the app, so it does not wait for the next process.
+            Failure::NotReached(cause) if self.has_repeated => (ProxyError::AppClosed, cause),
+            Failure::NotReached(cause) => {
+                debug!("a request did not reach the app, and waits again: {cause:#}");
+                return Ok(());
+            }
+            Failure::Unanswered(_, cause) if self.replica.speaks_tls().await => (ProxyError::APP_SPEAKS_TLS, cause),
+            Failure::Unanswered(error, cause) | Failure::Final(error, cause) => (error, cause),
+        };
+        warn!("{}: {} ({cause:#})", error.status().as_u16(), error.text());
+        Err(error)
+    }
+}
+
+/// They count as the start of the response.
+impl Interim for RequestState {
+    fn pass_on(&self, mut head: ResponseHead) {
+        self.activity();
+        head.headers.strip_hop_by_hop();
+        self.queue_interim(head);
+    }
 }
 
 /// A reloader whose worker has died keeps the port open and accepts nothing. An app that is merely slow, such as
 /// one compiling its first page, has accepted the connection, and is waited for.
-async fn unless_ignored<T>(
-    sending: impl Future<Output = T>,
-    socket: Socket,
-    patience: Duration,
-) -> Result<T, ProxyError> {
-    let ignored = async {
-        sleep(patience).await;
-        let (apps, ours) = (socket.stream().peer_addr().ok()?.port(), socket.stream().local_addr().ok()?.port());
-        let accepted = crate::unblock(move || platform::is_accepted(apps, ours)).await;
-        (accepted == Some(false)).then_some(())
-    };
-    tokio::select! {
-        result = sending => Ok(result),
-        Some(()) = ignored => Err(ProxyError::Slow),
-    }
+async fn is_ignored((timeout, socket): (Duration, Socket)) -> bool {
+    sleep(timeout).await;
+    let (Ok(apps), Ok(ours)) = (socket.stream().peer_addr(), socket.stream().local_addr()) else { return false };
+    crate::unblock(move || platform::is_accepted(apps.port(), ours.port())).await == Some(false)
 }

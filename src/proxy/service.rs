@@ -2,30 +2,29 @@
 
 use std::{
     convert::Infallible,
+    future::poll_fn,
+    pin::pin,
     str::FromStr,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use futures_util::FutureExt;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONTENT_TYPE, uri::PathAndQuery};
-use hyper::body::Body as _;
-use tokio::time::Instant;
+use http::{Method, StatusCode, uri::PathAndQuery};
+use tokio::time::{Instant, sleep};
 
 use super::{
     Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, TrustedProxies,
-    body::{AppBody, Content, OpenResponse},
-    headers,
+    body::{Content, OpenResponse},
+    headers::{self, Offer},
     page::Visitor,
-    retry,
+    retry::Attempts,
     state::{Progress, RequestState},
-    tunnel::Tunnel,
-    wait::{self, Footprint},
+    tunnel::AppEnd,
 };
 use crate::{
-    net::body::{Body, Direction, Source},
-    upstream::{Arrival, Class, Lease, Queueing, RequestBody, Router, Slot},
+    message::{Body, ResponseHead, names::CONTENT_TYPE},
+    upstream::{Arrival, Class, Lease, Queueing, Request, RequestBody, Router, Slot, Waiter},
 };
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
@@ -82,7 +81,7 @@ impl tower::Service<ProxyRequest> for &'static Proxy {
 
     fn call(&mut self, mut call: ProxyRequest) -> ResponseFuture {
         call.exchange.count_as_traffic();
-        Box::pin(self.serve(call).map(Ok))
+        Box::pin(self.serve(call))
     }
 }
 
@@ -91,154 +90,172 @@ impl Proxy {
         crate::forever(Self { router, settings })
     }
 
-    async fn serve(&'static self, mut call: ProxyRequest) -> ProxyResponse {
+    async fn serve(&'static self, call: ProxyRequest) -> Result<ProxyResponse, Infallible> {
         let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
-        let state = Arc::clone(&call.exchange.state);
-        let result = tokio::select! {
-            biased;
-            result = self.forward(&mut call.request, &mut call.exchange, visitor) => result,
-            timeout = state.expired() => Err(ProxyError::Timeout(timeout)),
+        let ProxyRequest { mut request, mut exchange } = call;
+        let state = exchange.shared_state();
+        let result = {
+            let (mut forwarding, mut expiry) =
+                (pin!(self.forward(&mut request, &mut exchange, visitor)), pin!(state.expired()));
+            let outcome = poll_fn(|cx| match (forwarding.as_mut().poll(cx), state.upload_fault()) {
+                (Poll::Ready(result), _) => Poll::Ready(result),
+                // An HTTP/2 body can fail while its request still waits.
+                (Poll::Pending, Some(error)) if state.progress() == Progress::Waiting => Poll::Ready(Err(error)),
+                (Poll::Pending, _) => expiry.as_mut().poll(cx).map(|timeout| Err(ProxyError::Timeout(timeout))),
+            });
+            outcome.await
         };
-        match (result, visitor) {
-            (Ok(response), _) => call.exchange.respond(response),
-            (Err(error), Some(visitor)) => call.exchange.fail(&error, visitor.explain(&error)),
-            (Err(error), None) => call.exchange.refuse(error),
-        }
+        Ok(match (result, visitor) {
+            (Ok((head, content)), _) => exchange.respond(head, content),
+            (Err(error), Some(visitor)) => exchange.fail(&error, visitor.explain(&error)),
+            (Err(error), None) => exchange.refuse(error),
+        })
     }
 
     async fn forward(
         &'static self,
-        request: &mut Request<RequestBody>,
+        request: &mut Request,
         exchange: &mut Exchange,
         visitor: Option<Visitor>,
-    ) -> Result<Response<Content>, ProxyError> {
+    ) -> Result<(ResponseHead, Content), ProxyError> {
         if exchange.peer().is_surplus {
             return Err(ProxyError::OUT_OF_CONNECTIONS);
         }
-        let upgrade = headers::prepare_request(request, exchange.peer(), self.settings.trusted_proxies)?;
-        let footprint = Footprint::charge_arrival(request, &exchange.state)?;
+        let offer = headers::prepare_request(&mut request.head, exchange.peer(), self.settings.trusted_proxies)?;
+        if !exchange.fits() {
+            return Err(ProxyError::OUT_OF_MEMORY);
+        }
         if let Some(visitor) = visitor {
             visitor.await_edit().await?;
         }
-        let patience = visitor.and_then(Visitor::patience);
-        let bypasses = self.settings.bypass.iter().any(|BypassPath(path)| path.path() == request.uri().path());
+        let page_timeout = visitor.and_then(Visitor::patience);
+        let bypasses =
+            self.settings.bypass.iter().any(|BypassPath(path)| path.path().as_bytes() == request.head.path());
         let queueing = if bypasses { Queueing::Bypass } else { Queueing::InTurn };
 
         let mut arrival = self.router.arrive(queueing, exchange.record.started);
         for _ in 0..MAX_RETURNS {
-            let (slot, admitted) = match arrival {
+            let (mut slot, admitted) = match arrival {
                 Arrival::Admitted(slot) => (slot, exchange.record.started),
                 Arrival::Refused(refusal) => return Err(ProxyError::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
                     (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
-                    let waiting = wait::for_slot(waiter, &footprint, request.body_mut(), self.router, patience);
-                    (Box::pin(waiting).await?, Instant::now())
+                    (Box::pin(self.wait(waiter, &mut request.body, page_timeout)).await?, Instant::now())
                 }
             };
-            wait::for_memory(&footprint, slot.replica().version_for(request), request.body_mut(), &exchange.state)
-                .await?;
             exchange.state.advance(Progress::Sending);
             exchange.record.admitted = Some(admitted);
             exchange.record.ready = slot.ready_since().max(exchange.record.started);
             exchange.record.revision = Some(slot.replica().revision);
             exchange.record.app = Some(slot.replica().dialer.address());
 
-            let attempt = Attempt {
-                slot,
-                state: Arc::clone(&exchange.state),
-                method: request.method().clone(),
-                upgrade: upgrade.clone(),
-                on_disconnect: self.settings.on_disconnect,
-            };
             let sent = match self.settings.on_disconnect {
-                OnDisconnect::Cancel => attempt.send(request, patience).await?,
-                OnDisconnect::Finish => attempt.send_detached(request).await?,
+                OnDisconnect::Cancel => {
+                    Attempts::new(slot.replica(), request, &exchange.state, page_timeout).send().await
+                }
+                OnDisconnect::Finish => {
+                    let sent;
+                    (sent, slot) = Box::pin(send_detached(slot, request, exchange.shared_state())).await?;
+                    sent
+                }
             };
             match sent {
-                Sent::Answered(response) => {
+                Ok(Some((head, lease))) => {
                     exchange.record.responded = Some(Instant::now());
-                    return Ok(response);
+                    let open = OpenResponse {
+                        status: head.status,
+                        lease,
+                        slot,
+                        state: exchange.shared_state(),
+                        on_disconnect: self.settings.on_disconnect,
+                    };
+                    return respond(head, open, &request.head.method, offer.as_ref());
                 }
-                Sent::NotReached(slot) => arrival = Arrival::Waiting(Box::pin(slot.wait_again()).await),
+                Ok(None) => {}
+                Err(ProxyError::AppClosed) => {
+                    slot.release_after_check();
+                    return Err(ProxyError::AppClosed);
+                }
+                Err(error) => return Err(error),
             }
+            arrival = Arrival::Waiting(Box::pin(slot.wait_again()).await);
         }
         tracing::warn!("502: the app closed {MAX_RETURNS} connections in a row before a request could be sent");
         Err(ProxyError::AppClosed)
     }
+
+    /// `page_timeout` is a browser's: how long it waits for readiness before it gets a page instead.
+    async fn wait(
+        &self,
+        waiter: Waiter,
+        body: &mut RequestBody,
+        page_timeout: Option<Duration>,
+    ) -> Result<Slot, ProxyError> {
+        let wants_page = async {
+            sleep(page_timeout?).await;
+            self.router.holding().wait_for(|&holding| holding).await.ok().map(drop)
+        };
+        tokio::select! {
+            biased;
+            result = body.reading_ahead(waiter) => result.map_err(ProxyError::Refused),
+            Some(()) = wants_page => Err(ProxyError::Slow),
+        }
+    }
 }
 
-/// A request's turn at one replica.
-struct Attempt {
+/// `None` if the request provably never reached the app.
+type Sent = Result<Option<(ResponseHead, Lease)>, ProxyError>;
+
+/// Sends from a task of its own, which outlives a client that leaves, but not the request's timeouts.
+async fn send_detached(
     slot: Slot,
+    request: &mut Request,
     state: Arc<RequestState>,
-    method: Method,
-    /// The protocols that the client offered to switch to.
-    upgrade: Option<HeaderValue>,
-    on_disconnect: OnDisconnect,
+) -> Result<(Sent, Slot), ProxyError> {
+    let (mut moved, (answer, answered)) = (Box::new(std::mem::take(request)), tokio::sync::oneshot::channel());
+    tokio::spawn(async move {
+        let sent = state.within_deadlines(Attempts::new(slot.replica(), &mut moved, &state, None).send()).await;
+        let sent = sent.unwrap_or_else(|timeout| Err(ProxyError::Timeout(timeout)));
+        // What nobody waits for any more ends as it would have for the client.
+        match answer.send((sent, slot, moved)) {
+            Err((Ok(Some((head, lease))), slot, moved)) => {
+                let open =
+                    OpenResponse { status: head.status, lease, slot, state, on_disconnect: OnDisconnect::Finish };
+                respond(head, open, &moved.head.method, None).into_iter().for_each(|(_, content)| content.abandon());
+            }
+            Err((Err(ProxyError::AppClosed), slot, _)) => slot.release_after_check(),
+            _ => {}
+        }
+    });
+    let (sent, slot, moved) = answered.await.map_err(|_| ProxyError::AppClosed)?;
+    *request = *moved;
+    Ok((sent, slot))
 }
 
-enum Sent {
-    Answered(Response<Content>),
-    /// The request provably never reached the app, and is as it was.
-    NotReached(Slot),
-}
-
-impl Attempt {
-    async fn send(self, request: &mut Request<RequestBody>, patience: Option<Duration>) -> Result<Sent, ProxyError> {
-        match retry::send(self.slot.replica(), request, &self.state, patience).await {
-            Ok(Some((response, lease))) => self.respond(response, lease).map(Sent::Answered),
-            Ok(None) => Ok(Sent::NotReached(self.slot)),
-            Err(ProxyError::AppClosed) => {
-                self.slot.release_after_check();
-                Err(ProxyError::AppClosed)
-            }
-            Err(error) => Err(error),
+fn respond(
+    mut head: ResponseHead,
+    mut open: OpenResponse,
+    method: &Method,
+    offer: Option<&Offer>,
+) -> Result<(ResponseHead, Content), ProxyError> {
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        headers::prepare_switch(&mut head.headers, offer)?;
+        open.slot.reclassify(Class::Endless);
+        let connection = open.lease.into_upgraded().ok_or(ProxyError::BadResponse("HTTP/2 has no status 101"))?;
+        return Ok((head, Content::Tunnel(Box::new(AppEnd { connection, _slot: open.slot }))));
+    }
+    headers::prepare_response(&mut head);
+    if open.lease.length().is_none() {
+        let kind = StreamKind::of(head.headers.get(CONTENT_TYPE).unwrap_or_default());
+        let class = kind.class(method, open.state.is_uploading());
+        open.slot.reclassify(class);
+        // Such a stream is done only when its client is, so it would keep its slot for ever.
+        if class == Class::Endless || kind == StreamKind::Rpc {
+            open.on_disconnect = OnDisconnect::Cancel;
+            open.state.advance(Progress::Subscribed);
         }
     }
-
-    /// Sends from a task of its own, which outlives a client that leaves, but not the request's timeouts.
-    async fn send_detached(self, request: &mut Request<RequestBody>) -> Result<Sent, ProxyError> {
-        let (state, mut moved) = (Arc::clone(&self.state), Box::new(std::mem::take(request)));
-        let task = tokio::spawn(async move {
-            let sent = state.within_deadlines(self.send(&mut moved, None)).await.map_err(ProxyError::Timeout)??;
-            Ok((sent, moved))
-        });
-        let (sent, moved) = task.await.unwrap_or(Err(ProxyError::AppClosed))?;
-        *request = *moved;
-        Ok(sent)
-    }
-
-    fn respond(self, mut response: Response<Source>, lease: Lease) -> Result<Response<Content>, ProxyError> {
-        let Self { mut slot, state, method, upgrade, mut on_disconnect } = self;
-        // The server lowers this for an HTTP/1.0 client, and ignores it on HTTP/2.
-        *response.version_mut() = Version::HTTP_11;
-        let status = response.status();
-        if status == StatusCode::SWITCHING_PROTOCOLS {
-            headers::prepare_switch(response.headers_mut(), upgrade.as_ref())?;
-            slot.reclassify(Class::Endless);
-            let tunnel = Box::new(Tunnel { app: hyper::upgrade::on(&mut response), lease, slot });
-            return Ok(response.map(|_| Content::Tunnel(Some(tunnel))));
-        }
-        headers::prepare_response(response.headers_mut())?;
-        let response = response.map(|source| Body::new(source, Arc::clone(&state.buffers), Direction::Response));
-        let is_uploading = state.buffers.request.is_unfinished();
-        if is_uploading {
-            // Both directions can stall now.
-            state.buffers.charge.set(2 * state.buffers.charge.bytes());
-        }
-        if response.body().size_hint().exact().is_none() {
-            let kind = StreamKind::of(response.headers().get(CONTENT_TYPE));
-            let class = kind.class(&method, is_uploading);
-            slot.reclassify(class);
-            // Such a stream is done only when its client is, so it would keep its slot for ever.
-            if class == Class::Endless || kind == StreamKind::Rpc {
-                on_disconnect = OnDisconnect::Cancel;
-                state.advance(Progress::Subscribed);
-            }
-        }
-        Ok(response
-            .map(|body| Content::App(AppBody::new(OpenResponse { status, body, lease, slot, state, on_disconnect }))))
-    }
+    Ok((head, Content::App(Box::new(open))))
 }
 
 /// What a response of unknown length carries.
@@ -250,8 +267,7 @@ enum StreamKind {
 }
 
 impl StreamKind {
-    fn of(content_type: Option<&HeaderValue>) -> Self {
-        let media_type = content_type.map_or(&[][..], HeaderValue::as_bytes);
+    fn of(media_type: &[u8]) -> Self {
         let is =
             |prefix: &str| media_type.get(..prefix.len()).is_some_and(|it| it.eq_ignore_ascii_case(prefix.as_bytes()));
         if is("text/event-stream") {

@@ -30,7 +30,7 @@ where
 /// A port that serves one path, whatever the method.
 pub fn one_route(path: &'static str, respond: impl Fn() -> Response<Bytes> + Send + Sync + 'static) -> Handler {
     Arc::new(move |call| {
-        let response = if call.request.uri().path() == path { respond() } else { not_found() };
+        let response = if call.request.head.path() == path.as_bytes() { respond() } else { not_found() };
         Box::pin(std::future::ready(Ok(call.answer(response))))
     })
 }

@@ -1,22 +1,38 @@
-//! What the tasks that serve one request share: its deadlines, how far it has come, and its buffers.
+//! What the tasks that serve one request share: its deadlines, how far it has come, and its interim responses.
 //!
 //! A body is not polled while its client does not read, and that is just when a timeout has to fire. So once the response
 //! has begun, its deadlines are enforced by the task that drives the connection or the stream.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
-
-use super::deadline::{Deadlines, Timeout, Timeouts};
-use crate::{
-    net::body::Buffers,
-    telemetry::metrics::{Outcome, metrics},
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::{Context, Waker},
 };
 
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+use tracing::debug;
+
+use super::{
+    ProxyError,
+    deadline::{Deadlines, Timeout, Timeouts},
+};
+use crate::{
+    budget::{Budget, Charge},
+    message::ResponseHead,
+    telemetry::metrics::{Outcome, metrics},
+    upstream::{UploadFault, UploadProgress},
+};
+
+/// All of a request's interim responses together. An app could send any number, and h2 would queue them all for a
+/// client that does not read. This is enough for some hundred.
+const MAX_INTERIM_BYTES: usize = 256 * 1024;
+
 pub struct RequestState {
-    pub buffers: Arc<Buffers>,
-    timeouts: Timeouts,
+    upload: Option<Arc<UploadProgress>>,
+    minds_activity: bool,
+    budget: &'static Budget,
     inner: Mutex<Inner>,
 }
 
@@ -26,6 +42,16 @@ struct Inner {
     timed_out: Option<Timeout>,
     owes_outcome: bool,
     has_outlived_process: bool,
+    interim: Option<Box<InterimResponses>>,
+    /// Of the task that writes to the client.
+    writer: Option<Waker>,
+}
+
+#[derive(Default)]
+struct InterimResponses {
+    unsent: VecDeque<(ResponseHead, Charge)>,
+    bytes_so_far: usize,
+    has_continued: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,15 +66,67 @@ pub enum Progress {
 }
 
 impl RequestState {
-    pub fn new(timeouts: Timeouts, now: Instant) -> Arc<Self> {
+    pub fn new(
+        timeouts: Timeouts,
+        upload: Option<Arc<UploadProgress>>,
+        budget: &'static Budget,
+        now: Instant,
+    ) -> Arc<Self> {
         let inner = Inner {
             deadlines: Deadlines::start(timeouts, now),
             progress: Progress::Waiting,
             timed_out: None,
             owes_outcome: false,
             has_outlived_process: false,
+            interim: None,
+            writer: None,
         };
-        Arc::new(Self { buffers: Buffers::new(), timeouts, inner: Mutex::new(inner) })
+        let minds_activity = timeouts.response_start.is_some() || timeouts.idle.is_some();
+        Arc::new(Self { upload, minds_activity, budget, inner: Mutex::new(inner) })
+    }
+
+    /// Whether there is a body that has not been read to its end.
+    pub fn is_uploading(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| !upload.is_finished())
+    }
+
+    pub(super) fn uploaded_bytes(&self) -> u64 {
+        self.upload.as_ref().map_or(0, |upload| upload.bytes())
+    }
+
+    pub(super) fn upload_fault(&self) -> Option<ProxyError> {
+        Some(match self.upload.as_ref()?.fault()? {
+            UploadFault::Broken => ProxyError::BODY_BROKEN,
+            UploadFault::OutOfMemory => ProxyError::OUT_OF_MEMORY,
+        })
+    }
+
+    /// A client gets one 100 at most.
+    pub(super) fn queue_interim(&self, head: ResponseHead) {
+        let (mut inner, bytes) = (self.inner.lock(), size_of::<ResponseHead>() + head.headers.footprint());
+        let interim = inner.interim.get_or_insert_default();
+        interim.bytes_so_far = interim.bytes_so_far.saturating_add(bytes);
+        if head.status == StatusCode::CONTINUE {
+            if std::mem::replace(&mut interim.has_continued, true) {
+                return;
+            }
+        } else if interim.bytes_so_far > MAX_INTERIM_BYTES {
+            return debug!("dropping a {} response, since the app has sent too many", head.status.as_u16());
+        }
+        interim.unsent.push_back((head, self.budget.charge(bytes)));
+        inner.writer.take().into_iter().for_each(Waker::wake);
+    }
+
+    /// If there is none, the task is woken for the next.
+    pub fn take_interim(&self, cx: &mut Context<'_>) -> Option<ResponseHead> {
+        let mut inner = self.inner.lock();
+        inner.writer.get_or_insert_with(|| cx.waker().clone());
+        Some(inner.interim.as_mut()?.unsent.pop_front()?.0)
+    }
+
+    /// Whether the client has been told to send its body.
+    pub fn has_continued(&self) -> bool {
+        self.inner.lock().interim.as_ref().is_some_and(|interim| interim.has_continued)
     }
 
     pub fn progress(&self) -> Progress {
@@ -77,18 +155,20 @@ impl RequestState {
         !std::mem::replace(&mut self.inner.lock().has_outlived_process, true)
     }
 
-    pub fn minds_activity(&self) -> bool {
-        self.timeouts.response_start.is_some() || self.timeouts.idle.is_some()
-    }
-
     /// A response head, a piece of its body, or tunnel bytes in either direction.
     pub fn activity(&self) {
-        if self.minds_activity() {
+        if self.minds_activity {
             self.inner.lock().deadlines.activity(Instant::now);
         }
     }
 
-    pub fn next_deadline(&self) -> Option<(Instant, Timeout)> {
+    /// The next deadline, once the response has begun. After a 504 it has passed, and that response still has to go out.
+    pub fn response_deadline(&self) -> Option<(Instant, Timeout)> {
+        let inner = self.inner.lock();
+        (inner.progress >= Progress::Responding && inner.timed_out.is_none()).then(|| inner.deadlines.next())?
+    }
+
+    fn next_deadline(&self) -> Option<(Instant, Timeout)> {
         self.inner.lock().deadlines.next()
     }
 

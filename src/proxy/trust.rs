@@ -5,13 +5,15 @@ use std::{
     str::FromStr,
 };
 
-use http::{HeaderMap, HeaderName, HeaderValue, header::FORWARDED};
 use ipnet::IpNet;
 
-use super::{
-    forwarded::{self, X_FORWARDED_FOR, X_FORWARDED_PROTO},
-    headers::items,
-    server::Peer,
+use super::forwarded;
+use crate::{
+    message::{
+        Headers,
+        names::{FORWARDED, X_FORWARDED_FOR, X_FORWARDED_PROTO},
+    },
+    net::Peer,
 };
 
 /// Beside `X-Forwarded-*`, the headers from which common frameworks take the client's address or scheme.
@@ -71,9 +73,9 @@ impl TrustedProxies {
 
     /// Each proxy adds its own client to `X-Forwarded-For`. So the last address that is no trusted proxy's is the real
     /// client, and whatever stands before it is that client's claim.
-    pub fn client(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
+    pub fn client(&self, peer: IpAddr, headers: &Headers) -> IpAddr {
         let mut client = peer;
-        let mut earlier = items(headers, &X_FORWARDED_FOR).rev();
+        let mut earlier = headers.items(X_FORWARDED_FOR).rev();
         while self.contains(client)
             && let Some(address) = earlier.next().and_then(parse_address)
         {
@@ -83,22 +85,17 @@ impl TrustedProxies {
     }
 
     /// Replaces what an untrusted peer says of itself with what anteroom knows.
-    pub(super) fn check_claims(&self, peer: &Peer, headers: &mut HeaderMap) {
+    pub(super) fn check_claims(&self, peer: &Peer, headers: &mut Headers) {
         let scheme = if peer.is_tls { "https" } else { "http" };
         if self.contains(peer.address.ip()) {
-            if peer.is_tls {
-                headers.entry(X_FORWARDED_PROTO).or_insert(HeaderValue::from_static(scheme));
+            if peer.is_tls && !headers.contains(X_FORWARDED_PROTO) {
+                headers.append(X_FORWARDED_PROTO, scheme.as_bytes());
             }
             return;
         }
-        let claims: Vec<_> = headers.keys().filter(|name| is_claim(name)).cloned().collect();
-        for name in claims {
-            headers.remove(name);
-        }
-        headers.insert(X_FORWARDED_PROTO, HeaderValue::from_static(scheme));
-        if let Some(value) = forwarded::first_hop(&peer.ip_text, scheme) {
-            headers.insert(FORWARDED, value);
-        }
+        headers.retain(|name| !is_claim(name));
+        headers.append(X_FORWARDED_PROTO, scheme.as_bytes());
+        headers.append(FORWARDED, &forwarded::first_hop(&peer.ip_text, scheme));
     }
 }
 
@@ -110,10 +107,11 @@ fn parse_address(item: &[u8]) -> Option<IpAddr> {
 }
 
 /// CGI and WSGI servers give `X_Real_IP` and `X-Real-IP` to the app under one name.
-fn is_claim(name: &HeaderName) -> bool {
-    let is_named = |name: &str| name.starts_with("x-forwarded-") || CLAIMS.contains(&name);
-    let name = name.as_str();
-    if name.contains('_') { is_named(&name.replace('_', "-")) } else { is_named(name) }
+fn is_claim(name: &[u8]) -> bool {
+    let plain = |&byte: &u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    let is = |name: &[u8], claim: &str| name.len() == claim.len() && name.iter().map(plain).eq(claim.bytes());
+    const PREFIX: &str = "x-forwarded-";
+    name.get(..PREFIX.len()).is_some_and(|start| is(start, PREFIX)) || CLAIMS.iter().any(|claim| is(name, claim))
 }
 
 #[cfg(test)]
@@ -132,7 +130,7 @@ mod tests {
             ("10.0.0.1", &["[2001:db8::1]:4711, ::ffff:10.1.1.1"], "2001:db8::1"),
             ("10.0.0.1", &["6.6.6.6, unknown"], "10.0.0.1"),
         ] {
-            let headers = lines.iter().map(|line| (X_FORWARDED_FOR, line.parse().unwrap())).collect();
+            let headers = lines.iter().map(|line| (X_FORWARDED_FOR, line)).collect();
             assert_eq!(trusted.client(peer.parse().unwrap(), &headers).to_string(), expected, "{lines:?}");
         }
     }

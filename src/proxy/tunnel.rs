@@ -3,67 +3,59 @@
 use std::{
     future::poll_fn,
     io,
-    mem::MaybeUninit,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use bytes::{Buf, Bytes};
-use hyper::upgrade::OnUpgrade;
-use tokio::{io::ReadBuf, time::Instant};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::Instant,
+};
 use tracing::debug;
 
 use super::{Exchange, deadline::Alarm};
 use crate::{
-    net::{self, Descriptors, Io},
+    net::{self, Buffered, Stream},
     telemetry::metrics::Outcome,
-    upstream::{self, Lease, Slot},
+    upstream::{H1Connection, Slot},
 };
 
 /// After one side has closed, how long the other may stay silent before its slot is taken back.
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(5);
-const PIECE: usize = 32 * 1024;
-/// What a tunnel is charged beside the bytes that wait in it.
-const OVERHEAD: usize = 8 * 1024;
 
 pub struct Tunnel {
-    pub app: OnUpgrade,
-    pub lease: Lease,
-    pub slot: Slot,
+    pub(super) app: AppEnd,
+    pub(super) exchange: Box<Exchange>,
+}
+
+pub(super) struct AppEnd {
+    pub connection: Box<H1Connection>,
+    pub _slot: Slot,
 }
 
 impl Tunnel {
-    pub async fn run(self, mut exchange: Box<Exchange>, client: &mut dyn Io) {
-        let Self { app, lease, slot: _slot } = self;
-        let (mut app, early) = match upstream::upgraded(app).await {
-            Ok(upgraded) => upgraded,
-            Err(error) => {
-                exchange.record.outcome = Outcome::BadGateway;
-                return debug!("{}: cannot take over the connection to the app: {error:#}", exchange.peer().address);
-            }
-        };
-        // The HTTP connection gave its share back when it ended.
-        let _descriptor = Descriptors::get().for_app();
-        drop(lease);
-        let (mut up, mut down) = (Pump::default(), Pump { unsent: early, ..Pump::default() });
+    /// What either side has sent behind its head is still unread, and goes first.
+    pub async fn run(&mut self, client: &mut Buffered<Stream>) {
+        let (app, exchange) = (&mut self.app.connection.io, &mut self.exchange);
+        let (mut up, mut down) = (Pump::default(), Pump::default());
         let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
         exchange.record.outcome = Outcome::Proxied;
         let (state, peer) = (&exchange.state, exchange.peer());
 
         let pumping = poll_fn(|cx| {
             let before = (up.moved, down.moved, up.ended, down.ended);
-            let sent = match up.poll(cx, client, &mut app) {
+            let sent = match up.poll(cx, client, app) {
                 // The app's last words, such as a close frame with its reason, are still to be read.
-                Poll::Ready(Err(error)) if net::is_closed_by_peer(&error) && !up.unsent.is_empty() => {
+                Poll::Ready(Err(error)) if net::is_closed_by_peer(&error) && !client.unread.is_empty() => {
                     debug!("{}: the app takes no more through a tunnel: {error}", peer.address);
-                    (up.unsent, up.closed) = (Bytes::new(), true);
+                    client.consume(client.unread.len());
+                    up.closed = true;
                     Poll::Ready(())
                 }
                 sent => sent?,
             };
-            let results = [sent, down.poll(cx, &mut app, client)?];
-            state.buffers.charge.set(OVERHEAD + up.unsent.len() + down.unsent.len());
+            let results = [sent, down.poll(cx, app, client)?];
             if (up.moved, down.moved, up.ended, down.ended) != before {
                 state.activity();
                 last_moved = Instant::now();
@@ -72,7 +64,7 @@ impl Tunnel {
                 [Poll::Ready(()), Poll::Ready(())] => Poll::Ready(io::Result::Ok(())),
                 [Poll::Pending, Poll::Pending] => Poll::Pending,
                 // A reader that is slow has not fallen silent.
-                _ if !up.unsent.is_empty() || !down.unsent.is_empty() => Poll::Pending,
+                _ if !client.unread.is_empty() || !app.unread.is_empty() => Poll::Pending,
                 _ => half_closed.poll_until(cx, last_moved + HALF_CLOSED_TIMEOUT).map(Ok),
             }
         });
@@ -87,37 +79,34 @@ impl Tunnel {
     }
 }
 
-/// One direction. It holds memory only while its reader is slower than its writer.
+/// One direction.
 #[derive(Default)]
 struct Pump {
-    unsent: Bytes,
     moved: u64,
     ended: bool,
     closed: bool,
 }
 
 impl Pump {
-    fn poll(&mut self, cx: &mut Context<'_>, from: &mut dyn Io, to: &mut dyn Io) -> Poll<io::Result<()>> {
-        let mut storage = [MaybeUninit::uninit(); PIECE];
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut Buffered<impl AsyncRead + Unpin>,
+        to: &mut (impl AsyncWrite + Unpin),
+    ) -> Poll<io::Result<()>> {
         while !self.closed {
-            if !self.unsent.is_empty() {
-                let written = ready!(Pin::new(&mut *to).poll_write(cx, &self.unsent))?;
-                self.unsent.advance(written);
+            if !from.unread.is_empty() {
+                let written = ready!(Pin::new(&mut *to).poll_write(cx, &from.unread))?;
+                from.consume(written);
                 self.moved += written as u64;
-                if self.unsent.is_empty() {
-                    self.unsent = Bytes::new();
-                }
             } else if self.ended {
                 ready!(Pin::new(&mut *to).poll_shutdown(cx))?;
                 self.closed = true;
+            } else if let Poll::Ready(is_open) = from.poll_fill(cx)? {
+                self.ended = !is_open;
             } else {
-                let mut piece = ReadBuf::uninit(&mut storage);
-                if Pin::new(&mut *from).poll_read(cx, &mut piece)?.is_pending() {
-                    ready!(Pin::new(&mut *to).poll_flush(cx))?;
-                    return Poll::Pending;
-                }
-                self.ended = piece.filled().is_empty();
-                self.unsent = Bytes::copy_from_slice(piece.filled());
+                ready!(Pin::new(&mut *to).poll_flush(cx))?;
+                return Poll::Pending;
             }
         }
         Poll::Ready(Ok(()))

@@ -9,8 +9,8 @@ use prometheus::{
 };
 
 use crate::{
+    budget::Budget,
     health::{Conditions, Exit, Status},
-    net::budget::BUDGET,
 };
 
 const SECONDS: &[f64] = &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
@@ -169,11 +169,17 @@ impl Metrics {
     }
 
     /// Gauges are read from their owners at each scrape, so they cannot drift and cost requests nothing.
-    pub fn gather(&self, waiting: usize, in_flight: usize, conditions: &Conditions) -> Vec<MetricFamily> {
+    pub fn gather(
+        &self,
+        waiting: usize,
+        in_flight: usize,
+        budget: &Budget,
+        conditions: &Conditions,
+    ) -> Vec<MetricFamily> {
         self.queue_length.set(waiting as i64);
         self.in_flight.set(in_flight as i64);
-        self.memory_reserved.set(BUDGET.used() as i64);
-        self.memory_budget.set(BUDGET.limit() as i64);
+        self.memory_reserved.set(budget.used() as i64);
+        self.memory_budget.set(budget.limit() as i64);
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         for (name, condition) in conditions.named() {
             for (status, label) in [(Status::True, "True"), (Status::False, "False"), (Status::Unknown, "Unknown")] {

@@ -1,75 +1,110 @@
-//! A request body on its way to the app, which can be held back, and sent again from a bounded copy.
+//! A request on its way to the app. Its body can be sent again from a bounded copy.
 
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    pin::{Pin, pin},
-    sync::Arc,
+    pin::pin,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
-use bytes::{Buf, Bytes};
-use futures_util::future::BoxFuture;
-use http::HeaderMap;
-use hyper::body::{Body as _, Frame, SizeHint};
-
-use crate::net::{
-    body::{Body, BodyError, Buffers, Chunk, Direction, Flow, Source},
-    budget::{BUDGET, Budget, Charge, Priority},
-    http2::STREAM_WINDOW,
+use crate::{
+    budget::{Budget, Charge},
+    message::{Body, BodyError, Frame, RequestHead},
+    transport::http2::STREAM_WINDOW,
 };
 
 /// An app that ignores a stream grants it no window. With the default one, we have taken less than this by then: its
 /// window, our own, and the little that a body hands out ahead.
 const MAX_COPY_BYTES: usize = 144 * 1024;
-/// A stalled upload keeps its copy, so all copies together get only this fraction of the budget, and at most 8 MiB.
-const COPIES_DIVISOR: usize = 32;
-static COPIES: Budget = Budget::new(8 * 1024 * 1024);
+/// A piece of a copy takes about this much beside its data.
+const PIECE_BYTES: usize = 128;
+
+#[derive(Default)]
+pub struct Request {
+    pub head: RequestHead,
+    pub body: RequestBody,
+}
 
 /// Most requests have no body, and cost no allocation here.
 #[derive(Default)]
 pub struct RequestBody(Option<Box<Inner>>);
 
+/// A body as a client sends it.
+pub trait Source: Body {
+    /// Whether it had to be given up while nobody was reading it.
+    fn is_out_of_memory(&self) -> bool {
+        false
+    }
+}
+
 struct Inner {
-    body: Body,
-    /// Nothing is read before this resolves.
-    gate: Option<BoxFuture<'static, ()>>,
+    source: Box<dyn Source>,
+    progress: Arc<UploadProgress>,
+    budget: &'static Budget,
     /// What `rewind` has put back.
-    returned: VecDeque<Frame<Bytes>>,
+    returned: VecDeque<Frame>,
     copy: Option<Copy>,
 }
 
-/// All that has been read since `keep_copy`.
+/// What the rest of a request can see of its body, which another task may be reading.
+#[derive(Default)]
+pub struct UploadProgress {
+    bytes: AtomicU64,
+    is_finished: AtomicBool,
+    fault: OnceLock<UploadFault>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UploadFault {
+    /// The client cut it or framed it wrongly.
+    Broken,
+    OutOfMemory,
+}
+
+impl UploadProgress {
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Whether it has been read to its end.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished.load(Relaxed)
+    }
+
+    pub fn fault(&self) -> Option<UploadFault> {
+        self.fault.get().copied()
+    }
+}
+
+/// All that has been read since `keep_copy`. It shares the buffers of what was sent.
 struct Copy {
-    data: Vec<u8>,
-    trailers: Option<HeaderMap>,
-    /// `None` for a body that fits within its request's own charge.
-    charges: Option<[Charge; 2]>,
+    frames: Vec<Frame>,
+    bytes: usize,
+    /// Stalled uploads keep their copies, so a large one has its copy only while memory is ample.
+    is_small: bool,
+    charge: Charge,
 }
 
 impl Copy {
     /// Returns false if it does not fit.
-    fn add(&mut self, frame: &Frame<Chunk>) -> bool {
-        let data = frame.data_ref().map_or(&[][..], Buf::chunk);
-        let size = self.data.len() + data.len();
-        let is_granted = |charges: &[Charge; 2]| {
-            COPIES.used() < BUDGET.limit() / COPIES_DIVISOR
-                && charges.iter().all(|charge| charge.try_grow(size, Priority::Low).is_ok())
-        };
-        let fits = size <= MAX_COPY_BYTES && self.charges.as_ref().is_none_or(is_granted);
-        if fits {
-            self.data.extend_from_slice(data);
-            self.trailers = frame.trailers_ref().cloned();
-        }
-        fits
+    fn add(&mut self, frame: &Frame) -> bool {
+        self.frames.push(frame.clone());
+        self.bytes += if let Frame::Data(data) = frame { data.len() } else { 0 };
+        self.charge.set(self.frames.capacity() * PIECE_BYTES);
+        let (budget, is_compact) = (self.charge.budget(), self.charge.bytes() <= MAX_COPY_BYTES);
+        self.bytes <= MAX_COPY_BYTES && ((self.is_small && is_compact) || budget.is_ample())
     }
 }
 
 impl RequestBody {
-    pub fn new(source: Source, buffers: &Arc<Buffers>) -> Self {
-        Self((!source.is_end_stream()).then(|| {
-            let body = Body::new(source, Arc::clone(buffers), Direction::Request);
-            Box::new(Inner { body, gate: None, returned: VecDeque::new(), copy: None })
+    pub fn new(source: impl Source + 'static, budget: &'static Budget) -> Self {
+        Self((!source.is_end()).then(|| {
+            let (progress, returned, copy) = Default::default();
+            Box::new(Inner { source: Box::new(source), progress, budget, returned, copy })
         }))
     }
 
@@ -79,24 +114,18 @@ impl RequestBody {
 
     /// Whether all of it is known to fit in one stream's window.
     pub fn is_small(&self) -> bool {
-        self.size_hint().exact().is_some_and(|size| size <= u64::from(STREAM_WINDOW) + 1)
+        self.length().is_some_and(|size| size <= u64::from(STREAM_WINDOW) + 1)
     }
 
-    pub(super) fn flow(&self) -> Option<&Flow> {
-        self.0.as_ref().map(|inner| inner.body.flow())
-    }
-
-    pub fn hold_until(&mut self, gate: impl Future<Output = ()> + Send + 'static) {
-        if let Some(inner) = &mut self.0 {
-            inner.gate = Some(Box::pin(gate));
-        }
+    pub fn progress(&self) -> Option<&Arc<UploadProgress>> {
+        self.0.as_ref().map(|inner| &inner.progress)
     }
 
     /// Waits for something, and meanwhile takes in what an HTTP/2 client sends.
     pub async fn reading_ahead<T>(&mut self, waiting: impl Future<Output = T>) -> T {
         let mut waiting = pin!(waiting);
         poll_fn(|cx| {
-            self.0.iter_mut().for_each(|inner| inner.body.read_ahead(cx));
+            self.drive(cx);
             waiting.as_mut().poll(cx)
         })
         .await
@@ -105,8 +134,7 @@ impl RequestBody {
     pub(super) fn keep_copy(&mut self) {
         let is_small = self.is_small();
         if let Some(inner) = &mut self.0 {
-            let charges = (!is_small).then(|| [COPIES.charge(), BUDGET.charge()]);
-            inner.copy = Some(Copy { data: Vec::new(), trailers: None, charges });
+            inner.copy = Some(Copy { frames: Vec::new(), bytes: 0, is_small, charge: inner.budget.charge(0) });
         }
     }
 
@@ -117,43 +145,55 @@ impl RequestBody {
     /// Goes back to where `keep_copy` was called. Returns false if the copy has outgrown its bound.
     pub(super) fn rewind(&mut self) -> bool {
         let Some(inner) = &mut self.0 else { return true };
-        let Some(Copy { data, trailers, .. }) = inner.copy.take() else { return false };
-        let data = (!data.is_empty()).then(|| Frame::data(data.into()));
-        for frame in trailers.map(Frame::trailers).into_iter().chain(data) {
-            inner.returned.push_front(frame);
-        }
+        let Some(copy) = inner.copy.take() else { return false };
+        copy.frames.into_iter().rev().for_each(|frame| inner.returned.push_front(frame));
         true
     }
 }
 
-impl hyper::body::Body for RequestBody {
-    type Data = Chunk;
-    type Error = BodyError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Chunk>, BodyError>>> {
-        let Some(inner) = &mut self.0 else { return Poll::Ready(None) };
-        if let Some(gate) = &mut inner.gate {
-            ready!(gate.as_mut().poll(cx));
-            inner.gate = None;
+impl Inner {
+    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        let frame = ready!(self.source.poll_frame(cx)).inspect_err(|error| {
+            let is_ours = matches!(error, BodyError::OutOfMemory);
+            self.progress.fault.get_or_init(|| if is_ours { UploadFault::OutOfMemory } else { UploadFault::Broken });
+        })?;
+        if let Some(Frame::Data(data)) = &frame {
+            self.progress.bytes.fetch_add(data.len() as u64, Relaxed);
         }
+        self.progress.is_finished.store(self.source.is_end(), Relaxed);
+        Poll::Ready(Ok(frame))
+    }
+}
+
+impl Body for RequestBody {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        let Some(inner) = &mut self.0 else { return Poll::Ready(Ok(None)) };
         let next = match inner.returned.pop_front() {
-            Some(frame) => Some(frame.map_data(|bytes| inner.body.chunk(bytes))),
-            None => ready!(Pin::new(&mut inner.body).poll_frame(cx)).transpose()?,
+            Some(frame) => Some(frame),
+            None => ready!(inner.poll_source(cx))?,
         };
         if let Some(frame) = &next {
             inner.copy.take_if(|copy| !copy.add(frame));
         }
-        Poll::Ready(next.map(Ok))
+        Poll::Ready(Ok(next))
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|inner| inner.returned.is_empty() && inner.body.is_end_stream())
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        let Some(inner) = &mut self.0 else { return };
+        inner.source.drive(cx);
+        if inner.source.is_out_of_memory() {
+            inner.progress.fault.get_or_init(|| UploadFault::OutOfMemory);
+        }
     }
 
-    fn size_hint(&self) -> SizeHint {
-        let Some(inner) = &self.0 else { return SizeHint::with_exact(0) };
-        let returned: usize = inner.returned.iter().filter_map(Frame::data_ref).map(Bytes::len).sum();
-        let exact = inner.body.size_hint().exact().and_then(|rest| rest.checked_add(returned as u64));
-        exact.map(SizeHint::with_exact).unwrap_or_default()
+    /// By what was read, so that whoever stops at the end has also let the progress show it.
+    fn is_end(&self) -> bool {
+        self.0.as_ref().is_none_or(|inner| inner.returned.is_empty() && inner.progress.is_finished())
+    }
+
+    fn length(&self) -> Option<u64> {
+        let Some(inner) = &self.0 else { return Some(0) };
+        let returned = inner.returned.iter().map(|frame| if let Frame::Data(data) = frame { data.len() } else { 0 });
+        inner.source.length()?.checked_add(returned.sum::<usize>() as u64)
     }
 }

@@ -1,185 +1,199 @@
-//! An HTTP/1 connection to the app.
+//! An HTTP/1 connection to the app. It has no task: whoever has the lease drives both directions.
 
 use std::{
-    error::Error,
-    io::{self, ErrorKind, IoSlice},
-    net::SocketAddr,
-    pin::Pin,
-    sync::Arc,
+    future::poll_fn,
     task::{Context, Poll, ready},
 };
 
 use anyhow::anyhow;
-use bytes::Bytes;
-use http::{Request, Response, Version};
-use hyper::{client::conn::http1::SendRequest, upgrade::OnUpgrade};
-use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_util::task::AbortOnDropHandle;
+use http::{Method, StatusCode};
 use tracing::debug;
 
-use super::{
-    HeaderCase, Repeat, RequestBody, SendError,
-    head_copy::HeadCopy,
-    head_guard::{HeadError, HeadGuard},
+use super::{Interim, Request, RequestBody, SendError};
+use crate::{
+    budget::{Budget, Charge},
+    http1::{self, Encoder, Framing, ParsedResponse, Persistence, ResponseParser},
+    message::{Body, BodyError, Frame, HeaderCase, ResponseHead},
+    net::{Buffered, Descriptor, Socket, tls},
+    transport::{
+        SendBodyError,
+        http1::{BodyReader, Writer},
+    },
 };
-use crate::net::{self, Descriptor, Socket, body::Source, protocol};
+
+/// This struct, and what the socket and the runtime keep for the connection.
+const CONNECTION_BYTES: usize = size_of::<H1Connection>() + 384;
 
 /// Dropping it closes the connection, without waiting for an upload that a frozen app would never take.
-pub(super) struct H1Connection {
-    sender: SendRequest<RequestBody>,
-    pub socket: Socket,
-    heads: Arc<Mutex<Heads>>,
+pub struct H1Connection {
+    pub io: Buffered<Socket>,
     case: HeaderCase,
-    has_answered_in_http10: bool,
-    _task: AbortOnDropHandle<()>,
+    upload: Upload,
+    /// What is left of the request's body once the response has begun.
+    late_body: RequestBody,
+    download: BodyReader,
+    persistence: Persistence,
+    charge: Charge,
+    _descriptor: Descriptor,
 }
 
-/// What follows the current request's two heads as they cross the socket.
-#[derive(Default)]
-struct Heads {
-    request: HeadCopy,
-    response: HeadGuard,
+enum Upload {
+    Sending(Writer),
+    Sent,
+    /// The app takes no more. It may have answered all the same, as with a 413.
+    Stopped,
 }
 
 impl H1Connection {
-    pub async fn open(
-        socket: Socket,
-        app: SocketAddr,
-        case: HeaderCase,
-        descriptor: Descriptor,
-    ) -> hyper::Result<Self> {
-        let heads = Arc::<Mutex<Heads>>::default();
-        let stream = AppStream { socket: socket.clone(), heads: Arc::clone(&heads) };
-        let mut builder = protocol::traffic_client();
-        builder.preserve_header_case(case == HeaderCase::AsReceived);
-        let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
-        let task = tokio::spawn(async move {
-            match connection.with_upgrades().await {
-                Ok(()) => debug!("a connection to the app at {app} has ended"),
-                Err(error) => debug!("a connection to the app at {app} has failed: {:#}", anyhow::Error::new(error)),
-            }
-            drop(descriptor);
-        });
-        Ok(Self { sender, socket, heads, case, has_answered_in_http10: false, _task: AbortOnDropHandle::new(task) })
+    pub(super) fn new(socket: Socket, case: HeaderCase, descriptor: Descriptor, budget: &'static Budget) -> Box<Self> {
+        Box::new(Self {
+            io: Buffered::new(socket, budget),
+            case,
+            upload: Upload::Sent,
+            late_body: RequestBody::default(),
+            download: BodyReader::new(Framing::Length(0), budget),
+            persistence: Persistence::KeepAlive,
+            charge: budget.charge(CONNECTION_BYTES),
+            _descriptor: descriptor,
+        })
     }
 
-    pub async fn send(
+    /// The head stays in `request`, and so does the body unless the response has come.
+    pub(super) async fn send(
         &mut self,
-        request: &mut Request<RequestBody>,
-        repeat: Repeat,
-    ) -> Result<Response<Source>, SendError> {
-        {
-            let mut heads = self.heads.lock();
-            heads.response = HeadGuard::default();
-            if repeat == Repeat::Allowed {
-                heads.request.start();
+        request: &mut Request,
+        interim: &impl Interim,
+    ) -> Result<ResponseHead, SendError> {
+        let Request { head, body } = request;
+        let (mut writer, length) = (Writer::new(self.io.budget), body.length());
+        writer
+            .begin(Writer::size_for(&head.headers, length), |output| Encoder::request(head, length, self.case, output));
+        self.upload = Upload::Sending(writer);
+        let (written_before, mut parser) = (self.io.stream.bytes_written(), ResponseParser::default());
+        body.keep_copy();
+        let answered = poll_fn(|cx| {
+            self.poll_upload(cx, body).map_err(|error| SendError::Broken(error.into()))?;
+            if self.io.stream.bytes_written() > written_before {
+                body.drop_copy();
             }
-        }
-        let mut error = match self.sender.try_send_request(std::mem::take(request)).await {
-            Ok(response) => {
-                self.heads.lock().request.stop();
-                self.has_answered_in_http10 = response.version() == Version::HTTP_10;
-                return Ok(response.map(Source::Http1));
+            self.poll_head(cx, &mut parser, &head.method, interim)
+        });
+        let ParsedResponse { head: response, framing, persistence } = match answered.await {
+            Err(SendError::Broken(cause)) if self.io.stream.bytes_written() == written_before && body.rewind() => {
+                return Err(SendError::Unsent(cause));
             }
-            Err(error) => error,
+            answered => answered?,
         };
-        if let Some(unsent) = error.take_message() {
-            *request = unsent;
-            return Err(SendError::Unsent(error.into_error().into()));
-        }
-        let error = error.into_error();
-        let guarded = error.source().and_then(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref());
-        match guarded {
-            Some(HeadError::Tls) => return Err(SendError::Tls(error.into())),
-            None if !error.is_parse() => {}
-            _ => return Err(SendError::Malformed(error.into())),
-        }
-        if repeat == Repeat::Allowed {
-            let copy = std::mem::take(&mut self.heads.lock().request);
-            let unusable = |cause| SendError::Reset(anyhow!("{error}, and the request cannot be repeated: {cause}"));
-            let head = Box::pin(copy.restore(self.case)).await.map_err(unusable)?;
-            *request = Request::from_parts(head, RequestBody::default());
-        }
-        Err(SendError::Broken(error.into()))
-    }
-
-    /// After an answer in HTTP/1.0, hyper would send the next request in that version too. That request would lose a body
-    /// of unknown length, and could neither upgrade nor expect a 100.
-    pub fn is_reusable(&self) -> bool {
-        !self.has_answered_in_http10
-    }
-
-    /// Whether it can take a request now.
-    pub fn is_idle(&self) -> bool {
-        self.sender.is_ready()
-    }
-
-    /// Resolves when the last request has been written and it can take another, or with false if it ends first.
-    pub async fn becomes_idle(&mut self) -> bool {
-        tokio::select! {
-            ready = self.sender.ready() => ready.is_ok(),
-            () = self.socket.hung_up() => false,
-        }
-    }
-}
-
-/// The connection after a 101, with what the app has sent behind its head. hyper's buffers are left behind.
-pub async fn upgraded(upgrade: OnUpgrade) -> anyhow::Result<(Socket, Bytes)> {
-    let parts = upgrade.await?.downcast::<TokioIo<AppStream>>().map_err(|_| anyhow!("it is not ours"))?;
-    Ok((parts.io.into_inner().socket, Bytes::copy_from_slice(&parts.read_buf)))
-}
-
-/// The socket as hyper's client sees it.
-struct AppStream {
-    socket: Socket,
-    heads: Arc<Mutex<Heads>>,
-}
-
-impl AsyncRead for AppStream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let start = buf.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
-        Poll::Ready(self.heads.lock().response.inspect(&buf.filled()[start..]).map_err(|error| {
-            buf.set_filled(start);
-            io::Error::new(ErrorKind::InvalidData, error)
-        }))
-    }
-}
-
-impl AsyncWrite for AppStream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    /// An app may answer an upload, as with 413, and close without reading it. hyper would give up at the failed write,
-    /// with the answer still in the socket. So the write just never finishes, and the reads end the connection.
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.socket).poll_write_vectored(cx, bufs);
-        self.heads.lock().request.record(bufs, if let Poll::Ready(Ok(count)) = written { count } else { 0 });
-        match ready!(written) {
-            Err(error) if net::is_closed_by_peer(&error) => {
-                debug!("the app takes no more of a request, but may have answered it: {error}");
-                Poll::Pending
+        (self.download, self.persistence) = (BodyReader::new(framing, self.io.budget), persistence);
+        if let Upload::Sending(_) = self.upload {
+            self.late_body = std::mem::take(body);
+            // The new protocol begins behind the request's body.
+            if response.status == StatusCode::SWITCHING_PROTOCOLS {
+                poll_fn(|cx| self.poll_late_upload(cx)).await.map_err(|error| SendError::Broken(error.into()))?;
             }
-            result => Poll::Ready(result),
+        }
+        Ok(response)
+    }
+
+    fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        parser: &mut ResponseParser,
+        method: &Method,
+        interim: &impl Interim,
+    ) -> Poll<Result<ParsedResponse, SendError>> {
+        loop {
+            let read = self.io.poll_take(cx, |input| match !parser.has_begun() && tls::is_record(input) {
+                true => Err(SendError::Tls(anyhow!("the answer is a TLS record"))),
+                false => parser.read(input, method).map_err(|error: http1::Error| SendError::Malformed(error.into())),
+            });
+            let read = ready!(read).map_err(|error| SendError::Broken(error.into()))?;
+            self.charge.set(CONNECTION_BYTES + parser.held_bytes());
+            match read.ok_or_else(|| SendError::Broken(anyhow!("it closed before the end of a response head")))?? {
+                Some(response) if response.head.is_interim() => interim.pass_on(response.head),
+                Some(response) => return Poll::Ready(Ok(response)),
+                None => {}
+            }
         }
     }
 
-    fn is_write_vectored(&self) -> bool {
-        true
+    /// An app that takes no more is no error here: its response, or its close, says why.
+    fn poll_upload(&mut self, cx: &mut Context<'_>, body: &mut RequestBody) -> Result<(), BodyError> {
+        let Upload::Sending(writer) = &mut self.upload else { return Ok(()) };
+        let sent = match writer.poll_send(cx, &mut self.io.stream, body) {
+            Poll::Ready(Ok(())) => writer.poll_flush(cx, &mut self.io.stream).map_err(SendBodyError::Peer),
+            unfinished => unfinished,
+        };
+        match sent {
+            Poll::Pending => {}
+            Poll::Ready(Ok(())) => self.upload = Upload::Sent,
+            Poll::Ready(Err(error)) => {
+                self.upload = Upload::Stopped;
+                match error {
+                    SendBodyError::Body(error) => return Err(error),
+                    SendBodyError::Peer(error) => debug!("the app takes no more of a request: {error}"),
+                }
+            }
+        }
+        Ok(())
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
+    /// Goes on with a request whose response has begun. Ready once no more of it will be written.
+    fn poll_late_upload(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BodyError>> {
+        let mut body = std::mem::take(&mut self.late_body);
+        self.poll_upload(cx, &mut body)?;
+        if !self.is_uploading() {
+            return Poll::Ready(Ok(()));
+        }
+        self.late_body = body;
+        Poll::Pending
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
+    pub(super) fn is_uploading(&self) -> bool {
+        matches!(self.upload, Upload::Sending(_))
+    }
+
+    /// Resolves when the rest of the request has been written, or cannot be.
+    pub(super) async fn finish_upload(&mut self) {
+        let socket = self.io.stream.clone();
+        tokio::select! {
+            biased;
+            sent = poll_fn(|cx| self.poll_late_upload(cx)) => {
+                sent.unwrap_or_else(|error| debug!("a request body broke off after its response: {error}"));
+            }
+            () = socket.hung_up() => {}
+        }
+    }
+
+    /// Only if both messages ended where their framing said, with no byte left over.
+    pub(super) fn is_reusable(&self) -> bool {
+        let has_ended = matches!(self.upload, Upload::Sent) && self.download.decoder.is_end();
+        has_ended && self.persistence == Persistence::KeepAlive && self.io.unread.is_empty()
+    }
+}
+
+/// The response's.
+impl Body for H1Connection {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        self.drive(cx);
+        self.download.poll_frame(cx, &mut self.io)
+    }
+
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        if self.is_uploading()
+            && let Poll::Ready(Err(error)) = self.poll_late_upload(cx)
+        {
+            // The app has to learn that no more will come. It may still finish its response.
+            debug!("a request body broke off after its response had begun: {error}");
+            self.io.stream.close_sending_side().unwrap_or_else(|error| debug!("cannot tell the app so: {error}"));
+        }
+    }
+
+    fn is_end(&self) -> bool {
+        self.download.decoder.is_end()
+    }
+
+    fn length(&self) -> Option<u64> {
+        self.download.decoder.length()
     }
 }

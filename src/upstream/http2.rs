@@ -13,21 +13,20 @@ use std::{
     time::Duration,
 };
 
-use h2::{Reason, SendStream, client::SendRequest};
-use http::{Request, Response};
-use hyper::body::Body;
+use h2::{Reason, client::SendRequest};
 use parking_lot::Mutex;
 use tokio::{io::AsyncWrite, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{RequestBody, SendError};
-use crate::net::{
-    self, Descriptor, Socket,
-    body::{BodyError, Chunk, Flow, Source},
-    budget::BUDGET,
-    http2::{self, Received, SendBodyError},
-    protocol::{MAX_HEAD_BYTES, header_bytes},
+use super::{Interim, Request, RequestBody, SendError};
+use crate::{
+    budget::{Budget, Charge},
+    message::{Body, BodyError, Frame, Headers, MAX_HEAD_BYTES, ResponseHead},
+    net::{self, Descriptor, Socket},
+    transport::{
+        SendBodyError,
+        http2::{self, Chunk, Received, Sender, Sending},
+    },
 };
 
 /// Uploads that have all waited for the app this long are stalled, and not just faster than it.
@@ -40,6 +39,7 @@ pub(super) struct H2Connection {
     /// It has ended or was told to go away, and takes no new stream.
     is_retired: Arc<AtomicBool>,
     blocked: Arc<Mutex<BlockedUploads>>,
+    budget: &'static Budget,
 }
 
 struct BlockedUploads {
@@ -50,7 +50,12 @@ struct BlockedUploads {
 impl H2Connection {
     /// Resolves once the app has sent its settings. That shows that it lives: the kernel also completes connections to a
     /// process that is being killed, and a request written there could not be sent again.
-    pub async fn open(socket: Socket, app: SocketAddr, descriptor: Descriptor) -> Result<Self, h2::Error> {
+    pub async fn open(
+        socket: Socket,
+        app: SocketAddr,
+        descriptor: Descriptor,
+        budget: &'static Budget,
+    ) -> Result<Self, h2::Error> {
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(http2::STREAM_WINDOW)
             .initial_connection_window_size(http2::CONNECTION_WINDOW)
@@ -69,8 +74,7 @@ impl H2Connection {
         })
         .await?;
         let is_retired = Arc::<AtomicBool>::default();
-        let (has_ended, charge) = (Arc::clone(&is_retired), BUDGET.charge());
-        charge.set(http2::CONNECTION_BYTES);
+        let (has_ended, charge) = (Arc::clone(&is_retired), budget.charge(http2::CONNECTION_BYTES));
         tokio::spawn(async move {
             match connection.await {
                 Ok(()) => debug!("an HTTP/2 connection to the app at {app} has ended"),
@@ -80,7 +84,7 @@ impl H2Connection {
             drop((descriptor, charge));
         });
         let blocked = Arc::new(Mutex::new(BlockedUploads { count: 0, last_moved: Instant::now() }));
-        Ok(Self { sender, socket, is_retired, blocked })
+        Ok(Self { sender, socket, is_retired, blocked, budget })
     }
 
     pub fn is_retired(&self) -> bool {
@@ -98,52 +102,53 @@ impl H2Connection {
         let max_streams = self.sender.current_max_send_streams().min(http2::MAX_STREAMS as usize);
         let would_stall = || {
             let blocked = self.blocked.lock();
-            blocked.count > 0 && (body.is_small() || (now >= blocked.last_moved + STALL && BUDGET.is_ample()))
+            blocked.count > 0 && (body.is_small() || (now >= blocked.last_moved + STALL && self.budget.is_ample()))
         };
         Arc::strong_count(self) <= max_streams && (body.is_absent() || !would_stall())
     }
 
-    /// The head stays in `request`, and so does the body unless the response has come. Then a task sends what is left.
+    /// The head stays in `request`, and so does the body unless the response has come.
     pub async fn send(
         &self,
-        request: &mut Request<RequestBody>,
-    ) -> Result<(Response<Source>, Option<AbortOnDropHandle<()>>), SendError> {
-        let has_body = !request.body().is_end_stream();
-        let mut head = Request::new(());
-        (*head.method_mut(), *head.uri_mut()) = (request.method().clone(), request.uri().clone());
-        *head.version_mut() = request.version();
-        *head.headers_mut() = request.headers().clone();
-        let (mut response, stream) = self.sender.clone().send_request(head, !has_body).map_err(|error| {
+        Request { head, body }: &mut Request,
+        interim: &impl Interim,
+    ) -> Result<(ResponseHead, Box<OpenStream>), SendError> {
+        head.set_length(body.length());
+        let converted = head.to_http2().map_err(|error| SendError::Unfit(error.into()))?;
+        let (mut response, stream) = self.sender.clone().send_request(converted, body.is_end()).map_err(|error| {
             self.retire();
             if error.is_go_away() { SendError::Refused(error.into()) } else { SendError::Unsent(error.into()) }
         })?;
-        let body = request.body_mut();
+        let charge = self.budget.charge(http2::STREAM_BYTES + size_of::<OpenStream>());
         body.keep_copy();
-        let mut upload = has_body.then(|| Upload { stream, blocked: Arc::clone(&self.blocked), is_blocked: false });
+        let mut upload = (!body.is_end()).then(|| Upload {
+            sending: Sending::new(stream),
+            blocked: Arc::clone(&self.blocked),
+            is_blocked: false,
+        });
         let response = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = upload.as_mut().map(|upload| upload.poll(cx, body)) {
                 upload = None;
                 sent.map_err(|error| SendError::Broken(error.into()))?;
             }
+            // An error here comes again with the response.
+            while let Poll::Ready(Some(Ok(early))) = response.poll_informational(cx) {
+                Some(ResponseHead::from_http2(&early.into_parts().0))
+                    .filter(ResponseHead::is_interim)
+                    .into_iter()
+                    .for_each(|it| interim.pass_on(it));
+            }
             Pin::new(&mut response).poll(cx).map_err(|error| self.classify(error, body))
-        })
-        .await?;
-
-        let (head, stream) = response.into_parts();
-        if header_bytes(&head.headers) > MAX_HEAD_BYTES {
+        });
+        let (parts, stream) = response.await?.into_parts();
+        if Headers::text_bytes(&parts.headers) > MAX_HEAD_BYTES {
             return Err(SendError::Malformed(anyhow::anyhow!("the head is too large")));
         }
-        let mut body = std::mem::take(body);
-        let rest = upload.map(|mut upload| {
-            body.drop_copy();
-            AbortOnDropHandle::new(tokio::spawn(async move {
-                if let Err(error) = poll_fn(|cx| upload.poll(cx, &mut body)).await {
-                    debug!("a request body broke off after its response had begun: {error}");
-                }
-            }))
-        });
-        let source = Source::Http2(Received::new(stream, &head.headers));
-        Ok((Response::from_parts(head, source), rest))
+        let head = ResponseHead::from_http2(&parts);
+        body.drop_copy();
+        let upload = upload.map(|upload| (upload, std::mem::take(body)));
+        let download = Received::new(stream, &head.headers, Sender::App, self.budget);
+        Ok((head, Box::new(OpenStream { download, upload, _charge: charge })))
     }
 
     /// RFC 9113, section 8.7: the app has not processed a stream that it refused, or that came after the last one which
@@ -200,8 +205,55 @@ impl AsyncWrite for AppWriter {
     }
 }
 
+/// A stream whose response has begun. It is that response's body.
+pub(super) struct OpenStream {
+    download: Received,
+    upload: Option<(Upload, RequestBody)>,
+    _charge: Charge,
+}
+
+impl OpenStream {
+    pub fn is_uploading(&self) -> bool {
+        self.upload.is_some()
+    }
+
+    /// Resolves when the rest of the request has been handed to h2, or cannot be.
+    pub async fn finish_upload(&mut self) {
+        poll_fn(|cx| self.poll_upload(cx)).await;
+    }
+
+    fn poll_upload(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some((upload, body)) = &mut self.upload {
+            let sent = ready!(upload.poll(cx, body));
+            sent.unwrap_or_else(|error| debug!("a request body broke off after its response had begun: {error}"));
+            self.upload = None;
+        }
+        Poll::Ready(())
+    }
+}
+
+impl Body for OpenStream {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        let _is_sent = self.poll_upload(cx);
+        self.download.poll_frame(cx)
+    }
+
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        let _is_sent = self.poll_upload(cx);
+        self.download.drive(cx);
+    }
+
+    fn is_end(&self) -> bool {
+        self.download.is_end()
+    }
+
+    fn length(&self) -> Option<u64> {
+        self.download.length()
+    }
+}
+
 struct Upload {
-    stream: SendStream<Chunk>,
+    sending: Sending,
     blocked: Arc<Mutex<BlockedUploads>>,
     is_blocked: bool,
 }
@@ -209,14 +261,18 @@ struct Upload {
 impl Upload {
     /// An app that takes no more is no error here: its response, or its reset, says why.
     fn poll(&mut self, cx: &mut Context<'_>, body: &mut RequestBody) -> Poll<Result<(), BodyError>> {
-        let before = body.flow().map(Flow::bytes);
-        let sent = http2::poll_send_body(cx, body, &mut self.stream);
-        if self.is_blocked && body.flow().map(Flow::bytes) != before {
+        let moved = |body: &RequestBody| body.progress().map(|progress| progress.bytes());
+        let before = moved(body);
+        let sent = self.sending.poll_send(cx, body);
+        if self.is_blocked && moved(body) != before {
             self.blocked.lock().last_moved = Instant::now();
         }
-        self.set_blocked(body.flow().is_some_and(Flow::is_blocked));
+        self.set_blocked(self.sending.is_blocked());
         match ready!(sent) {
-            Err(SendBodyError::Body(error)) => return Poll::Ready(Err(error)),
+            Err(SendBodyError::Body(error)) => {
+                self.sending.stream.send_reset(Reason::INTERNAL_ERROR);
+                return Poll::Ready(Err(error));
+            }
             Err(SendBodyError::Peer(error)) => debug!("the app takes no more of a request body: {error}"),
             Ok(()) => {}
         }

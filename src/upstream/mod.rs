@@ -2,19 +2,19 @@
 
 pub mod admission;
 mod body;
-mod endpoint;
-mod head_copy;
-pub mod head_guard;
 mod http1;
 mod http2;
+mod lease;
 mod pool;
+mod replica;
 mod revision_id;
 mod router;
 
 pub use admission::{Class, HoldClock, Intake, Limits, Queueing, Refusal, Route};
-pub use body::RequestBody;
-pub use endpoint::{HeaderCase, Protocol, Replica, Settings};
-pub use http1::upgraded;
-pub use pool::{ConnectError, Lease, Repeat, SendError};
+pub use body::{Request, RequestBody, Source, UploadFault, UploadProgress};
+pub use http1::H1Connection;
+pub use lease::{Interim, Lease, SendError};
+pub use pool::ConnectError;
+pub use replica::{Protocol, Replica, Settings};
 pub use revision_id::RevisionId;
 pub use router::{Arrival, Router, Slot, Waiter};

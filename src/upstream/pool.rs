@@ -7,15 +7,14 @@ use std::{
 };
 
 use anyhow::anyhow;
-use http::{Request, Response, StatusCode, Version};
+use http::{StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{Replica, RequestBody, http1::H1Connection, http2::H2Connection};
+use super::{Lease, Replica, Request, RequestBody, http1::H1Connection, http2::H2Connection, lease::Connection};
 use crate::{
-    net::{self, Descriptors, DialError, Socket, body::Source},
+    net::{self, Descriptors, DialError, Socket},
     platform::memory,
 };
 
@@ -37,21 +36,10 @@ pub(super) struct Pool {
 #[derive(Default)]
 struct Open {
     /// Newest last, so that a light load keeps few connections warm.
-    idle: Vec<(H1Connection, Instant)>,
+    idle: Vec<(Box<H1Connection>, Instant)>,
     /// Each with the time when it was last known to be in use.
     shared: Vec<(Arc<H2Connection>, Instant)>,
     has_sweeper: bool,
-}
-
-/// The use of a connection for one request. Dropping it cancels the request.
-pub struct Lease {
-    connection: Connection,
-    is_reused: bool,
-}
-
-enum Connection {
-    Http1(H1Connection),
-    Http2 { shared: Arc<H2Connection>, upload: Option<AbortOnDropHandle<()>> },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -64,30 +52,6 @@ pub enum ConnectError {
     NotHttp2(anyhow::Error),
 }
 
-/// Whether a request may be sent again even if the app has seen it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Repeat {
-    Allowed,
-    Never,
-}
-
-pub enum SendError {
-    /// No byte was written, and the request is as it was.
-    Unsent(anyhow::Error),
-    /// The app says that it did not process the request, which is as it was.
-    Refused(anyhow::Error),
-    /// The same, but more of the body has gone out than was kept.
-    RefusedLate(anyhow::Error),
-    /// The app may have seen the request, and it cannot be sent again: its stream was reset, or its copy is unusable.
-    Reset(anyhow::Error),
-    Malformed(anyhow::Error),
-    /// The app has answered with a TLS alert.
-    Tls(anyhow::Error),
-    /// The connection or the request body failed. With `Repeat::Allowed`, the request is back, but without its
-    /// `on_informational` callback.
-    Broken(anyhow::Error),
-}
-
 impl Pool {
     pub fn clear(&self) {
         let mut open = self.open.lock();
@@ -96,34 +60,38 @@ impl Pool {
 }
 
 impl Replica {
-    /// An open connection in the request's version.
-    pub fn reuse(&self, request: &Request<RequestBody>) -> Option<Lease> {
+    /// An open connection in this version.
+    pub fn reuse(&self, version: Version, body: &RequestBody) -> Option<Lease> {
         let (now, mut open) = (Instant::now(), self.pool.open.lock());
-        let connection = if request.version() == Version::HTTP_2 {
+        let connection = if version == Version::HTTP_2 {
             open.shared.retain(|(connection, _)| !connection.is_retired());
-            let (shared, used) = open.shared.iter_mut().find(|(shared, _)| shared.has_room_for(request.body(), now))?;
+            let (shared, used) = open.shared.iter_mut().find(|(shared, _)| shared.has_room_for(body, now))?;
             *used = now;
-            Connection::Http2 { shared: Arc::clone(shared), upload: None }
+            Connection::Http2(Arc::clone(shared), None)
         } else {
+            // Nothing reads an idle connection, so this is where its close, or a stray byte, is noticed.
             let mut newest_first = std::iter::from_fn(|| open.idle.pop());
-            Connection::Http1(newest_first.find(|(it, since)| now < *since + IDLE_TIMEOUT && it.is_idle())?.0)
+            Connection::Http1(
+                newest_first.find(|(it, since)| now < *since + IDLE_TIMEOUT && it.io.stream.seems_quiet())?.0,
+            )
         };
         Some(Lease { connection, is_reused: true })
     }
 
     /// For HTTP/2, a connection that another request opened meanwhile serves as well.
-    pub async fn connect(self: &Arc<Self>, request: &mut Request<RequestBody>) -> Result<Lease, ConnectError> {
-        if request.version() != Version::HTTP_2 {
-            return self.connect_anew(request).await;
+    pub async fn connect(self: &Arc<Self>, version: Version, request: &mut Request) -> Result<Lease, ConnectError> {
+        let Request { head, body } = request;
+        if version != Version::HTTP_2 {
+            return self.connect_anew(version, body).await;
         }
-        let turn = request.body_mut().reading_ahead(self.pool.opening.lock()).await;
-        if let Some(lease) = self.reuse(request) {
+        let turn = body.reading_ahead(self.pool.opening.lock()).await;
+        if let Some(lease) = self.reuse(version, body) {
             return Ok(lease);
         }
-        if self.falls_back(request) && self.speaks_http2() == Some(false) {
+        if self.falls_back(head) && self.speaks_http2() == Some(false) {
             return Err(ConnectError::NotHttp2(anyhow!("another request has just found that out")));
         }
-        let mut opening = pin!(self.connect_anew(request));
+        let mut opening = pin!(self.connect_anew(version, body));
         if let Ok(opened) = timeout(OPENING_TURN, &mut opening).await {
             return opened;
         }
@@ -131,9 +99,13 @@ impl Replica {
         opening.await
     }
 
-    pub async fn connect_anew(self: &Arc<Self>, request: &mut Request<RequestBody>) -> Result<Lease, ConnectError> {
-        let opening = self.open(request.version());
-        Ok(Lease { connection: request.body_mut().reading_ahead(opening).await?, is_reused: false })
+    pub async fn connect_anew(
+        self: &Arc<Self>,
+        version: Version,
+        body: &mut RequestBody,
+    ) -> Result<Lease, ConnectError> {
+        let opening = self.open(version);
+        Ok(Lease { connection: body.reading_ahead(opening).await?, is_reused: false })
     }
 
     async fn open(self: &Arc<Self>, version: Version) -> Result<Connection, ConnectError> {
@@ -141,10 +113,14 @@ impl Replica {
         let (socket, app) = (Socket::new(self.dial().await?), self.dialer.address());
         net::keep_alive(&socket).map_err(|error| ConnectError::Closed(error.into()))?;
         if version != Version::HTTP_2 {
-            let opened = H1Connection::open(socket, app, self.settings.header_case, descriptor).await;
-            return opened.map(Connection::Http1).map_err(|error| ConnectError::Closed(error.into()));
+            return Ok(Connection::Http1(H1Connection::new(
+                socket,
+                self.settings.header_case,
+                descriptor,
+                self.settings.budget,
+            )));
         }
-        let shared = match H2Connection::open(socket, app, descriptor).await {
+        let shared = match H2Connection::open(socket, app, descriptor, self.settings.budget).await {
             Ok(connection) => Arc::new(connection),
             Err(error) if error.is_library() => {
                 self.note_http2(Some(false));
@@ -154,38 +130,37 @@ impl Replica {
         };
         self.note_http2(Some(true));
         self.keep(|open| open.shared.push((Arc::clone(&shared), Instant::now())));
-        Ok(Connection::Http2 { shared, upload: None })
+        Ok(Connection::Http2(shared, None))
     }
 
     /// Takes back a lease whose response was read to its end. An upload that is still under way may go on, unless the
     /// response was an error (RFC 9112, section 9.5).
     pub fn recycle(self: &Arc<Self>, lease: Lease, status: StatusCode) {
         match lease.connection {
-            Connection::Http1(connection) if connection.is_idle() => self.park(connection),
+            Connection::Http1(connection) if !connection.is_uploading() => self.park(connection),
             _ if status >= StatusCode::BAD_REQUEST => {}
             Connection::Http1(mut connection) => {
                 let replica = Arc::clone(self);
                 tokio::spawn(async move {
-                    match timeout(LATE_UPLOAD_TIMEOUT, connection.becomes_idle()).await {
-                        Ok(true) => replica.park(connection),
-                        Ok(false) => {}
+                    match timeout(LATE_UPLOAD_TIMEOUT, connection.finish_upload()).await {
+                        Ok(()) => replica.park(connection),
                         Err(_) => debug!("closing a connection to {}: its upload is overdue", replica.dialer.address()),
                     }
                 });
             }
-            Connection::Http2 { shared, upload: Some(upload) } if !upload.is_finished() => {
+            Connection::Http2(shared, Some(mut stream)) if stream.is_uploading() => {
                 tokio::spawn(async move {
-                    if timeout(LATE_UPLOAD_TIMEOUT, upload).await.is_err() {
+                    if timeout(LATE_UPLOAD_TIMEOUT, stream.finish_upload()).await.is_err() {
                         debug!("resetting a stream to the app: its upload is overdue");
                     }
                     drop(shared);
                 });
             }
-            Connection::Http2 { .. } => {}
+            Connection::Http2(..) => {}
         }
     }
 
-    fn park(self: &Arc<Self>, connection: H1Connection) {
+    fn park(self: &Arc<Self>, connection: Box<H1Connection>) {
         if !connection.is_reusable() {
             return;
         }
@@ -227,49 +202,6 @@ async fn sweep(replica: Weak<Replica>) {
         if left == 0 {
             *open = Open::default();
             return;
-        }
-    }
-}
-
-impl Lease {
-    pub fn is_reused(&self) -> bool {
-        self.is_reused
-    }
-
-    /// For an HTTP/1 connection.
-    pub fn exclusive_socket(&self) -> Option<&Socket> {
-        match &self.connection {
-            Connection::Http1(connection) => Some(&connection.socket),
-            Connection::Http2 { .. } => None,
-        }
-    }
-
-    /// Before a request that cannot be sent again: asks the kernel whether the app has ended the connection.
-    pub fn confirm(&self) -> bool {
-        match &self.connection {
-            Connection::Http1(connection) => connection.socket.is_quiet(),
-            Connection::Http2 { shared, .. } => {
-                if !shared.socket.is_open() {
-                    shared.retire();
-                }
-                !shared.is_retired()
-            }
-        }
-    }
-
-    /// Resolves with the response's head.
-    pub async fn send(
-        &mut self,
-        request: &mut Request<RequestBody>,
-        repeat: Repeat,
-    ) -> Result<Response<Source>, SendError> {
-        match &mut self.connection {
-            Connection::Http1(connection) => connection.send(request, repeat).await,
-            Connection::Http2 { shared, upload } => {
-                let response;
-                (response, *upload) = shared.send(request).await?;
-                Ok(response)
-            }
         }
     }
 }

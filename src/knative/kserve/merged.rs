@@ -4,24 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use http::{
-    HeaderName, Request, Version,
-    header::{ACCEPT, USER_AGENT},
-    uri::PathAndQuery,
-};
+use http::{Request, Version, header::ACCEPT, uri::PathAndQuery};
 use http_body_util::BodyExt;
 use tokio::{sync::Semaphore, time::timeout};
 use tracing::warn;
 
 use super::exposition;
 use crate::{
+    client::Client,
     knative::{Identity, Variables},
-    net::{Dialer, client::Client, loopbacks},
+    message::{Name, names::USER_AGENT},
+    net::{Dialer, loopbacks},
     proxy::{Handler, ProxyRequest, document, not_found},
     telemetry::metrics::TEXT_CONTENT_TYPE,
 };
 
-const SCRAPE_TIMEOUT: HeaderName = HeaderName::from_static("x-prometheus-scrape-timeout-seconds");
+const SCRAPE_TIMEOUT: Name = Name::new("X-Prometheus-Scrape-Timeout-Seconds");
 /// For the model's answer. It is less if the scraper says that it will give up sooner.
 const MAX_WAIT: Duration = Duration::from_secs(8);
 /// Of the model's answer, and again of what it becomes with our labels.
@@ -56,7 +54,7 @@ impl MergedPort {
         let (model, labels, own) = crate::forever((model, labels, own));
         Arc::new(move |call: ProxyRequest| {
             Box::pin(async move {
-                if call.request.uri().path() != "/metrics" {
+                if call.request.head.path() != b"/metrics" {
                     return Ok(call.answer(not_found()));
                 }
                 let mut scraped = Vec::new();
@@ -78,16 +76,16 @@ impl MergedPort {
 
 /// It leaves the scraper a fifth of its time for our answer.
 fn time_allowed(call: &ProxyRequest) -> Duration {
-    let seconds = || str::from_utf8(call.header(&SCRAPE_TIMEOUT)?).ok()?.parse::<f64>().ok().filter(|&it| it > 0.);
+    let seconds = || str::from_utf8(call.header(SCRAPE_TIMEOUT)?).ok()?.parse::<f64>().ok().filter(|&it| it > 0.);
     let stated = seconds().and_then(|seconds| Duration::try_from_secs_f64(seconds * 0.8).ok());
     stated.map_or(MAX_WAIT, |stated| stated.min(MAX_WAIT))
 }
 
 /// The scraper's `Accept` is not passed on, since the model could then choose a format that cannot be joined with ours.
 fn head_for(call: &ProxyRequest) -> http::request::Builder {
-    let passed = [USER_AGENT, SCRAPE_TIMEOUT].into_iter().filter_map(|name| Some((call.header(&name)?, name)));
+    let passed = [USER_AGENT, SCRAPE_TIMEOUT].into_iter().filter_map(|name| Some((call.header(name)?, name)));
     passed.fold(Request::builder().header(ACCEPT, "text/plain; version=0.0.4"), |head, (value, name)| {
-        head.header(name, value)
+        head.header(name.as_str(), value)
     })
 }
 

@@ -13,7 +13,6 @@ use parking_lot::Mutex;
 pub use self::opencensus::RevisionMetrics;
 use super::{
     headers::RouteTag,
-    host,
     observability::Resource,
     semantics::{self, Hop, OTHER},
 };
@@ -101,16 +100,16 @@ impl RequestMetrics {
     }
 
     fn group(&self, call: &ProxyRequest) -> usize {
-        let request = &call.request;
+        let request = &call.request.head;
         let (method, version, is_tls) =
-            (semantics::method(request.method()), request.version(), call.exchange.peer().is_tls);
+            (semantics::method(&request.method), request.version, call.exchange.peer().is_tls);
         let mut groups = self.groups.lock();
         let find = |groups: &[Group], (host, tag): (&[u8], &[u8])| {
             groups.iter().position(|it| {
                 (it.version, it.is_tls, it.method, &*it.host, &*it.tag) == (version, is_tls, method, host, tag)
             })
         };
-        let own = (host(request), RouteTag::of(call).attribute());
+        let own = (request.host().unwrap_or_default(), RouteTag::of(call).attribute());
         if let Some(index) = find(&groups, own) {
             return index;
         }

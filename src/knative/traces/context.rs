@@ -1,7 +1,5 @@
 //! W3C trace context, and the decision to sample.
 
-use http::HeaderValue;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceParent {
     pub trace: u128,
@@ -26,9 +24,9 @@ impl TraceParent {
         is_valid.then_some(Self { trace, span: span as u64, sampled: flags & 1 != 0, is_random: flags & 2 != 0 })
     }
 
-    pub fn header(&self) -> Option<HeaderValue> {
+    pub fn header(&self) -> String {
         let flags = u8::from(self.sampled) | u8::from(self.is_random) << 1;
-        format!("00-{:032x}-{:016x}-{flags:02x}", self.trace, self.span).try_into().ok()
+        format!("00-{:032x}-{:016x}-{flags:02x}", self.trace, self.span)
     }
 }
 
@@ -64,7 +62,7 @@ mod tests {
 
     #[test]
     fn only_a_valid_header_is_a_parent() {
-        assert_eq!(TraceParent::parse(VALID.as_bytes()).unwrap().header().unwrap(), VALID);
+        assert_eq!(TraceParent::parse(VALID.as_bytes()).unwrap().header(), VALID);
         assert!(TraceParent::parse(format!("01{}-later", &VALID[2..]).as_bytes()).is_some());
         let zero_span = VALID.replace("b7ad6b7169203331", "0000000000000000");
         for bad in

@@ -7,7 +7,7 @@ mod printed;
 use std::{net::SocketAddr, time::SystemTime};
 
 pub use context::{Sampler, TraceParent};
-use http::{HeaderName, Version, header::USER_AGENT};
+use http::Version;
 use opentelemetry_proto::tonic::{
     common::v1::KeyValue,
     trace::v1::{Span, Status, span::SpanKind, status::StatusCode},
@@ -18,21 +18,24 @@ use tokio_util::sync::CancellationToken;
 use super::{
     header,
     headers::RouteTag,
-    host,
     observability::{Resource, Tracing},
     protocol_version,
     semantics::{self, Hop, split_host},
 };
 use crate::{
-    proxy::{Observer, ProxyRequest, Record, Stage, Step, forwarded::X_FORWARDED_FOR, headers::items},
+    message::{
+        Name,
+        names::{USER_AGENT, X_FORWARDED_FOR},
+    },
+    proxy::{Observer, ProxyRequest, Record, Stage, Step},
     telemetry::{
         metrics::{Dropped, metrics},
         otlp::{integer, text, unix_nanos},
     },
 };
 
-pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
-const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+pub const TRACEPARENT: Name = Name::new("Traceparent");
+const TRACESTATE: Name = Name::new("Tracestate");
 /// Requests whose spans wait for the exporter.
 const QUEUE: usize = 1024;
 /// With the queue's length, this bounds its memory.
@@ -62,16 +65,15 @@ impl Tracer {
 
 impl Stage for Tracer {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
-        let parent = TraceParent::parse(header(call.request.headers(), &TRACEPARENT));
+        let parent = TraceParent::parse(header(&call.request.head.headers, TRACEPARENT));
         let outgoing = self.sampler.child_of(parent);
         if parent.is_none() {
-            call.request.headers_mut().remove(TRACESTATE);
+            call.request.head.headers.remove(TRACESTATE);
         }
-        if let Some(value) = outgoing.header() {
-            call.request.headers_mut().insert(TRACEPARENT, value);
-        }
+        call.request.head.headers.set(TRACEPARENT, outgoing.header().as_bytes());
         if outgoing.sampled {
             let traced = Traced::new(self, &call, parent, outgoing);
+            call.exchange.charge_for(traced.footprint());
             call.exchange.observe(traced);
         }
         Step::Next(call)
@@ -97,25 +99,25 @@ fn bounded(bytes: &[u8]) -> String {
 
 impl Traced {
     fn new(tracer: &'static Tracer, call: &ProxyRequest, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
-        let (request, peer, headers) = (&call.request, call.exchange.peer(), call.request.headers());
-        let (host, method) = (bounded(host(request)), semantics::method(request.method()));
+        let (request, peer, headers) = (&call.request.head, call.exchange.peer(), &call.request.head.headers);
+        let (host, method) = (bounded(request.host().unwrap_or_default()), semantics::method(&request.method));
         let (address, port) = split_host(&host);
-        let client = items(headers, &X_FORWARDED_FOR).next().unwrap_or(peer.ip_text.as_bytes());
+        let client = headers.items(X_FORWARDED_FOR).next().unwrap_or(peer.ip_text.as_bytes());
         let mut attributes = vec![
             text("http.request.method", method),
             text("url.scheme", if peer.is_tls { "https" } else { "http" }),
-            text("url.path", bounded(request.uri().path().as_bytes())),
+            text("url.path", bounded(request.path())),
             text("server.address", address),
             text("client.address", bounded(client)),
             text("network.peer.address", peer.address.ip().to_string()),
             integer("network.peer.port", peer.address.port()),
-            text("network.protocol.version", protocol_version(request.version())),
+            text("network.protocol.version", protocol_version(request.version)),
             text("kn.route.tag", bounded(RouteTag::of(call).attribute())),
         ];
         attributes.extend(port.map(|port| integer("server.port", port)));
-        attributes.extend(headers.get(USER_AGENT).map(|agent| text("user_agent.original", bounded(agent.as_bytes()))));
-        let target = bounded(request.uri().path_and_query().map_or("", |target| target.as_str()).as_bytes());
-        let state = bounded(header(headers, &TRACESTATE));
+        attributes.extend(headers.get(USER_AGENT).map(|agent| text("user_agent.original", bounded(agent))));
+        let target = bounded(request.path_and_query());
+        let state = bounded(header(headers, TRACESTATE));
         Self {
             tracer,
             parent,
@@ -123,10 +125,17 @@ impl Traced {
             state,
             began: SystemTime::now(),
             method,
-            version: request.version(),
+            version: request.version,
             target,
             attributes,
         }
+    }
+
+    /// About what it takes in memory.
+    fn footprint(&self) -> usize {
+        let attributes: usize =
+            self.attributes.iter().map(|it| size_of::<KeyValue>() + prost::Message::encoded_len(it)).sum();
+        size_of::<Self>() + self.state.len() + self.target.len() + attributes
     }
 
     fn client_attributes(&self, record: &Record, app: SocketAddr) -> Vec<KeyValue> {

@@ -6,14 +6,15 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use html_escape::{encode_double_quoted_attribute, encode_text};
 use http::{
-    HeaderName, HeaderValue, Method, Response, StatusCode, Uri,
-    header::{ACCEPT, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
+    HeaderValue, Method, Response, StatusCode, Uri,
+    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE},
 };
 use tokio::time::timeout;
 
 use super::{ProxyError, ProxyRequest, Stage, Step, looks_local};
 use crate::{
     health::{Reason, Verdict},
+    message::{Name, names::ACCEPT},
     probe::accepts,
     upstream::{Refusal, Replica},
 };
@@ -22,7 +23,8 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 /// The page asks for its own URL with this header, since no path is ours and the URL may work only once.
-const POLL: HeaderName = HeaderName::from_static("anteroom-poll");
+const POLL: Name = Name::new("Anteroom-Poll");
+const FETCH_MODE: Name = Name::new("Sec-Fetch-Mode");
 
 pub struct Diagnosis {
     pub ready: Verdict,
@@ -97,11 +99,10 @@ impl Pages {
     }
 
     pub(super) fn visitor(&'static self, call: &ProxyRequest) -> Visitor {
-        let headers = call.request.headers();
         // Browsers send `Sec-Fetch-*` to secure and local origins only.
-        let navigates = headers.get("sec-fetch-mode").is_some_and(|mode| mode == "navigate")
-            || headers.get(ACCEPT).is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"));
-        let client = match *call.request.method() {
+        let navigates = call.header(FETCH_MODE) == Some(b"navigate")
+            || call.header(ACCEPT).is_some_and(|accept| accept.starts_with(b"text/html"));
+        let client = match call.request.head.method {
             _ if !navigates => Client::Program,
             Method::GET => Client::Browser,
             _ => Client::FormPost,
@@ -116,7 +117,7 @@ impl Pages {
 /// Answers the page's own polls: 204 once the app takes connections, and until then the page as it is now.
 impl Stage for Pages {
     fn enter(&'static self, call: ProxyRequest) -> Step {
-        if call.header(&POLL).is_none() {
+        if call.header(POLL).is_none() {
             return Step::Next(call);
         }
         Step::Answer(Box::pin(async move {

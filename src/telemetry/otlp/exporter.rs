@@ -11,9 +11,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use super::retry::Verdict;
-use crate::net::{
-    client::{self, Client},
-    grpc, tls,
+use crate::{
+    client::{self, Client, grpc},
+    net::tls,
 };
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);

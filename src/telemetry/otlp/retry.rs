@@ -5,7 +5,7 @@ use std::time::Duration;
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use prost::Message;
 
-use crate::net::{client::Unsuccessful, grpc};
+use crate::client::{Unsuccessful, grpc};
 
 /// CANCELLED, DEADLINE_EXCEEDED, ABORTED, OUT_OF_RANGE, UNAVAILABLE and DATA_LOSS.
 const RETRYABLE_CODES: [u32; 6] = [1, 4, 10, 11, 14, 15];

@@ -1,0 +1,234 @@
+//! One HTTP/1 request, from its head to the last byte of its response, in the connection's own task.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use anyhow::anyhow;
+use futures_util::FutureExt;
+use http::{StatusCode, Version};
+use tokio::{
+    io::AsyncWrite,
+    time::{Instant, timeout},
+};
+use tracing::debug;
+
+use super::{ClientConnection, Connection, End};
+use crate::{
+    http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
+    message::{Body, ResponseHead, names::UPGRADE},
+    net::Peer,
+    proxy::{Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture},
+    server::{
+        Next, Server,
+        linger::{Input, MAX_DISCARD},
+        phase::{Generation, Phase, PhaseWatch},
+    },
+    telemetry::metrics::Outcome,
+    transport::{SendBodyError, http1::Writer},
+    upstream::Request,
+};
+
+/// A client may close as soon as it has sent its body. What is in the socket by then gets this long to reach the app.
+const UPLOAD_GRACE: Duration = Duration::from_secs(1);
+
+/// Writes what the stages answer.
+struct Responder<'a> {
+    server: &'static Server,
+    peer: &'a Peer,
+    generation: Generation,
+    connection: &'a ClientConnection,
+    state: &'a RequestState,
+    client: Client,
+    expects_continue: bool,
+    offers_upgrade: bool,
+    writer: Writer,
+}
+
+impl Connection<'_> {
+    /// An error ends the connection.
+    pub(super) async fn relay(&mut self, parsed: Box<ParsedRequest>) -> Result<(), End> {
+        let Self { server, peer, generation, client: connection, alarm, phase } = self;
+        let (server, settings) = (*server, &server.settings);
+        let ParsedRequest { head, framing, client } = *parsed;
+        let (expects_continue, offers_upgrade) = (head.expects_continue(), head.headers.contains(UPGRADE));
+        let request = Request { head, body: connection.lend(framing, settings.budget) };
+        let call = ProxyRequest::begin(request, peer, settings.timeouts, settings.budget);
+        let state = &*call.exchange.shared_state();
+        let answering = (server.handler)(call);
+
+        let (generation, writer) = (*generation, Writer::new(settings.budget));
+        let mut responder =
+            Responder { server, peer, generation, connection, state, client, expects_continue, offers_upgrade, writer };
+        {
+            let mut responding = pin!(responder.respond(answering));
+            let mut departure = pin!(departure(peer, connection, state, settings.on_disconnect));
+            let responded = poll_fn(|cx| {
+                if let Poll::Ready(result) = responding.as_mut().poll(cx) {
+                    return Poll::Ready(result);
+                }
+                let cause = match departure.as_mut().poll(cx) {
+                    Poll::Ready(()) => "the client has left",
+                    Poll::Pending => ready!(poll_overdue(cx, state, phase, alarm)),
+                };
+                Poll::Ready(Err(End::Aborted(anyhow!(cause))))
+            });
+            responded.await?;
+        }
+        let persistence = responder.client.persistence;
+        if persistence == Persistence::KeepAlive && !connection.lock().is_mid_request() {
+            return Ok(());
+        }
+        Box::pin(finish_request(connection, persistence)).await
+    }
+}
+
+impl Responder<'_> {
+    async fn respond(&mut self, mut answering: ResponseFuture) -> Result<(), End> {
+        let (mut body, tunnel, framing) = {
+            let ProxyResponse { mut head, mut body, .. } = poll_fn(|cx| self.poll_answer(cx, &mut answering)).await?;
+            // The request goes with it, and so does its body unless the app is still being sent that.
+            drop(answering);
+            let tunnel = body.take_tunnel();
+            if tunnel.is_none() && poll_fn(|cx| Poll::Ready(self.has_to_close(cx, head.status))).await {
+                self.client.persistence = Persistence::Close;
+            }
+            let framing = self.begin(&mut head, body.length());
+            (body, tunnel, framing)
+        };
+        self.reset_on_close(framing, true);
+        let sent = poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection.lock().io.stream, &mut body)).await;
+        // That frees the slot, before the client can know of the end and send its next request.
+        drop(body);
+        if let Err(SendBodyError::Peer(error)) = sent {
+            return Err(End::Aborted(error.into()));
+        }
+        // The client of a body that broke off still gets what came before.
+        poll_fn(|cx| self.poll_flush(cx)).await?;
+        sent.map_err(|error| End::Aborted(error.into()))?;
+        self.reset_on_close(framing, false);
+        tunnel.map_or(Ok(()), |tunnel| Err(End::Next(Next::Tunnel(tunnel))))
+    }
+
+    /// Meanwhile passes on the app's interim responses.
+    fn poll_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        answering: &mut ResponseFuture,
+    ) -> Poll<Result<ProxyResponse, End>> {
+        let answer = answering.poll_unpin(cx);
+        while answer.is_ready() || self.poll_flush(cx)?.is_ready() {
+            match self.state.take_interim(cx) {
+                Some(mut head) if self.client.version == Version::HTTP_11 => drop(self.begin(&mut head, Some(0))),
+                Some(_) => {}
+                None => break,
+            }
+        }
+        answer.map(|Ok(response)| Ok(response))
+    }
+
+    fn begin(&mut self, head: &mut ResponseHead, length: Option<u64>) -> Framing {
+        let (size, case) = (Writer::size_for(&head.headers, length), self.server.settings.header_case);
+        self.writer.begin(size, |output| Encoder::response(head, length, &mut self.client, case, output))
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        if self.writer.is_flushed() {
+            return Poll::Ready(Ok(()));
+        }
+        self.writer.poll_flush(cx, &mut self.connection.lock().io.stream).map_err(|error| End::Aborted(error.into()))
+    }
+
+    /// A response that does not say `Connection: close` promises that the next request will be read.
+    fn has_to_close(&self, cx: &mut Context<'_>, status: StatusCode) -> bool {
+        let mut connection = self.connection.lock();
+        let is_unsure = if connection.is_lent() {
+            // The upload goes on unless it was turned down. A client that waits for a 100 may or may not send it now.
+            status >= StatusCode::BAD_REQUEST || (self.expects_continue && !self.state.has_continued())
+        } else {
+            // What a client sent behind an offer to switch protocols was not meant as HTTP.
+            !matches!(connection.poll_discard(cx), Poll::Ready(Ok(())))
+                || (self.offers_upgrade && connection.has_next_request())
+        };
+        is_unsure || self.peer.is_for_one_request() || self.server.is_done_with(self.generation)
+    }
+
+    /// Where the close ends the body, any other end has to be a reset. The kernel sends that even if anteroom is killed.
+    fn reset_on_close(&self, framing: Framing, resets: bool) {
+        if framing == Framing::UntilClose
+            && let Some(Err(error)) = self.peer.socket.as_ref().map(|socket| socket.reset_on_close(resets))
+        {
+            debug!("{}: cannot set how the connection closes: {error}", self.peer.address);
+        }
+    }
+}
+
+/// After the response: lets an upload that is still under way go on, and reads past what nobody wants of it.
+async fn finish_request(connection: &ClientConnection, persistence: Persistence) -> Result<(), End> {
+    if persistence == Persistence::Close && connection.lock().is_lent() {
+        let closing = poll_fn(|cx| std::pin::Pin::new(&mut connection.lock().io).poll_shutdown(cx));
+        closing.await.map_err(|error| End::Aborted(error.into()))?;
+    }
+    poll_fn(|cx| connection.lock().poll_returned(cx)).await;
+    if persistence == Persistence::KeepAlive {
+        match timeout(MAX_DISCARD, poll_fn(|cx| connection.lock().poll_discard(cx))).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) => debug!("a request body that nobody wants broke off: {error}"),
+            Err(_) => return Err(End::Aborted(anyhow!("a request body that nobody wants does not end"))),
+        }
+    }
+    let connection = connection.lock();
+    let has_input = connection.is_mid_request() || !connection.io.unread.is_empty();
+    Err(End::Next(Next::Close(if has_input { Input::Request } else { Input::Nothing })))
+}
+
+/// Until the response begins, the service minds the deadlines itself, and answers 504.
+fn poll_overdue(
+    cx: &mut Context<'_>,
+    state: &RequestState,
+    phase: &mut PhaseWatch,
+    alarm: &mut Alarm,
+) -> Poll<&'static str> {
+    if phase.poll(cx) == Phase::Aborting && state.progress() != Progress::Finished {
+        return Poll::Ready("anteroom is shutting down");
+    }
+    let Some((deadline, timeout)) = state.response_deadline() else { return Poll::Pending };
+    ready!(alarm.poll_until(cx, deadline));
+    state.time_out(timeout);
+    Poll::Ready("a timeout has passed")
+}
+
+/// Resolves when the client has left. It watches the socket, since nobody reads it while the app does not.
+async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestState, on_disconnect: OnDisconnect) {
+    peer.hung_up().await;
+    if on_disconnect == OnDisconnect::Finish {
+        // It is still answered, but nearly every client that closes its side has gone.
+        state.count_outcome(Outcome::ClientLeft);
+    }
+    // A client that has closed its side may be gone, or may still wait for its answer. `None` takes it to be waiting.
+    let grace = || match state.progress() {
+        Progress::Finished => None,
+        Progress::Subscribed => Some(Duration::ZERO),
+        _ if on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request() => None,
+        Progress::Waiting => Some(Duration::ZERO),
+        _ if state.is_uploading() => Some(UPLOAD_GRACE),
+        _ => Some(Duration::ZERO),
+    };
+    let leaving = async {
+        let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
+        // The state changes only while this task polls the response, so it needs no waker.
+        let has_left = poll_fn(|cx| match grace() {
+            Some(Duration::ZERO) => Poll::Ready(()),
+            Some(grace) => alarm.poll_until(cx, hung_up + grace),
+            None => Poll::Pending,
+        });
+        tokio::select! {
+            () = peer.failed() => {}
+            () = has_left => {}
+        }
+    };
+    Box::pin(leaving).await;
+}

@@ -1,0 +1,131 @@
+//! One HTTP/2 request, in a task of its own.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use anyhow::anyhow;
+use futures_util::FutureExt;
+use h2::{Reason, RecvStream, server::SendResponse};
+use http::{HeaderMap, Method};
+use tracing::debug;
+
+use super::window::Window;
+use crate::{
+    budget::USUAL_READ,
+    message::{Body, Headers, MAX_HEAD_BYTES, MAX_HEADERS, RequestHead},
+    net::Peer,
+    proxy::{ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture},
+    server::Server,
+    transport::{
+        SendBodyError,
+        http2::{Chunk, Received, STREAM_BYTES, Sender, Sending},
+    },
+    upstream::{Request, RequestBody},
+};
+
+/// The request enters the stages here, so it is counted before its task first runs.
+pub fn begin(
+    server: &'static Server,
+    peer: &Arc<Peer>,
+    window: &Window,
+    request: http::Request<RecvStream>,
+    respond: SendResponse<Chunk>,
+) -> impl Future<Output = ()> + use<> {
+    let ((mut parts, body), budget) = (request.into_parts(), server.settings.budget);
+    let is_too_large = parts.headers.len() > MAX_HEADERS || Headers::text_bytes(&parts.headers) > MAX_HEAD_BYTES;
+    if is_too_large {
+        parts.headers = HeaderMap::new();
+    }
+    let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
+    let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);
+    let head_bytes = head.headers.footprint();
+    let mut call = ProxyRequest::begin(Request { head, body }, peer, server.settings.timeouts, budget);
+    call.exchange.charge_for(STREAM_BYTES);
+    let (state, client) = (call.exchange.shared_state(), peer.address);
+    // One read can bring hundreds of heads that are large only once decoded, so those cannot wait for their tasks.
+    let refusal = match is_too_large {
+        true => Some(ProxyError::HEAD_TOO_LARGE),
+        false => (head_bytes > USUAL_READ && !budget.may_hold(head_bytes)).then_some(ProxyError::OUT_OF_MEMORY),
+    };
+    let answering: ResponseFuture = match refusal {
+        None => (server.handler)(call),
+        Some(error) => Box::pin(std::future::ready(Ok(call.exchange.refuse(error)))),
+    };
+    async move {
+        if let Err(error) = serve(answering, respond, &state, method).await {
+            debug!("{client}: a stream has ended early: {error:#}");
+        }
+    }
+}
+
+async fn serve(
+    mut answering: ResponseFuture,
+    mut respond: SendResponse<Chunk>,
+    state: &RequestState,
+    method: Method,
+) -> anyhow::Result<()> {
+    let (mut sending, body) = {
+        let answer = poll_fn(|cx| poll_answer(cx, &mut answering, &mut respond, state)).await?;
+        let ProxyResponse { mut head, body, is_unprocessed } = answer;
+        drop(answering);
+        if is_unprocessed {
+            // Its client knows this to be safe to retry.
+            respond.send_reset(Reason::REFUSED_STREAM);
+            return Ok(());
+        }
+        head.set_length(
+            body.length().filter(|&length| length > 0 || head.headers.stated_length() != Ok(None)),
+            &method,
+        );
+        head.headers.add_date();
+        let has_body = head.has_body(&method) && !body.is_end();
+        let stream = respond.send_response(head.into_http2()?, !has_body)?;
+        if !has_body {
+            return Ok(());
+        }
+        (Sending::new(stream), body)
+    };
+    let sent = state.within_deadlines(send_body(&mut sending, body, state)).await;
+    sent.unwrap_or_else(|timeout| {
+        sending.stream.send_reset(Reason::CANCEL);
+        Err(anyhow!("it ran into {timeout}"))
+    })
+}
+
+/// Meanwhile passes on the app's interim responses.
+fn poll_answer(
+    cx: &mut Context<'_>,
+    answering: &mut ResponseFuture,
+    respond: &mut SendResponse<Chunk>,
+    state: &RequestState,
+) -> Poll<anyhow::Result<ProxyResponse>> {
+    // A request that its client has cancelled must not take the slot that came at the same moment.
+    if let Poll::Ready(reason) = respond.poll_reset(cx) {
+        return Poll::Ready(Err(anyhow!("the client reset it: {}", reason?)));
+    }
+    let answer = answering.poll_unpin(cx);
+    while let Some(mut head) = state.take_interim(cx) {
+        head.set_length(None, &Method::GET);
+        respond.send_informational(head.into_http2()?)?;
+    }
+    answer.map(|Ok(response)| Ok(response))
+}
+
+async fn send_body(sending: &mut Sending, mut body: ResponseBody, state: &RequestState) -> anyhow::Result<()> {
+    let sent = poll_fn(|cx| sending.poll_send(cx, &mut body)).await;
+    // That frees the slot. The last chunk may still wait for window.
+    drop(body);
+    // A 504 is past its deadline already, and still has to go out.
+    if state.timed_out().is_none() {
+        poll_fn(|cx| sending.poll_written(cx)).await;
+    }
+    if let Err(SendBodyError::Body(_)) = sent {
+        // A reset drops what is queued. This gives the connection a turn to send the head.
+        tokio::task::yield_now().await;
+        sending.stream.send_reset(Reason::INTERNAL_ERROR);
+    }
+    Ok(sent?)
+}

@@ -1,0 +1,244 @@
+//! Accepting connections and serving HTTP/1 and HTTP/2 on them. Every port of anteroom runs on this.
+
+mod http1;
+mod http2;
+mod linger;
+mod phase;
+mod surplus;
+mod tls;
+
+use std::{future::poll_fn, sync::Arc, time::Duration};
+
+use tokio::{
+    net::TcpListener,
+    time::{Instant, sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
+
+use self::{
+    http1::ClientConnection,
+    linger::Input,
+    phase::{Generation, Phase, Phases},
+    surplus::Surplus,
+};
+use crate::{
+    budget::Budget,
+    message::HeaderCase,
+    net::{Descriptor, Descriptors, Peer, Socket, Stream},
+    platform::memory,
+    proxy::{Handler, OnDisconnect, Timeouts, Tunnel},
+};
+
+/// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
+pub const DEFAULT_HEAD_TIMEOUT: Duration = Duration::from_secs(60);
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+/// What an idle connection takes: its task, its peer, and what the runtime keeps for its socket.
+const CONNECTION_BYTES: usize = 1536;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub timeouts: Timeouts,
+    pub head_timeout: Duration,
+    pub header_case: HeaderCase,
+    pub on_disconnect: OnDisconnect,
+    pub budget: &'static Budget,
+}
+
+impl Settings {
+    /// For a port of anteroom's own.
+    pub fn plain(budget: &'static Budget) -> Self {
+        Self {
+            timeouts: Timeouts::default(),
+            head_timeout: DEFAULT_HEAD_TIMEOUT,
+            header_case: HeaderCase::Title,
+            on_disconnect: OnDisconnect::Cancel,
+            budget,
+        }
+    }
+}
+
+pub struct Server {
+    handler: Handler,
+    settings: Settings,
+    phases: Phases,
+    tasks: TaskTracker,
+}
+
+/// What follows when a protocol is done with a connection.
+enum Next {
+    Http2,
+    Tunnel(Box<Tunnel>),
+    Close(Input),
+    /// The client is gone, or must see that its response was cut.
+    Abort,
+}
+
+impl Server {
+    pub fn new(handler: Handler, settings: Settings) -> &'static Self {
+        crate::forever(Self { handler, settings, phases: Phases::default(), tasks: TaskTracker::new() })
+    }
+
+    pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
+        self.tasks.spawn(self.accept(listener, tls.map(crate::forever)));
+    }
+
+    /// Asks the clients of the connections that are open now not to reuse them. New connections are served as usual.
+    pub fn discourage_reuse(&self) {
+        self.phases.next_generation();
+    }
+
+    /// Stops accepting and closes idle connections.
+    pub fn close(&self) {
+        self.phases.advance(Phase::Closing);
+        self.tasks.close();
+    }
+
+    /// After `close`: cuts the requests and tunnels that still run. Finished responses still reach their clients.
+    pub fn abort_requests(&self) {
+        self.phases.advance(Phase::Aborting);
+    }
+
+    /// After `close`: resolves when every connection has ended, tunnels too.
+    pub async fn closed(&self) {
+        self.tasks.wait().await;
+    }
+
+    /// Whether the client is to be told, by `Connection: close` or GOAWAY, to send no more on its connection.
+    fn is_done_with(&self, accepted_in: Generation) -> bool {
+        self.phases.get() >= Phase::Closing || accepted_in != self.phases.generation()
+    }
+
+    async fn accept(&'static self, listener: TcpListener, tls: Option<&'static TlsAcceptor>) {
+        let address = match listener.local_addr() {
+            Ok(address) => address,
+            Err(error) => return warn!("cannot serve on a port: {error}"),
+        };
+        let (mut surplus, mut phase) = (Surplus::default(), self.phases.watch());
+        // The earliest that the next connection can have come: it may have been in the kernel's queue since then.
+        let mut queue_was_empty = Instant::now();
+        loop {
+            let mut has_waited = false;
+            let accepting = poll_fn(|cx| {
+                let accepted = listener.poll_accept(cx);
+                has_waited |= accepted.is_pending();
+                accepted
+            });
+            let accepted = tokio::select! {
+                // Connections that the kernel has already taken are served before the listener closes.
+                biased;
+                accepted = accepting => accepted,
+                () = phase.reaches(Phase::Closing) => return,
+            };
+            if has_waited {
+                queue_was_empty = Instant::now();
+            }
+            let (stream, client) = match accepted {
+                Ok(accepted) => accepted,
+                Err(_) if self.phases.get() >= Phase::Closing => return,
+                Err(error) => {
+                    warn!("cannot accept a connection on {address}: {error}");
+                    sleep(ACCEPT_RETRY).await;
+                    continue;
+                }
+            };
+            // Connections may take half of the memory budget, or they could leave none for their requests.
+            let is_affordable = self.tasks.len() * CONNECTION_BYTES <= self.settings.budget.limit() / 2;
+            let descriptor = is_affordable.then(|| Descriptors::get().for_client()).flatten();
+            let mut peer = Peer::new(client, address, Some(Socket::new(stream)));
+            (peer.is_tls, peer.is_surplus) = (tls.is_some(), descriptor.is_none());
+            let peer = Arc::new(peer);
+            if peer.is_surplus {
+                let limit = if is_affordable { "the limit on open files" } else { "--memory-budget" };
+                warn!("there are too many connections, so new requests get 503; raise {limit}");
+            }
+            let descriptor = descriptor.or_else(|| is_affordable.then(|| Descriptors::get().for_surplus()).flatten());
+            let on_reserve = descriptor.is_none().then(|| Arc::downgrade(&peer));
+            let task = self.tasks.spawn(self.connection(peer, self.phases.generation(), tls, descriptor));
+            if let Some(peer) = on_reserve {
+                surplus.add(peer, task, queue_was_empty).await;
+            }
+        }
+    }
+
+    /// What is rare or brief is boxed, so that an idle connection's task stays small.
+    async fn connection(
+        &'static self,
+        peer: Arc<Peer>,
+        generation: Generation,
+        tls: Option<&'static TlsAcceptor>,
+        _: Option<Descriptor>,
+    ) {
+        let _charge = self.settings.budget.charge(CONNECTION_BYTES);
+        let stream = match tls {
+            None => peer.socket.clone().map(|socket| Box::new(socket) as Stream),
+            Some(tls) => Box::pin(surplus::stay(&peer, self.handshake(tls, &peer))).await.flatten(),
+        };
+        if let Some(client) = stream.map(|stream| ClientConnection::new(stream, self.settings.budget)) {
+            if peer.is_surplus {
+                let written = peer.bytes_written();
+                if Box::pin(surplus::stay(&peer, self.serve_connection(&client, &peer, generation))).await.is_none()
+                    && peer.bytes_written() == written
+                {
+                    surplus::refuse_unasked(&mut client.take(), &peer);
+                }
+            } else {
+                self.serve_connection(&client, &peer, generation).await;
+            }
+        }
+        memory::note_activity();
+    }
+
+    async fn handshake(&'static self, tls: &TlsAcceptor, peer: &Peer) -> Option<Stream> {
+        let (mut phase, socket) = (self.phases.watch(), peer.socket.clone()?);
+        let secured = tokio::select! {
+            secured = timeout(self.settings.head_timeout, tls::accept(tls, socket, peer, self.settings.budget)) => {
+                secured.unwrap_or_else(|elapsed| Err(elapsed.into()))
+            }
+            () = phase.reaches(Phase::Closing) => Err(anyhow::anyhow!("anteroom is shutting down")),
+        };
+        secured.inspect_err(|error| debug!("{}: the TLS handshake failed: {error:#}", peer.address)).ok()
+    }
+
+    /// Serves a connection of any kind to its end.
+    async fn serve_connection(&'static self, client: &ClientConnection, peer: &Arc<Peer>, generation: Generation) {
+        let serving = async {
+            let next = http1::Connection::new(self, peer, generation, client).serve().await;
+            Box::pin(self.go_on(next, client, peer, generation)).await;
+        };
+        let holds_up_the_shutdown = async {
+            self.phases.watch().reaches(Phase::Closing).await;
+            Box::pin(linger::abandoned(peer, linger::MAX_DELIVERY)).await;
+        };
+        tokio::select! {
+            biased;
+            () = serving => {}
+            () = holds_up_the_shutdown => debug!("{}: closing, since the client takes no more", peer.address),
+        }
+    }
+
+    /// After HTTP/1.
+    async fn go_on(&'static self, next: Next, client: &ClientConnection, peer: &Arc<Peer>, generation: Generation) {
+        let mut io = client.take();
+        let input = match next {
+            Next::Abort => return,
+            Next::Close(input) => input,
+            Next::Http2 => {
+                Box::pin(http2::serve(self, peer, generation, &mut io)).await;
+                Input::Frames
+            }
+            Next::Tunnel(mut tunnel) => {
+                let mut phase = self.phases.watch();
+                tokio::select! {
+                    () = tunnel.run(&mut io) => Input::Frames,
+                    () = phase.reaches(Phase::Aborting) => return,
+                }
+            }
+        };
+        Box::pin(linger::close(io, peer, input)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,127 @@
+//! The use of a connection for one request.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use super::{
+    Request,
+    http1::H1Connection,
+    http2::{H2Connection, OpenStream},
+};
+use crate::{
+    message::{Body, BodyError, Frame, ResponseHead},
+    net::Socket,
+};
+
+/// Dropping it cancels the request. Once the response's head has come, it is that response's body.
+pub struct Lease {
+    pub(super) connection: Connection,
+    pub(super) is_reused: bool,
+}
+
+pub(super) enum Connection {
+    Http1(Box<H1Connection>),
+    Http2(Arc<H2Connection>, Option<Box<OpenStream>>),
+}
+
+/// Takes the 1xx responses that come before the final one.
+pub trait Interim: Sync {
+    fn pass_on(&self, head: ResponseHead);
+}
+
+pub enum SendError {
+    /// No byte was written, and the request is as it was.
+    Unsent(anyhow::Error),
+    /// The app says that it did not process the request, which is as it was.
+    Refused(anyhow::Error),
+    /// The same, but more of the body has gone out than was kept.
+    RefusedLate(anyhow::Error),
+    /// The app may have seen the request, and has reset its stream.
+    Reset(anyhow::Error),
+    Malformed(anyhow::Error),
+    /// The app has answered with a TLS alert.
+    Tls(anyhow::Error),
+    /// The request came in HTTP/1, and HTTP/2 cannot carry it.
+    Unfit(anyhow::Error),
+    /// The connection or the request body failed. The head is as it was.
+    Broken(anyhow::Error),
+}
+
+impl Lease {
+    pub fn is_reused(&self) -> bool {
+        self.is_reused
+    }
+
+    /// For an HTTP/1 connection.
+    pub fn exclusive_socket(&self) -> Option<&Socket> {
+        match &self.connection {
+            Connection::Http1(connection) => Some(&connection.io.stream),
+            Connection::Http2(..) => None,
+        }
+    }
+
+    /// After a 101, which only HTTP/1 has.
+    pub fn into_upgraded(self) -> Option<Box<H1Connection>> {
+        match self.connection {
+            Connection::Http1(connection) => Some(connection),
+            Connection::Http2(..) => None,
+        }
+    }
+
+    /// Before a request that cannot be sent again: asks the kernel whether the app has ended the connection.
+    pub fn confirm(&self) -> bool {
+        match &self.connection {
+            Connection::Http1(connection) => connection.io.stream.is_quiet(),
+            Connection::Http2(shared, _) => {
+                if !shared.socket.is_open() {
+                    shared.retire();
+                }
+                !shared.is_retired()
+            }
+        }
+    }
+
+    /// Resolves with the final response's head.
+    pub async fn send(&mut self, request: &mut Request, interim: &impl Interim) -> Result<ResponseHead, SendError> {
+        match &mut self.connection {
+            Connection::Http1(connection) => connection.send(request, interim).await,
+            Connection::Http2(shared, open) => {
+                let (head, stream) = shared.send(request, interim).await?;
+                *open = Some(stream);
+                Ok(head)
+            }
+        }
+    }
+}
+
+impl Body for Lease {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        match &mut self.connection {
+            Connection::Http1(connection) => connection.poll_frame(cx),
+            Connection::Http2(_, open) => open.as_mut().map_or(Poll::Ready(Ok(None)), |open| open.poll_frame(cx)),
+        }
+    }
+
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        match &mut self.connection {
+            Connection::Http1(connection) => connection.drive(cx),
+            Connection::Http2(_, open) => open.iter_mut().for_each(|open| open.drive(cx)),
+        }
+    }
+
+    fn is_end(&self) -> bool {
+        match &self.connection {
+            Connection::Http1(connection) => connection.is_end(),
+            Connection::Http2(_, open) => open.as_ref().is_none_or(|open| open.is_end()),
+        }
+    }
+
+    fn length(&self) -> Option<u64> {
+        match &self.connection {
+            Connection::Http1(connection) => connection.length(),
+            Connection::Http2(_, open) => open.as_ref()?.length(),
+        }
+    }
+}

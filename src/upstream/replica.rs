@@ -1,0 +1,195 @@
+//! One copy of the app: its address, the protocol that it is sent, and how it is doing.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use http::Version;
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+
+use super::{RevisionId, pool::Pool};
+use crate::{
+    budget::Budget,
+    health::{Availability, Event},
+    message::{
+        HeaderCase, RequestHead,
+        names::{CONTENT_TYPE, UPGRADE},
+    },
+    monitor::HealthMonitor,
+    net::{DialError, Dialer, tls},
+};
+
+/// A process that is being killed closes its listener a moment after its connections.
+const CHECK_DELAY: Duration = Duration::from_millis(5);
+/// A closed port refuses at once.
+const CHECK_TIMEOUT: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Protocol {
+    /// The one that the client speaks, if the app does too. Behind --tls-cert: h2c for gRPC, and otherwise HTTP/1
+    #[default]
+    Auto,
+    Http1,
+    /// HTTP/2 with prior knowledge. Websockets still go as HTTP/1
+    H2c,
+    /// What `Auto` means for browsers, which speak HTTP/2 over TLS whatever the app does.
+    #[value(skip)]
+    H2cForGrpc,
+    /// What `Auto` means for plain text in `run`, where no port name says whether the app knows h2c.
+    #[value(skip)]
+    H2cIfSpoken,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub protocol: Protocol,
+    pub header_case: HeaderCase,
+    pub budget: &'static Budget,
+}
+
+pub struct Replica {
+    pub revision: RevisionId,
+    pub dialer: Arc<Dialer>,
+    pub monitor: Arc<HealthMonitor>,
+    pub(super) settings: Settings,
+    pub(super) pool: Pool,
+    /// What the current process has shown so far.
+    speaks_http2: Mutex<Option<bool>>,
+    tls: tls::Detector,
+    is_checking: AtomicBool,
+    first_use: OnceLock<SystemTime>,
+}
+
+impl PartialEq for Replica {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Replica {
+    pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
+        let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
+        let (pool, speaks_http2, tls, is_checking, first_use) = Default::default();
+        Arc::new(Self { revision, dialer, monitor, settings, pool, speaks_http2, tls, is_checking, first_use })
+    }
+
+    /// When it was first dialled for a request.
+    pub fn first_use(&self) -> Option<SystemTime> {
+        self.first_use.get().copied()
+    }
+
+    /// The version in which this replica gets the request.
+    pub fn version_for(&self, request: &RequestHead) -> Version {
+        match self.settings.protocol {
+            Protocol::Auto if request.version == Version::HTTP_2 => Version::HTTP_2,
+            Protocol::H2c if !request.headers.contains(UPGRADE) => Version::HTTP_2,
+            Protocol::H2cForGrpc if request.version == Version::HTTP_2 && is_grpc(request) => Version::HTTP_2,
+            Protocol::H2cIfSpoken if self.falls_back(request) && self.speaks_http2() == Some(false) => Version::HTTP_11,
+            Protocol::H2cIfSpoken if request.version == Version::HTTP_2 => Version::HTTP_2,
+            _ => Version::HTTP_11,
+        }
+    }
+
+    /// Whether it is an HTTP/2 request that goes as HTTP/1 if the app knows nothing else. gRPC cannot.
+    pub fn falls_back(&self, request: &RequestHead) -> bool {
+        self.settings.protocol == Protocol::H2cIfSpoken && request.version == Version::HTTP_2 && !is_grpc(request)
+    }
+
+    pub fn speaks_http2(&self) -> Option<bool> {
+        *self.speaks_http2.lock()
+    }
+
+    pub fn note_http2(&self, is_spoken: Option<bool>) {
+        *self.speaks_http2.lock() = is_spoken;
+    }
+
+    /// A new connection has brought an answer, so the app does not speak TLS.
+    pub fn note_answer(&self) {
+        self.tls.note_plain();
+    }
+
+    /// For an app that has closed a connection without an answer. It may be sent the start of a handshake.
+    pub async fn speaks_tls(&self) -> bool {
+        self.tls.speaks_tls(self.dial()).await
+    }
+
+    /// A refusal withdraws readiness before this returns.
+    pub(super) async fn dial(&self) -> Result<TcpStream, DialError> {
+        self.first_use.get_or_init(SystemTime::now);
+        let epoch = self.monitor.health().epoch();
+        let result = self.dialer.connect().await;
+        if let Err(error @ DialError::Closed(_)) = result {
+            self.close_idle_connections();
+            self.monitor.report(Event::PortClosed(epoch, error.to_string()));
+        }
+        let stream = result?;
+        // The app may have restarted since the request was admitted, and its new process has to pass a probe first.
+        if self.monitor.health().availability() == Availability::Absent {
+            return Err(DialError::Closed(self.dialer.address().port()));
+        }
+        Ok(stream)
+    }
+
+    /// After a broken connection: finds out whether the app went with it, and reports that.
+    pub(super) async fn check(&self) {
+        sleep(CHECK_DELAY).await;
+        if self.monitor.health().availability() != Availability::Absent && !self.is_checking.swap(true, Relaxed) {
+            if let Ok(Err(error)) = timeout(CHECK_TIMEOUT, self.dial()).await {
+                tracing::debug!("after a broken connection to {}: {error}", self.dialer.address());
+            }
+            self.is_checking.store(false, Relaxed);
+        }
+    }
+
+    /// For when the process has gone or moved. The next one may speak another protocol.
+    pub fn close_idle_connections(&self) {
+        self.pool.clear();
+        self.note_http2(None);
+    }
+}
+
+/// gRPC-Web is not: it is made for HTTP/1.
+fn is_grpc(request: &RequestHead) -> bool {
+    let media_type = request.headers.get(CONTENT_TYPE).unwrap_or_default();
+    media_type.strip_prefix(b"application/grpc").is_some_and(|rest| !rest.starts_with(b"-"))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+    use crate::health::AppOwner;
+
+    #[tokio::test]
+    async fn a_new_process_on_the_same_port_is_closed_to_requests_until_its_probe_passes() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let monitor = HealthMonitor::new(AppOwner::Supervised, String::new(), Arc::default());
+        let replica = Replica::new(
+            RevisionId::FIRST,
+            Dialer::new(vec![address]),
+            monitor,
+            Settings { protocol: Protocol::Auto, header_case: HeaderCase::Title, budget: Budget::new(1 << 20) },
+        );
+        for _ in 0..2 {
+            replica.monitor.report(Event::Spawned);
+            assert_eq!(replica.dial().await.err(), Some(DialError::Closed(address.port())));
+            let epoch = replica.monitor.health().epoch();
+            replica.monitor.report(Event::ProbePassed(epoch));
+            assert_eq!(replica.dial().await.err(), None);
+        }
+        // A sidecar forwards to an app that merely fails its probe.
+        let epoch = replica.monitor.health().epoch();
+        replica.monitor.report(Event::ProbeFailed(epoch, "status 500".into()));
+        assert_eq!(replica.dial().await.err(), None);
+    }
+}
