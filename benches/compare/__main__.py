@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import cpu
+import crowds
 import latency
 import memory
 import reactions
@@ -35,6 +36,7 @@ SECTIONS = {
     "memory": memory.footprint,
     "stress": memory.stress,
     "stalls": stalls.peers,
+    "crowds": crowds.quiet,
     "start": reactions.start,
     "wake": reactions.wake,
     "probing": reactions.probing,

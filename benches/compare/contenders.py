@@ -14,7 +14,7 @@ from pathlib import Path
 
 # A measure's title, then each contender's value.
 Figures = dict[str, dict[str, float]]
-PEERS = ("nginx", "HAProxy")
+PEERS = ("nginx", "HAProxy", "HAProxy, splice")
 # Ends the title of a measure's ratios, where they were taken round by round.
 RATIOS = ", over the better peer"
 
@@ -80,6 +80,7 @@ listen proxy
   mode http
   option forwardfor
   http-reuse always
+  {options}
   timeout connect 5s
   timeout client 300s
   timeout server 300s
@@ -180,10 +181,10 @@ class Bench:
         (self.folder / f"{ip}.conf").write_text(NGINX.format(name=ip, server=server.replace("ADDRESS", f"{ip}:{PROXY}"), app=ORIGIN))
         return Contender(["nginx", "-e", "stderr", "-p", self.folder, "-c", f"{ip}.conf"], ip)
 
-    def haproxy(self, app: int = ORIGIN) -> Contender:
+    def haproxy(self, app: int = ORIGIN, options: str = "") -> Contender:
         ip = next(self.addresses)
         path = self.folder / f"{ip}.cfg"
-        path.write_text(HAPROXY.format(ip=ip, port=PROXY, app=app, protocol="proto h2" if app == ORIGIN_H2 else ""))
+        path.write_text(HAPROXY.format(ip=ip, port=PROXY, app=app, options=options, protocol="proto h2" if app == ORIGIN_H2 else ""))
         return Contender(["haproxy", "-db", "-f", path], ip)
 
     def builds(self, app: int = ORIGIN) -> dict[str, Contender]:

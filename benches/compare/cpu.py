@@ -127,10 +127,13 @@ def posting(bench: Bench, path: str, size: int) -> Load:
 
 
 def bodies(bench: Bench) -> Figures:
+    def everyone() -> dict[str, Contender]:
+        return bench.everyone() | {"HAProxy, splice": bench.haproxy(options="option splice-request\n  option splice-response")}
+
     return (
         cost(bench, "CPU per POST of 100 bytes (µs)", bench.everyone(), posting(bench, "/", 100))
-        | cost(bench, DOWNLOAD, bench.everyone(), partial(wrk, path="/large"))
-        | cost(bench, UPLOAD, bench.everyone(), posting(bench, "/upload", 1 << 20))
+        | cost(bench, DOWNLOAD, everyone(), partial(wrk, path="/large"))
+        | cost(bench, UPLOAD, everyone(), posting(bench, "/upload", 1 << 20))
     )
 
 

@@ -21,7 +21,7 @@ from cpu import successes, wrk
 
 IDLE = "Idle anonymous memory (MiB)"
 SCRIPTED, API = 8082, 6443
-# Seconds for an idle connection to shed its buffers, and for those to go back to the kernel.
+# Seconds for freed memory to go back to the kernel.
 SETTLE = 5
 GIB = 1 << 30
 WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"

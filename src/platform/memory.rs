@@ -9,14 +9,14 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::Notify};
 
-/// Longer than a connection keeps its buffers while idle, so that those are freed too.
+/// Longer than a connection to the app stays idle, so that those are freed too.
 const DELAY: Duration = Duration::from_secs(2);
 
 static ACTIVITY: Notify = Notify::const_new();
 /// How many times the threads have been asked to give memory back.
 static ASKED: AtomicU64 = AtomicU64::new(0);
 
-/// Called as connections close or shed their buffers, and as threads end.
+/// Called as connections close, and as threads end.
 pub fn note_activity() {
     ACTIVITY.notify_one();
 }

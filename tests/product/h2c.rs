@@ -325,8 +325,8 @@ async fn idle_connections_are_sent_away_before_they_take_the_memory_that_request
         client.open_http2(LARGE_WINDOW).await;
         idle.push(client);
     }
-    assert_eq!(idle[99].frame_of(GOAWAY).await.payload, [0; 8]);
-    until("half of the budget to be free", async || anteroom.metric("memory_reserved_bytes").await < 1.05e6).await;
+    assert_eq!(idle[0].frame_of(GOAWAY).await.payload, [0; 8]);
+    until("room", async || anteroom.metric("memory_reserved_bytes").await < 1792. * 1024.).await;
     let got = anteroom.begin("/");
     app.next().await.answer(200, "");
     assert_eq!(got.await.unwrap().status, 200);
@@ -336,10 +336,7 @@ async fn idle_connections_are_sent_away_before_they_take_the_memory_that_request
 async fn while_memory_is_short_the_idle_time_counts_from_the_last_response() {
     let mut app = App::start();
     let anteroom = Setup::upstream(app.port, "--memory-budget 2Mi").ready().await;
-    let mut unanswered = Vec::new();
-    while anteroom.metric("memory_reserved_bytes").await < 1.1e6 {
-        unanswered.push((anteroom.begin("/"), app.next().await));
-    }
+    let _unanswered = use_memory(&anteroom, &mut app, 1792. * 1024.).await;
     let mut client = anteroom.raw("").await;
     client.open_http2(LARGE_WINDOW).await;
     client.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, GET).await;
@@ -387,4 +384,28 @@ async fn a_connection_on_which_the_app_stays_silent_holds_up_only_its_own_reques
     connection.frame_of(HEADERS).await;
     connection.send_frame(HEADERS, END_HEADERS | END_STREAM, 1, OK).await;
     assert_eq!(second.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn the_window_of_an_upload_grows_while_the_app_reads_and_shrinks_afterwards() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let (mut sender, connection) = h2::client::handshake(Raw::connect(anteroom.address).await.0).await.unwrap();
+    tokio::spawn(connection);
+    let mut open = async || {
+        let (response, mut upload) =
+            sender.send_request(http::Request::post("http://h/").body(()).unwrap(), false).unwrap();
+        upload.reserve_capacity(8 << 20);
+        (response, upload, app.next().await)
+    };
+    let (_response, mut upload, mut seen) = open().await;
+    let reading = tokio::spawn(async move { (seen.body().await.unwrap().len(), seen) });
+    upload.send_data(vec![0; 200_000].into(), false).unwrap();
+    until("a larger window", async || upload.capacity() > 300_000).await;
+    upload.send_data(bytes::Bytes::new(), true).unwrap();
+    let (length, seen) = reading.await.unwrap();
+    assert_eq!(length, 200_000);
+    seen.answer(200, "");
+    let (_response, unused, _seen) = open().await;
+    until("the usual window", async || unused.capacity() == 65_535).await;
 }

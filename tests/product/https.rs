@@ -179,13 +179,13 @@ async fn a_renewal_that_is_out_of_date_or_cut_off_is_named_and_not_served() {
 async fn stalled_handshakes_and_idle_connections_are_charged_and_give_way_when_memory_is_short() {
     let pair = pair();
     let anteroom = secured("--memory-budget 1Mi", &pair.certificate, &pair.key).ready().await;
-    // Seven eighths of the budget have room for 14 connections.
+    // The budget has room for 14 handshakes, or 35 connections.
     let (mut stalled, mut idle) = (Vec::new(), Vec::new());
     for _ in 0..20 {
         stalled.push(anteroom.raw("\x16\x03\x01\x3e\x00\x01\x00").await);
     }
-    anteroom.until_metric("memory_reserved_bytes", 14 << 16).await;
-    for _ in 0..20 {
+    until("the handshakes", async || anteroom.metric("memory_reserved_bytes").await >= f64::from(14 << 16)).await;
+    for _ in 0..50 {
         idle.push(soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap());
     }
     assert_eq!(stalled[0].rest().await.0, "");
@@ -198,7 +198,7 @@ async fn stalled_handshakes_and_idle_connections_are_charged_and_give_way_when_m
 #[tokio::test]
 async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
     let (pair, mut app) = (pair(), App::start());
-    let anteroom = secured_upstream(&app, "--memory-budget 2Mi", &pair).ready().await;
+    let anteroom = secured_upstream(&app, "--memory-budget 1Mi", &pair).ready().await;
     let mut silent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
     let mut half_sent = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
     half_sent.write_all(b"G").await.unwrap();
@@ -208,7 +208,7 @@ async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
     assert!(!multiplexed.is_closed());
 
     let mut held = Vec::new();
-    for _ in 0..10 {
+    for _ in 0..30 {
         let mut client = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
         client.write_all(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n").await.unwrap();
         held.push((client, app.next().await));
@@ -223,28 +223,32 @@ async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
 #[tokio::test]
 async fn new_clients_are_served_beside_stalled_uploads_and_told_when_the_budget_is_full() {
     let (pair, mut app) = (pair(), App::start());
-    let anteroom = secured_upstream(&app, "--memory-budget 4Mi", &pair).ready().await;
-    let mut held = Vec::new();
-    let mut fill = async |app: &mut App, head: &str| {
-        loop {
-            let mut client = soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap();
-            client.write_all(head.as_bytes()).await.unwrap();
-            let mut status = [0; 12];
-            tokio::select! {
-                seen = app.next() => held.push((client, seen)),
-                _ = client.read_exact(&mut status) => break assert_eq!(&status, b"HTTP/1.1 503"),
-            }
+    let anteroom = secured_upstream(&app, "--memory-budget 2Mi", &pair).ready().await;
+    let (mut held, mut small) = (Vec::new(), Vec::new());
+    let mut hold = async |app: &mut App, head: &str| {
+        let mut client = soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap();
+        client.write_all(head.as_bytes()).await.unwrap();
+        let mut status = [0; 12];
+        tokio::select! {
+            seen = app.next() => held.push((client, seen)),
+            _ = client.read_exact(&mut status) => return Some(status),
         }
+        None
     };
-    fill(&mut app, "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 1000000000\r\n\r\n").await;
-    // Small requests take what is left below the uploads' ceiling, so that no handshake fits there.
-    let mut small = Vec::new();
+    while anteroom.metric("memory_reserved_bytes").await < 1792. * 1024. {
+        assert_eq!(hold(&mut app, "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 1000000000\r\n\r\n").await, None);
+    }
     for version in [Version::HTTP_11, Version::HTTP_2, Version::HTTP_11] {
         let mut client = soon("a handshake", connect(&anteroom, &pair, version)).await.unwrap();
         let got = tokio::spawn(async move { client.fetch(get("/", &[])).await });
         small.push((got, app.next().await));
     }
-    fill(&mut app, "GET / HTTP/1.1\r\nHost: h\r\n\r\n").await;
+    let refusal = loop {
+        if let Some(status) = hold(&mut app, "GET / HTTP/1.1\r\nHost: h\r\n\r\n").await {
+            break status;
+        }
+    };
+    assert_eq!(&refusal, b"HTTP/1.1 503");
     for (got, seen) in small {
         seen.answer(200, "");
         assert_eq!(got.await.unwrap().status, 200);
@@ -252,15 +256,15 @@ async fn new_clients_are_served_beside_stalled_uploads_and_told_when_the_budget_
 }
 
 #[tokio::test]
-async fn a_closing_connection_holds_no_memory_while_it_waits_for_its_client() {
+async fn a_closing_connection_gives_up_the_memory_of_tls_while_it_waits_for_its_client() {
     let pair = pair();
     let anteroom = secured("", &pair.certificate, &pair.key).ready().await;
     let mut client = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
-    anteroom.until_metric("memory_reserved_bytes", 1 << 16).await;
+    until("the charge", async || anteroom.metric("memory_reserved_bytes").await > 24e3).await;
     client.write_all(b"POST / HTTP/1.1\r\nContent-Length: 1000000000\r\n\r\n").await.unwrap();
     until("the memory to be given back during the upload", async || {
         client.write_all(&[0; 1000]).await.unwrap();
-        anteroom.metric("memory_reserved_bytes").await == 0.
+        anteroom.metric("memory_reserved_bytes").await < 2048.
     })
     .await;
     client.write_all(&vec![0; 8 << 20]).await.unwrap();

@@ -150,17 +150,17 @@ async fn a_burst_of_cancelled_streams_leaves_the_connection_open() {
 
 #[tokio::test]
 async fn waiters_hold_a_bounded_number_of_bytes() {
-    let anteroom = Setup::upstream(free_port(), "").start().await;
+    let anteroom = Setup::upstream(free_port(), "--memory-budget 16Mi").start().await;
     let request = format!("GET / HTTP/1.1\r\nHost: h\r\nX: {}\r\n\r\n", "x".repeat(250_000));
     let mut clients = Vec::new();
-    for _ in 0..535 {
+    for count in 1..=57 {
         clients.push(anteroom.raw(&request).await);
+        anteroom.until_metric("queue_length", count).await;
     }
-    anteroom.until_metric("queue_length", 535).await;
-    let refusal = anteroom.raw(&request).await.through("requests\n").await;
-    assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("bytes held for waiting"), "{refusal}");
+    let refusal = anteroom.raw(&request).await.through("buffers\n").await;
+    assert!(refusal.starts_with("HTTP/1.1 503"), "{refusal}");
     let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"x".repeat(250_000))])).await.unwrap();
-    assert_eq!(refusal.said(), "503 anteroom has reached its limit of bytes held for waiting requests\n");
+    assert_eq!(refusal.said(), OUT_OF_MEMORY);
 }
 
 #[tokio::test]

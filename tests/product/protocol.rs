@@ -102,7 +102,7 @@ async fn sloppy_but_unambiguous_messages_are_tidied() {
     let anteroom = Setup::sidecar(app.port, "").ready().await;
     let mut client = anteroom.raw("GET /?q={\"a\":1}>0 HTTP/1.1\r\nHost: h\r\nExpect:\r\n\r\n").await;
     let mut server = app.next().await;
-    assert!(server.head().await.starts_with("GET /?q={%22a%22:1}%3E0 HTTP/1.1"));
+    assert!(server.head().await.starts_with("GET /?q={\"a\":1}>0 HTTP/1.1"));
     server.write("HTTP/1.1 204 No Content\r\nX-Spaced : a\r\nX-Folded: a\r\n b\r\n\r\n").await;
     assert!(client.head().await.contains("\r\nX-Spaced: a\r\nX-Folded: a b\r\n"));
 }
@@ -200,4 +200,127 @@ async fn a_cut_request_never_looks_complete() {
         upload.send_reset(reason);
         assert!(seen.body().await.is_err(), "{reason:?}");
     }
+}
+
+#[tokio::test]
+async fn a_response_says_close_unless_the_next_request_will_be_read() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let next = "GET / HTTP/1.1\r\nHost: h\r\nK-Network-Probe: probe\r\nK-Network-Hash: next\r\n\r\n";
+    for (headers, status, closes) in [
+        ("", Some("401 No"), true),
+        ("", Some("200 OK"), false),
+        ("Expect: 100-continue\r\n", Some("200 OK"), true),
+        ("Expect: refused\r\n", None, true),
+    ] {
+        let mut client =
+            anteroom.raw(&format!("POST / HTTP/1.1\r\nHost: h\r\n{headers}Content-Length: 2\r\n\r\n")).await;
+        if let Some(status) = status {
+            let mut server = app.next().await;
+            server.head().await;
+            server.write(&format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n")).await;
+        }
+        assert_eq!(client.head().await.contains("Connection: close\r\n"), closes, "{headers}{status:?}");
+        client.write(&format!("hi{next}")).await;
+        let rest = if closes { client.rest().await.0 } else { client.head().await };
+        assert_eq!(rest.contains("next"), !closes, "{rest}");
+    }
+}
+
+#[tokio::test]
+async fn bytes_behind_an_offer_to_upgrade_go_nowhere_unless_it_is_taken() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let offer = "GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n";
+    let mut client = anteroom.raw(&format!("{offer}GET /hidden HTTP/1.1\r\nHost: h\r\n\r\n")).await;
+    let mut server = app.next().await;
+    server.head().await;
+    server.write("HTTP/1.1 426 Other\r\nConnection: Upgrade\r\nUpgrade: a/1, b\r\nContent-Length: 0\r\n\r\n").await;
+    let (answer, _) = client.rest().await;
+    assert!(answer.contains("Connection: Upgrade\r\nUpgrade: a/1, b\r\nConnection: close\r\n"), "{answer}");
+    assert_eq!((server.rest().await.0, app.is_untouched()), (String::new(), true));
+}
+
+#[tokio::test]
+async fn a_connection_with_bytes_left_over_is_not_reused() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let mut servers = Vec::new();
+    for response in [
+        "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\nHTTP/1.1 500 Forged\r\nContent-Length: 0\r\n\r\n",
+        "HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n",
+        "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n",
+    ] {
+        let (got, mut server) = (anteroom.begin("/"), app.next().await);
+        server.head().await;
+        server.write(response).await;
+        assert!(got.await.unwrap().status < 300);
+        servers.push(server);
+    }
+}
+
+#[tokio::test]
+async fn an_http2_client_gets_a_length_only_once_and_only_where_it_belongs() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    for (response, lengths, said) in [
+        ("204 No Content\r\nContent-Length: 2\r\n\r\n", &[][..], "204 "),
+        ("200 OK\r\nContent-Length: 2\r\nContent-Length: 2\r\n\r\nhi", &["2"], "200 hi"),
+        ("200 OK\r\nContent-Length: 02, 2\r\n\r\nhi", &["2"], "200 hi"),
+        ("426 Other\r\nConnection: Upgrade\r\nUpgrade: a\r\nContent-Length: 0\r\n\r\n", &["0"], "426 "),
+    ] {
+        let (got, mut server) = (anteroom.send(Version::HTTP_2, get("/", &[])), app.next().await);
+        server.head().await;
+        server.write(&format!("HTTP/1.0 {response}")).await;
+        let got = got.await.unwrap();
+        assert_eq!(got.headers.get_all("content-length").iter().collect::<Vec<_>>(), lengths);
+        assert_eq!(got.said(), said);
+    }
+}
+
+#[tokio::test]
+async fn nothing_from_http2_can_reframe_a_request_for_an_http1_app() {
+    use crate::support::frames::*;
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let literal = |name: &str, value: &str| {
+        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+    };
+    let send = async |path: &str, name: &str, value: &str| {
+        let mut client = anteroom.raw("").await;
+        client.open_http2(65_535).await;
+        let block = [b"\x83\x86\x01\x01h".to_vec(), literal(":path", path), literal(name, value)].concat();
+        client.send_bytes(&[frame(HEADERS, END_HEADERS, 1, &block), frame(DATA, END_STREAM, 1, b"hi")].concat()).await;
+        client
+    };
+    for (path, name, value) in [
+        ("/", "transfer-encoding", "chunked"),
+        ("/", "content-length", "1"),
+        ("/", "content-length", "+2"),
+        ("/", "x", "1\r\nContent-Length: 0"),
+        ("/", "x: 1\r\ny", "1"),
+        ("/ HTTP/1.1\r\nX:", "x", "1"),
+        ("http://other/", "x", "1"),
+    ] {
+        let mut client = send(path, name, value).await;
+        while client.frame().await.is_some_and(|frame| ![RST_STREAM, GOAWAY, HEADERS].contains(&frame.kind)) {}
+        assert!(app.is_untouched(), "{path} {name} {value}");
+    }
+    let _client = send("/", "x", " padded\t").await;
+    let request = app.next().await.through("0\r\n\r\n").await;
+    assert!(
+        request.contains("\r\nX: padded\r\n") && request.ends_with("chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n"),
+        "{request}"
+    );
+}
+
+#[tokio::test]
+async fn a_killed_anteroom_does_not_leave_an_http10_client_a_body_that_looks_whole() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let (mut client, mut server) = (anteroom.raw("GET / HTTP/1.0\r\n\r\n").await, app.next().await);
+    server.write("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n").await;
+    client.through("half").await;
+    anteroom.signal(rustix::process::Signal::KILL);
+    assert!(client.rest().await.1.is_err());
 }

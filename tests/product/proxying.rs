@@ -284,3 +284,39 @@ async fn a_response_of_very_many_small_chunks_arrives_whole() {
     connection.write(&format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n{chunks}0\r\n\r\n")).await;
     assert_eq!(got.await.unwrap().text(), "x".repeat(50_000));
 }
+
+#[tokio::test]
+async fn a_target_passes_byte_for_byte() {
+    use tokio::io::AsyncReadExt;
+    let mut app = RawApp::start();
+    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let (mut client, line) = (anteroom.raw("").await, b"GET /`<\xe9>?q={\"a\":1}#b HTTP/1.1\r\n");
+    client.send_bytes(&[&line[..], b"Host: h\r\n\r\n"].concat()).await;
+    let mut seen = [0; 32];
+    app.next().await.0.read_exact(&mut seen).await.unwrap();
+    assert_eq!(&seen, line);
+}
+
+#[tokio::test]
+async fn early_hints_come_ahead_of_the_response_where_the_client_can_take_them() {
+    let mut app = RawApp::start();
+    let hints = "HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n";
+    for flags in ["--upstream-protocol http1", "--upstream-protocol http1 --on-disconnect finish"] {
+        let anteroom = Setup::upstream(app.port, flags).ready().await;
+        let (mut client, mut server) = (anteroom.raw("GET / HTTP/1.1\r\nHost: h\r\n\r\n").await, app.next().await);
+        for _ in 0..2 {
+            server.write(&hints.replace("Link", "Content-Length: 5\r\nConnection: close\r\nLink")).await;
+            assert_eq!(client.head().await, hints);
+        }
+
+        let (mut client, mut server) = (anteroom.raw("GET / HTTP/1.0\r\n\r\n").await, app.next().await);
+        server.write(&format!("{hints}HTTP/1.0 204 No Content\r\n\r\n")).await;
+        assert!(client.head().await.starts_with("HTTP/1.0 204"));
+
+        // A second anteroom is both an HTTP/2 client of the first, and shows that hints pass from an h2c app.
+        let outer = Setup::upstream(anteroom.address.port(), "--upstream-protocol h2c").ready().await;
+        let (mut client, mut server) = (outer.raw("GET / HTTP/1.1\r\nHost: h\r\n\r\n").await, app.next().await);
+        server.write(hints).await;
+        assert_eq!(client.head().await, hints);
+    }
+}

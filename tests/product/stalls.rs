@@ -7,7 +7,6 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, task::JoinHandle};
 use crate::support::*;
 
 const UPLOAD: &str = "POST /stalled HTTP/1.1\r\nHost: h\r\nContent-Length: 1000000000\r\n\r\n";
-const OUT_OF_MEMORY: &str = "503 anteroom has reached its limit of memory for buffers\n";
 static ZEROS: [u8; 8 << 20] = [0; 8 << 20];
 
 /// Writes until every buffer on the way is full.
@@ -52,7 +51,7 @@ async fn stalled_http1_bodies_take_no_more_than_in_haproxy() {
             servers.push(server);
         }
         fill(&anteroom, if is_upload { &clients } else { &servers }).await;
-        assert!(anteroom.heap_kib() < 23 * 1024, "{} KiB", anteroom.heap_kib());
+        assert!(anteroom.heap_kib() < 16 * 1024, "{} KiB", anteroom.heap_kib());
     }
 }
 
@@ -71,8 +70,8 @@ async fn three_connections_of_stalled_uploads_fit_in_128_mib_with_healthy_traffi
     assert_healthy(&anteroom, &mut app, &[0, 1000]).await;
     assert!(uploads.iter().all(|upload| !upload.is_finished()));
 
-    let mut too_many = upload_on_each_stream(&anteroom, 250).await;
-    assert_eq!(too_many.pop().unwrap().await.unwrap().said(), OUT_OF_MEMORY);
+    let too_many = futures_util::future::select_all(upload_on_each_stream(&anteroom, 250).await);
+    assert_eq!(soon("a refusal", too_many).await.0.unwrap().said(), OUT_OF_MEMORY);
     assert!(anteroom.heap_kib() < 96 * 1024, "{} KiB", anteroom.heap_kib());
 }
 
@@ -94,68 +93,6 @@ async fn a_body_does_not_join_uploads_that_have_used_up_the_apps_connection_wind
     })
     .await;
     assert_healthy(&anteroom, &mut app, &[1000]).await;
-}
-
-#[tokio::test]
-async fn past_the_budget_a_request_waits_and_then_gets_a_503_and_probes_are_still_answered() {
-    for version in VERSIONS {
-        let mut app = App::start();
-        let anteroom = Setup::sidecar(app.port, "--memory-budget 1Mi").ready().await;
-        let mut open = Vec::new();
-        let refusal = loop {
-            let mut got = anteroom.send(version, get("/", &[]));
-            tokio::select! {
-                seen = app.next() => open.push((got, seen)),
-                got = &mut got => break got.unwrap(),
-            }
-        };
-        assert_eq!(refusal.said(), OUT_OF_MEMORY);
-        assert!((5..=16).contains(&open.len()), "{}", open.len());
-        let check = get("/", &[("user-agent", "kube-probe/1"), ("k-network-probe", "queue")]);
-        assert_eq!(anteroom.send(version, check).await.unwrap().status, 200);
-
-        for (got, seen) in open {
-            seen.answer(200, "");
-            assert_eq!(got.await.unwrap().status, 200);
-        }
-        anteroom.until_metric("memory_reserved_bytes", 0).await;
-        assert_healthy(&anteroom, &mut app, &[1 << 20]).await;
-    }
-}
-
-#[tokio::test]
-async fn unfinished_heads_count_against_the_budget() {
-    let anteroom = Setup::upstream(free_port(), "--memory-budget 1Mi").start().await;
-    let (half, mut answers) = (format!("GET / HTTP/1.1\r\nX: {}", "x".repeat(200_000)), Vec::new());
-    for _ in 0..6 {
-        let mut client = anteroom.raw(&half).await;
-        answers.push(Box::pin(async move { client.head().await }));
-    }
-    assert!(futures_util::future::select_all(answers).await.0.starts_with("HTTP/1.1 503"));
-}
-
-#[tokio::test]
-async fn a_small_ulimit_gets_a_small_budget_and_an_unfinished_head_is_charged_for_its_copy_too() {
-    let anteroom = Setup::upstream(free_port(), "").through("prlimit", &["--data=67108864"]).start().await;
-    assert_eq!(anteroom.metric("memory_budget_bytes").await, f64::from(8 << 20));
-    let _client = anteroom.raw(&format!("GET / HTTP/1.1\r\nX: {}", "x".repeat(200_000))).await;
-    until("twice the head", async || anteroom.metric("memory_reserved_bytes").await >= 400_000.).await;
-}
-
-#[tokio::test]
-async fn connections_do_not_keep_the_buffers_that_large_requests_have_grown() {
-    let anteroom = Setup::upstream(free_port(), "--memory-budget 8Mi").start().await;
-    let probe = "POST / HTTP/1.1\r\nHost: h\r\nK-Network-Probe: probe\r\nK-Network-Hash: 1\r\n";
-    let (request, before) = (format!("{probe}X: {}\r\n\r\n", "x".repeat(250_000)), anteroom.heap_kib());
-    let mut clients = Vec::new();
-    for _ in 0..100 {
-        let mut client = anteroom.raw(&request).await;
-        assert!(client.head().await.starts_with("HTTP/1.1 200"));
-        assert!(anteroom.heap_kib() < before + 8 * 1024, "{} KiB after {}", anteroom.heap_kib(), clients.len());
-        clients.push(client);
-    }
-    clients[99].write(&format!("{probe}\r\n")).await;
-    assert!(clients[99].head().await.starts_with("HTTP/1.1 200"));
 }
 
 #[tokio::test]

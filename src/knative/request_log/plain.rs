@@ -2,6 +2,8 @@
 
 use std::{fmt::Write, sync::LazyLock};
 
+use gtmpl_ng::Value;
+
 use super::{
     engine,
     fields::{self, Arrival, Ending, Field},
@@ -102,7 +104,7 @@ impl Begun {
             match number {
                 Number::Code => line.push_str(itoa::Buffer::new().format(ending.code)),
                 Number::Size => line.push_str(itoa::Buffer::new().format(ending.size)),
-                Number::Latency => write!(line, "{}", ending.latency).expect("a string takes every write"),
+                Number::Latency => write!(line, "{}", Value::from(ending.latency)).expect("a string takes every write"),
             }
         }
         line + &self.line[copied..]

@@ -112,6 +112,7 @@ SAME_REPLIES = [
 ]
 # Everything that the client and the app see is equal.
 SAME: dict[str, Action] = {
+    "odd query": http1('/?q={"a":1}<>#\xff'),
     **{f"target {it}": http1(it) for it in [*SAME_TARGETS, "*", "http://o.test/p?q", "http://u:p@o.test"]},
     **{f"escaped target {it}": http1(it) for it in ["/a<b>", "/a`b", "/a#b", "/caf\xe9"]},
     **{f"h2 target {it}": http2(it) for it in SAME_TARGETS},
@@ -152,7 +153,7 @@ INTENDED: dict[str, tuple[Action, Aspect, Any, Any]] = {
         replying("HTTP/1.1 103 Early Hints\r\n\r\n" + response(status="404 X")),
         lambda answer, _: (answer.interim, answer.status),
         ([103], 200),
-        ([], 404),
+        ([103], 404),
     ),
     "reason phrase": (replying(response(status="200 Fine")), lambda it, _: it.start[9:], "200 OK", "200 Fine"),
     "no content type": (
@@ -183,7 +184,6 @@ INTENDED: dict[str, tuple[Action, Aspect, Any, Any]] = {
     **{f"stray line {it!r} in a reply": (replying(response(it)), status, 502, 200) for it in ["X: \x01", "x"]},
     "space before a reply's colon": (replying(response("X-S : a")), at_client("X-S"), None, ["a"]),
     "odd path": (http1('/"\\^{|}\xc3\xa9'), target, "/%22%5C%5E%7B%7C%7D%C3%A9", '/"\\^{|}\xc3\xa9'),
-    "odd query": (http1('/?q={"a":1}<>#\xff'), target, '/?q={"a":1}<>#\xff', "/?q={%22a%22:1}%3C%3E%23%FF"),
     "odd h2 path": (http2("/a<b"), target, "/a%3Cb", None),
     "odd h2 query": (http2('/?a"b'), target, '/?a"b', None),
     "h2 fragment": (http2("/?a#b"), target, "/?a#b", "/?a"),

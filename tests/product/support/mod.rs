@@ -17,6 +17,7 @@ pub use raw::Raw;
 /// Far longer than anything takes, so that it fails only what would never happen.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+pub const OUT_OF_MEMORY: &str = "503 anteroom has reached its limit of memory for buffers\n";
 pub const VERSIONS: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
 
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
@@ -64,4 +65,14 @@ pub fn kill(pid: &str, signal: rustix::process::Signal) {
 pub async fn finish(mut command: tokio::process::Command) -> (i32, String) {
     let output = soon("the command", command.output()).await.unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Holds requests at the app, each with a large head, until this much of the memory budget is used.
+pub async fn use_memory(anteroom: &Anteroom, app: &mut App, bytes: f64) -> Vec<impl Sized + use<>> {
+    let mut unanswered = Vec::new();
+    while anteroom.metric("memory_reserved_bytes").await < bytes {
+        let got = anteroom.send(Version::HTTP_11, get("/", &[("x", &"x".repeat(8000))]));
+        unanswered.push((got, app.next().await));
+    }
+    unanswered
 }
