@@ -10,7 +10,7 @@ mod schedule;
 mod spec;
 
 pub use attempt::accepts;
-pub use destination::{Destination, NamedPorts};
+pub use destination::{Destination, NamedPorts, SeenPorts};
 pub use http::serves_pages;
 pub use liveness::{Hang, RestartProbe};
 pub use prober::{Prober, ServingPort, Settings};

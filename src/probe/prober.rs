@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until, timeout},
@@ -115,6 +115,7 @@ impl Prober {
         let mut health = self.monitor.subscribe();
         let mut requests_waiting = self.requests_waiting.clone();
         let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().owner(), Instant::now());
+        let mut elsewhere = self.count_elsewhere();
         loop {
             let (epoch, availability) = self.position();
             let result = tokio::select! {
@@ -124,6 +125,9 @@ impl Prober {
                     continue;
                 }
             };
+            if std::mem::replace(&mut elsewhere, self.count_elsewhere()) != elsewhere {
+                schedule.withdraw_passes();
+            }
             self.record(&mut schedule, result, epoch, availability);
 
             // Created first, so that a check either sees this attempt end or wakes the next one.
@@ -137,10 +141,21 @@ impl Prober {
             tokio::select! {
                 () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
                 () = asked => {}
+                Some(()) = self.next_move(), if availability == Availability::Ready => {}
                 Ok(()) = requests_waiting.changed(), if !wanted && availability == Availability::Failing => {}
                 _ = health.wait_for(|health| health.epoch() != epoch) => schedule.interrupt(),
             }
         }
+    }
+
+    /// The probes that go to a port of their own.
+    fn count_elsewhere(&self) -> usize {
+        self.probes.iter().filter(|(_, destination)| !destination.is_apps_port()).count()
+    }
+
+    async fn next_move(&self) -> Option<()> {
+        let moves = self.probes.iter().map(|(_, destination)| destination.until_moved());
+        moves.collect::<FuturesUnordered<_>>().next().await
     }
 
     /// In one borrow: a second one could wait behind a writer that waits for the first.
@@ -169,8 +184,7 @@ impl Prober {
             .map_err(|failure| Observed { failure, on_app_port: self.is_on_the_way(destination) })
         };
         // While the app's port is closed, probes of other ports could neither bring it back nor stand this pace.
-        let elsewhere = self.probes.iter().any(|(_, destination)| !destination.is_apps_port());
-        if elsewhere
+        if self.count_elsewhere() > 0
             && self.serving_port != ServingPort::Relay
             && availability == Availability::Absent
             && (self.probes.len() > 1 || self.monitor.health().has_been_ready())

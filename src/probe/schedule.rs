@@ -109,6 +109,12 @@ impl Schedule {
         (self.last, self.passes) = (None, 0);
     }
 
+    /// Earlier passes came from the wrong port, so they do not count, and one failure is enough to undo them.
+    pub fn withdraw_passes(&mut self) {
+        self.interrupt();
+        self.failures = self.failure_threshold;
+    }
+
     /// `None` waits until somebody asks.
     pub fn pause(&self, availability: Availability, demand: Demand, now: Instant) -> Option<Duration> {
         let run = now - self.run_began;

@@ -7,7 +7,6 @@ use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
-use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::{
@@ -59,8 +58,18 @@ impl Controller {
     ) -> (Self, Control) {
         let (rollout, scaler) = (Rollout::new(settings.keep_warm), Scaler::new(settings.scale));
         let ((control, commands), (end, endings)) = (mpsc::channel(16), mpsc::channel(1));
-        let (changed, draining) = (Arc::default(), CancellationToken::new());
-        let shared = crate::forever(Shared { settings, audience, url, launcher, router, changed, end, draining });
+        let (changed, draining, management_ports) = Default::default();
+        let shared = crate::forever(Shared {
+            settings,
+            audience,
+            url,
+            launcher,
+            router,
+            changed,
+            end,
+            draining,
+            management_ports,
+        });
         let (records, routed, told_of_restarts) = Default::default();
         let mut controller =
             Self { shared, store, rollout, scaler, records, commands, endings, routed, told_of_restarts };
@@ -115,7 +124,9 @@ impl Controller {
 
     fn obey(&mut self, spec: Arc<Spec>, rollback: Option<RevisionId>, facts: &Facts) -> Result<Deployment, Refused> {
         let settings = &self.shared.settings;
-        let cannot_run_twice = settings.port.is_some() || self.current_has_own_port() || facts.is_folder_locked;
+        let has_management_port = self.current().is_some_and(|it| self.shared.management_ports.is_any_expected(it.id));
+        let cannot_run_twice =
+            settings.port.is_some() || self.current_has_own_port() || has_management_port || facts.is_folder_locked;
         let strategy =
             if settings.strategy == Strategy::Auto && cannot_run_twice { Strategy::Restart } else { settings.strategy };
         let displaces = strategy == Strategy::Restart && self.rollout.routed().is_some_and(|id| Some(id) != rollback);

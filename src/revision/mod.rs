@@ -4,6 +4,7 @@ mod control;
 mod controller;
 mod external;
 mod locate;
+mod management;
 mod record;
 mod rollout;
 mod running;

@@ -14,6 +14,7 @@ use tracing::{debug, info};
 use super::{
     Ending, Settings,
     locate::{KnownPort, locate},
+    management::ManagementPorts,
 };
 use crate::{
     discovery::ports,
@@ -69,6 +70,7 @@ pub struct Shared {
     pub end: mpsc::Sender<Ending>,
     /// Cancelled when anteroom begins to shut down, after which no process is started again.
     pub draining: CancellationToken,
+    pub management_ports: ManagementPorts,
 }
 
 pub type MainProcess = Mutex<Option<Pid>>;
@@ -273,7 +275,11 @@ impl Supervisor {
         let (spawned, holding) = (Instant::now(), self.shared.router.holding());
         let named_ports = match settings.port {
             Some(_) => NamedPorts::AsGiven,
-            None => NamedPorts::IfOpenedBy { tree, log_prefix: monitor.prefix().into() },
+            None => NamedPorts::IfOpenedBy {
+                tree,
+                log_prefix: monitor.prefix().into(),
+                seen: self.shared.management_ports.of(self.replica.revision),
+            },
         };
         let destination = |port| Destination::new(Arc::clone(dialer), port, &named_ports);
         let readiness = Prober::new(&settings.probing, Arc::clone(dialer), &named_ports, Arc::clone(monitor), holding);

@@ -113,6 +113,59 @@ async fn a_probes_own_port_is_used_when_the_app_listens_there_and_never_when_a_s
     assert!(stranger.is_untouched());
 }
 
+/// An app that answers 200 on `$PORT`, and opens the probe's port only once it can remove the file `go`.
+fn with_late_management_port(verb: &str) -> Setup {
+    let port = free_port();
+    let script = format!(
+        r#"mkdir -p side; (until rm go 2>/dev/null; do sleep 0.01; done; cd side; SCRIPT='{verb} {port}' exec "$APP") & exec "$APP""#
+    );
+    let probe =
+        format!("{{httpGet: {{path: /, port: {port}}}, periodSeconds: 3600, timeoutSeconds: 30, failureThreshold: 9}}");
+    Setup::shell("--probe-file probe", &script).file("probe", &probe)
+}
+
+#[tokio::test]
+async fn a_pass_on_the_serving_port_is_withdrawn_without_period_or_threshold_when_the_probes_port_opens() {
+    let anteroom = with_late_management_port("upgrade").ready().await;
+    anteroom.write("go", "");
+    assert!(anteroom.until_condition("Ready", "ProbeFailed").await.contains("answered 426"));
+}
+
+#[tokio::test]
+async fn once_the_probes_port_was_seen_a_deploy_makes_room_and_later_processes_wait_for_it() {
+    let anteroom = with_late_management_port("port").ready().await;
+    anteroom.write("go", "");
+    anteroom.until_logged("so the probe goes there").await;
+    let waiting = "has not opened the probe's port";
+
+    let deploying = anteroom.command("deploy");
+    until("the wait", async || anteroom.condition("Ready").await["message"].to_string().contains(waiting)).await;
+    anteroom.write("go", "");
+    let (code, printed) = deploying.await.unwrap();
+    assert!(code == 0 && printed.contains("cannot be kept"), "{printed}");
+
+    anteroom.get("/exit?1").await;
+    // The condition keeps the exit as its news, so only the log says what the new process lacks.
+    anteroom.until_logged(waiting).await;
+    assert_ne!(anteroom.condition("Ready").await["status"], "True");
+    anteroom.write("go", "");
+    anteroom.until_condition("Ready", "True").await;
+}
+
+#[tokio::test]
+async fn a_rollback_to_a_revision_from_before_the_probes_port_does_not_wait_for_it() {
+    let port = free_port();
+    let script = format!(r#"[ -d side ] && (cd side; SCRIPT='port {port}' exec "$APP") & exec "$APP""#);
+    let probe = format!("httpGet: {{path: /, port: {port}}}");
+    let anteroom = Setup::shell("--probe-file probe --keep-warm 0", &script).file("probe", &probe).ready().await;
+    let side = anteroom.folder.path().join("side");
+    std::fs::create_dir(&side).unwrap();
+    assert!(!anteroom.succeed("deploy").await.contains("cannot be kept"));
+    until("a probe of the side port", async || anteroom.read("side/ledger").contains("unprobed")).await;
+    std::fs::remove_dir_all(side).unwrap();
+    anteroom.succeed("rollback").await;
+}
+
 #[tokio::test]
 async fn only_serving_passes_a_grpc_probe() {
     let mut app = App::start();
