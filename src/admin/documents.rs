@@ -31,7 +31,7 @@ pub struct Status {
     /// systemd or a container runtime started it, so commands reach it from any folder.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub service: bool,
-    /// Where it was started, and then the app's folder. Only for those who may see the output.
+    /// Where it was started, and then the app's folders. Only for those who may see the output.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<String>,
 }
@@ -54,10 +54,22 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// The folders that it was started for.
-    pub fn folders(&self) -> impl Iterator<Item = &Path> {
-        [&self.folder].into_iter().chain(&self.app_folder).map(Path::new)
+    /// Where it was started, and then the first revision's folder and `current_folders`, each once.
+    pub fn folders<'a>(&'a self, current_folders: &'a [OsString]) -> Vec<&'a Path> {
+        let mut folders = Vec::new();
+        for folder in self.app_folder.iter().chain(current_folders).map(Path::new) {
+            if !folders.contains(&folder) {
+                folders.push(folder);
+            }
+        }
+        folders.insert(0, Path::new(&self.folder));
+        folders
     }
+}
+
+/// The current revision's folder as it was named, and as it runs. A symlink may have moved on since.
+pub fn current_folders(snapshot: &Snapshot) -> Vec<OsString> {
+    snapshot.current.spec.iter().flat_map(|spec| [spec.named_folder().into(), spec.folder().into()]).collect()
 }
 
 /// The one line that a client of the control socket sends.
@@ -74,10 +86,13 @@ pub enum Command {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Description {
     pub instance: Instance,
     /// `Ready`, or the reason why not.
     pub state: String,
+    #[serde(default)]
+    pub current_folders: Vec<OsString>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -178,9 +193,11 @@ impl Status {
             control_socket: instance.and_then(|instance| instance.control_socket.clone()),
             service: instance.is_some_and(|instance| instance.is_service),
             folders: match instance {
-                Some(instance) if viewer == Viewer::Owner => {
-                    instance.folders().map(|folder| folder.display().to_string()).collect()
-                }
+                Some(instance) if viewer == Viewer::Owner => instance
+                    .folders(&current_folders(snapshot))
+                    .iter()
+                    .map(|folder| folder.display().to_string())
+                    .collect(),
                 _ => Vec::new(),
             },
         }

@@ -23,7 +23,7 @@ use tracing::debug;
 use super::{
     Admin, NO_REVISIONS,
     access::is_owner,
-    documents::{Command, Description},
+    documents::{Command, Description, current_folders},
     instances, progress,
 };
 use crate::revision::Refused;
@@ -97,9 +97,11 @@ async fn obey(mut stream: UnixStream, admin: &'static Admin, stop: CancellationT
     let command = serde_json::from_slice(&line).ok().context("the command is not one of ours")?;
     let begun = match (command, &admin.control) {
         (Command::Describe, _) => {
-            let reason = admin.store.snapshot().current.conditions.ready.verdict.reason;
+            let snapshot = admin.store.snapshot();
+            let reason = snapshot.current.conditions.ready.verdict.reason;
             let state = reason.map_or("Ready".into(), |reason| reason.to_string());
-            let description = admin.instance.clone().map(|instance| Description { instance, state });
+            let current_folders = current_folders(&snapshot);
+            let description = admin.instance.clone().map(|instance| Description { instance, state, current_folders });
             return Ok(stream.write_all(&serde_json::to_vec(&description)?).await?);
         }
         (Command::Stop, _) => {

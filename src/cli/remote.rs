@@ -9,7 +9,11 @@ use hyper::body::Incoming;
 
 use super::Target;
 use crate::{
-    admin::{EVENT_STREAM, documents::Status, instances},
+    admin::{
+        EVENT_STREAM,
+        documents::{Description, Status},
+        instances,
+    },
     config::ADMIN_PORT,
     net::{
         ListenAddress,
@@ -38,8 +42,8 @@ impl Target {
         if let Some(admin) = self.admin {
             return Ok(Remote::at(admin));
         }
-        let running = instances::list().await.into_iter().map(|description| description.instance);
-        let rated: Vec<_> = running.filter_map(|instance| Some((nearness(instance.folders())?, instance))).collect();
+        let rate = |it: Description| Some((nearness(&it.instance.folders(&it.current_folders))?, it.instance));
+        let rated: Vec<_> = instances::list().await.into_iter().filter_map(rate).collect();
         let nearest = rated.iter().map(|(nearness, _)| *nearness).max();
         let above: Vec<_> = rated.into_iter().filter(|(it, _)| Some(*it) == nearest).map(|(_, it)| it).collect();
         let admins: Vec<_> = above.iter().map(|instance| instance.admin).collect();
@@ -57,13 +61,17 @@ impl Target {
     }
 }
 
-/// The depth of the deepest of these folders that is the current one, or above it.
-fn nearness<'a>(folders: impl Iterator<Item = &'a Path>) -> Option<usize> {
+/// The depth of the deepest of an instance's folders that is the current one, or above it. The first is where it was
+/// started. Other projects may lie below that one, so it counts only as itself, unless the app has no folder.
+fn nearness(folders: &[impl AsRef<Path>]) -> Option<usize> {
     let here = std::env::current_dir().ok()?;
     // A release's symlink is followed as it points now.
-    let resolved = folders.map(|folder| folder.canonicalize().unwrap_or_else(|_| folder.into()));
-    let above = resolved.filter(|folder| folder.is_absolute() && here.starts_with(folder));
-    above.map(|folder| folder.components().count()).max()
+    let resolved = folders.iter().map(AsRef::as_ref).map(|it| it.canonicalize().unwrap_or_else(|_| it.into()));
+    let above = resolved.enumerate().filter(|(index, folder)| match index {
+        0 if folders.len() > 1 => here == *folder,
+        _ => folder.is_absolute() && here.starts_with(folder),
+    });
+    above.map(|(_, folder)| folder.components().count()).max()
 }
 
 impl Remote {
@@ -89,17 +97,27 @@ impl Remote {
     pub async fn status(self) -> anyhow::Result<(Status, String)> {
         let json = read(self.call(Method::GET, "/status").await?).await?;
         let status: Status = serde_json::from_str(&json).ok().with_context(|| self.absent())?;
-        if self.is_guess && !status.service && nearness(status.folders.iter().map(Path::new)).is_none() {
+        if self.is_guess && !status.service && nearness(&status.folders).is_none() {
             let url = status.url.as_deref().unwrap_or("another app");
-            let (whose, way) = match status.folders.first() {
+            let (whose, way) = match self.started_in(&status).await {
                 Some(folder) => (format!("was started in {folder}"), "run the command there, or give"),
-                None => ("is another user's".into(), "give"),
+                None => ("does not say where it was started".into(), "give"),
             };
             bail!(
                 "no anteroom runs for this folder. The one for {url} {whose}; to reach it, {way} --admin {ADMIN_PORT}"
             );
         }
         Ok((status, json))
+    }
+
+    /// An admin port that is not on loopback tells nobody, nor does an older version's. Its control socket tells the owner.
+    async fn started_in(self, status: &Status) -> Option<String> {
+        if let Some(folder) = status.folders.first() {
+            return Some(folder.clone());
+        }
+        let mut own = instances::list().await.into_iter().map(|description| description.instance);
+        let same = own.find(|it| it.admin.port() == self.address.port() && status.url.as_ref() == Some(&it.url))?;
+        Some(same.folder.display().to_string())
     }
 }
 

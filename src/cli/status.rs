@@ -52,10 +52,10 @@ fn has_given_up(status: &Status) -> bool {
 
 pub async fn list(as_json: bool) -> anyhow::Result<ExitCode> {
     let found = instances::list().await;
-    let rows = found.iter().map(|Description { instance: it, state }| {
+    let rows = found.iter().map(|Description { instance: it, state, .. }| {
         [it.url.clone(), it.admin.to_string(), it.pid.to_string(), state.clone(), it.folder.display().to_string()]
     });
-    let objects = found.iter().map(|Description { instance: it, state }| {
+    let objects = found.iter().map(|Description { instance: it, state, .. }| {
         let folder = it.folder.display().to_string();
         serde_json::json!({"url": it.url, "admin": it.admin, "pid": it.pid, "state": state, "folder": folder})
     });

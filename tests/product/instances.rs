@@ -37,6 +37,21 @@ async fn a_command_finds_the_instance_of_its_folder_and_a_killed_one_is_not_list
     assert_eq!(home.join("anteroom").read_dir().unwrap().count(), 0);
 }
 
+#[tokio::test]
+async fn an_instance_is_found_from_its_apps_folders_and_where_it_was_started_but_not_from_a_sibling() {
+    let setup = Setup::app("--dir shop", "").file("shop/src/file", "").file("blog/file", "").file("next/src/file", "");
+    let anteroom = setup.ready().await;
+    let (home, url) = (anteroom.folder.path(), format!("http://localhost:{}\"", anteroom.address.port()));
+    let is_found = async |folder: &str| command(home, &home.join(folder), "status --json").await.1.contains(&url);
+    for (folder, expected) in [(".", true), ("shop", true), ("shop/src", true), ("blog", false), ("next", false)] {
+        assert_eq!(is_found(folder).await, expected, "{folder}");
+    }
+    assert_eq!(command(home, &home.join("shop"), "deploy --dir ../next").await.0, 0);
+    for (folder, expected) in [(".", true), ("shop", true), ("next", true), ("next/src", true), ("blog", false)] {
+        assert_eq!(is_found(folder).await, expected, "{folder}");
+    }
+}
+
 /// The default ports are tried on a loopback address of the test's own.
 #[cfg(target_os = "linux")]
 #[tokio::test]

@@ -90,9 +90,22 @@ status_of anteroom deploy
         *"22222",
         f"{problem} was started in ~/shop; to reach it, run the command there, or give --admin 8022",
         *"22",
-        f"{problem} is another user's; to reach it, give --admin 8022",
+        f"{problem} does not say where it was started; to reach it, give --admin 8022",
         *"010",
     ]
+
+
+def test_a_sibling_of_the_apps_folder_is_refused_and_told_where_to_go_whatever_the_admin_address(shell):
+    printed = shell(f"""
+for admin in 127.0.0.1:8022 0.0.0.0:8022; do
+  anteroom run --admin $admin --dir shop -- {SERVER} >log 2>&1 &
+  anteroom status --wait 60s >/dev/null
+  (cd api && status_of anteroom stop && cat said)
+  anteroom stop >/dev/null
+done
+""")
+    problem = "anteroom: error: no anteroom runs for this folder. The one for http://localhost:8012"
+    assert printed == ["2", f"{problem} was started in ~; to reach it, run the command there, or give --admin 8022"] * 2
 
 
 def test_a_wait_is_for_the_instance_of_its_own_folder(shell):
