@@ -18,7 +18,7 @@ pub use server::{ClientAuth, Identity, acceptor};
 
 fn read_roots(path: &Path) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    let (usable, _) = roots.add_parsable_certificates(pem::read_certificates(path)?);
-    ensure!(usable > 0, "{} holds no usable certificate", path.display());
+    let (usable, _) = roots.add_parsable_certificates(pem::read_authorities(path)?);
+    ensure!(usable > 0, "{} holds no usable PEM certificate", path.display());
     Ok(roots)
 }
