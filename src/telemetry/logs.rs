@@ -3,6 +3,7 @@
 use std::{
     fmt::{self, Write},
     io::IsTerminal,
+    net::Ipv6Addr,
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -133,14 +134,27 @@ impl<S: Subscriber> Layer<S> for Log {
 }
 
 /// Messages quote settings and other libraries' errors, so every one is searched for `scheme://user:password@`. A
-/// password that nobody has escaped can hold `/` and `@`, so all of the word up to its last `@` goes.
+/// password that nobody has escaped can hold `/` and `@`, so all of the word up to its last `@` goes. An `@` after a
+/// plain host and a slash is part of a path, though, as in `http://localhost:5173/@vite/client`.
 pub fn without_credentials(message: &str) -> String {
     let hide = |word: &str| {
-        let (scheme, rest) = word.split_once("://")?;
-        let (_, place) = rest.rsplit_once('@')?;
-        Some(format!("{scheme}://***@{place}"))
+        let (before, place) = word.rsplit_once('@')?;
+        // A path or a query can hold another URL.
+        let mut urls = before.match_indices("://").map(|(index, mark)| before.split_at(index + mark.len()));
+        let (scheme, _) = urls.find(|(_, rest)| !rest.split_once('/').is_some_and(|(host, _)| is_plain_host(host)))?;
+        Some(format!("{scheme}***@{place}"))
     };
     message.split_inclusive(char::is_whitespace).map(|word| hide(word).unwrap_or_else(|| word.into())).collect()
+}
+
+/// `host` or `host:port`. That of a `file:` URL is empty.
+fn is_plain_host(text: &str) -> bool {
+    let is_port = |port: &str| !port.starts_with('+') && port.parse::<u16>().is_ok();
+    let host = text.rsplit_once(':').filter(|(_, port)| is_port(port)).map_or(text, |(host, _)| host);
+    match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+        None => host.chars().all(|it| it.is_alphanumeric() || matches!(it, '.' | '-' | '_')),
+    }
 }
 
 /// Fields repeat for machines what the message says, so text leaves them out.
@@ -206,9 +220,24 @@ mod tests {
         for (message, expected) in [
             ("invalid value 'http://me:pw@h:1' for x", "invalid value 'http://***@h:1' for x"),
             ("a://token@h/p and b://u:p/@w@h", "a://***@h/p and b://***@h"),
+            ("a://u:/pw@h a://u:99999/pw@h a://u:p@w/x@h", "a://***@h a://***@h a://***@h"),
+            ("http://h/@a?next=http://u:p/w@h/p", "http://h/@a?next=http://***@h/p"),
             ("http://h/p failed; ask me@example.com", "http://h/p failed; ask me@example.com"),
         ] {
             assert_eq!(without_credentials(message), expected);
+        }
+    }
+
+    #[test]
+    fn an_at_sign_in_a_path_is_left_alone() {
+        for url in [
+            "http://localhost:5173/@vite/client",
+            "https://cdn.example.com/npm/react@19/index.js",
+            "http://[::1]:5173/@fs/a",
+            "http://[::1]/users?mail=me@example.com",
+            "file:///app/node_modules/@scope/a.js",
+        ] {
+            assert_eq!(without_credentials(url), url);
         }
     }
 
