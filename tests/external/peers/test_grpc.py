@@ -2,6 +2,8 @@
 
 import json
 import queue
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -101,28 +103,46 @@ def test_a_two_way_stream_answers_each_message_and_outlives_sigterm(proxy, chann
     assert proxy.process.wait(60) == 0
 
 
-def test_a_drain_fails_no_call_of_a_busy_channel_even_when_it_is_asked_to_reconnect(tmp_path, service):
+@pytest.fixture
+def echo_port() -> Iterator[int]:
+    """A server in a process of its own. One that shares the callers' interpreter takes turns with them, which hides races."""
+    port = support.free_port()
+    with subprocess.Popen([sys.executable, Path(__file__).with_name("grpc_echo.py"), str(port)]) as server:
+        yield port
+        server.kill()
+
+
+def test_a_drain_fails_no_call_of_a_busy_channel_even_when_it_is_asked_to_reconnect(tmp_path, echo_port):
     arguments = ("--drain-quiet-period", "3s")
     with (
-        support.sidecar(tmp_path, service.port, *arguments) as proxy,
+        support.sidecar(tmp_path, echo_port, *arguments) as proxy,
         grpc.insecure_channel(f"{proxy.ip}:{proxy.port}", [("grpc.enable_http_proxy", 0)]) as channel,
         ThreadPoolExecutor(6) as pool,
     ):
-        done = threading.Event()
+        done, message, outcomes = threading.Event(), b"x" * 100_000, []
 
         def keep_calling():
             while not done.is_set():
-                assert channel.unary_unary("/test/Echo")(b"hello", timeout=60) == b"hello"
+                try:
+                    assert channel.unary_unary("/test/Echo")(message, timeout=60) == message
+                    outcomes.append(grpc.StatusCode.OK)
+                except grpc.RpcError as error:
+                    outcomes.append(error.code())
 
+        proxy.wait_until_ready()
         grpc.channel_ready_future(channel).result(60)
         callers = [pool.submit(keep_calling) for _ in range(6)]
-        first = support.wait_for("the connection", lambda: client_ports(proxy))
-        proxy.process.terminate()
         try:
+            first = support.wait_for("the connection", lambda: outcomes and client_ports(proxy))
+            proxy.process.terminate()
+            # A call is lost only when it crosses a GOAWAY, so it takes many to show a loss.
+            enough = len(outcomes) + 2000
+            support.wait_for("enough calls", lambda: len(outcomes) >= enough)
             support.wait_for("a new connection alone", lambda: (ports := client_ports(proxy)) and not ports & first)
         finally:
             done.set()
         assert [caller.exception() for caller in callers] == [None] * 6
+        assert set(outcomes) == {grpc.StatusCode.OK}
         assert proxy.process.wait(60) == 0
 
 
