@@ -1,4 +1,4 @@
-# anteroom as a sidecar without Knative. Apply rbac.yaml first, or remove serviceAccountName and ANTEROOM_POD_WATCH.
+# anteroom as a sidecar without Knative. Apply rbac.yaml first, or remove serviceAccountName.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -39,7 +39,6 @@ spec:
             - {name: CONTAINER_CONCURRENCY, value: "0"}
             - {name: REVISION_TIMEOUT_SECONDS, value: "300"}
             - {name: ANTEROOM_PROBE, value: accept}
-            - {name: ANTEROOM_POD_WATCH, value: "on"}
             # Has to outlast the time that the cluster takes to stop routing to a deleted pod.
             - {name: ANTEROOM_DRAIN_QUIET_PERIOD, value: 10s}
             - name: SERVING_NAMESPACE
