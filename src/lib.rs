@@ -10,10 +10,13 @@ mod config;
 mod admin;
 
 mod knative;
+mod watch;
 
 mod server;
 
 mod revision;
+
+mod supervisor;
 
 mod proxy;
 

@@ -72,7 +72,7 @@ fn cannot_listen(setting: &str, ip: Option<IpAddr>, port: u16, error: &io::Error
 /// For a port other than the serving one.
 fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls::TlsAcceptor>) -> &'static Server {
     static BUDGET: LazyLock<&Budget> = LazyLock::new(|| Budget::new(SIDE_BUDGET));
-    let server = Server::new(handler, server::Settings::plain(&BUDGET));
+    let server = Server::new(handler, server::ServerSettings::plain(&BUDGET));
     server.serve(listener, tls);
     server
 }
@@ -81,8 +81,8 @@ fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls
 fn watch_external(
     dialer: net::Dialer,
     owner: AppOwner,
-    upstream: upstream::Settings,
-    probing: &probe::Settings,
+    upstream: upstream::UpstreamSettings,
+    probing: &probe::ProbeSettings,
     (router, store): (&'static Router, &'static StatusStore),
 ) -> (Arc<Prober>, Arc<HealthMonitor>) {
     let changed = Arc::new(Notify::new());

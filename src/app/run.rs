@@ -35,8 +35,9 @@ use crate::{
     knative::{Headers, ProbeAnswers, Readiness},
     net::{self, Dialer, tls},
     proxy::{self, OutputSource, Pages, Proxy, StageLayer, access_log::AccessLog, drain::Drain},
-    revision::{Ending, StatusStore},
+    revision::StatusStore,
     server::Server,
+    supervisor::Ending,
     telemetry::logs,
     upstream::{RevisionId, Router},
 };
@@ -114,7 +115,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let (on_disconnect, bypass) = (traffic.server.on_disconnect, traffic.bypass);
     let proxy = Proxy::new(
         router,
-        proxy::Settings { on_disconnect, pages: Some(pages), bypass, trusted_proxies: Some(trusted_proxies) },
+        proxy::ProxySettings { on_disconnect, pages: Some(pages), bypass, trusted_proxies: Some(trusted_proxies) },
     );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     serving.into_iter().for_each(|listener| server.serve(listener, tls.clone()));
@@ -167,8 +168,8 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
 
     let has_started = store.snapshot().current.is_routed;
     let is_attended = has_script || processes.as_ref().is_some_and(|processes| processes.terminal.is_some());
-    let patience = is_attended.then_some(stop_timeout);
-    let shutdown = Shutdown { server, admin_server, drain, router, store, patience, is_activated };
+    let timeout = is_attended.then_some(stop_timeout);
+    let shutdown = Shutdown { server, admin_server, drain, router, store, timeout, is_activated };
     stop.cancel();
     let script_ended = async {
         if !testing.is_terminated() {

@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     proxy::drain::Drain,
-    revision::{Ending, StatusStore},
+    revision::StatusStore,
     server::Server,
+    supervisor::Ending,
     upstream::{Class, Router},
 };
 
@@ -39,7 +40,7 @@ pub struct Shutdown {
     pub router: &'static Router,
     pub store: &'static StatusStore,
     /// How long a person or a test run is kept waiting by requests that a hung app never answers.
-    pub patience: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// systemd keeps the port open, so new connections can wait there for the next anteroom.
     pub is_activated: bool,
 }
@@ -50,7 +51,7 @@ impl Shutdown {
         let Self { server, admin_server, drain, router, .. } = self;
         drain.signal();
         self.store.begin_draining();
-        supervised.iter_mut().for_each(|supervised| supervised.controller.begin_draining());
+        supervised.iter_mut().for_each(|supervised| supervised.reconciler.begin_draining());
         systemd::stopping().await;
         if !matches!(cause, Cause::App(_)) {
             match router.waiting() + router.running() {
@@ -59,14 +60,14 @@ impl Shutdown {
             }
             tokio::select! {
                 () = self.finish_requests() => {}
-                () = self.out_of_patience() => {}
+                () = self.timed_out() => {}
                 late = supervise(supervised), if !matches!(cause, Cause::Then(_)) => *cause = Cause::App(late),
             }
         }
         server.close();
         let streams_ended = match supervised {
             Some(supervised) => {
-                supervised.controller.stop().await;
+                supervised.reconciler.stop().await;
                 timeout(LAST_ANSWERS, router.drained(Class::Endless)).await
             }
             None => timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await,
@@ -78,7 +79,7 @@ impl Shutdown {
         // Slow clients may still be reading finished responses. The server bounds that wait itself.
         tokio::select! {
             () = server.closed() => {}
-            () = self.out_of_patience() => {}
+            () = self.timed_out() => {}
         }
         admin_server.close();
         timeout(MOMENT, admin_server.closed())
@@ -96,9 +97,9 @@ impl Shutdown {
         self.drain.finish().await;
     }
 
-    async fn out_of_patience(&self) {
-        match self.patience {
-            Some(patience) => sleep(patience).await,
+    async fn timed_out(&self) {
+        match self.timeout {
+            Some(timeout) => sleep(timeout).await,
             None => pending().await,
         }
     }

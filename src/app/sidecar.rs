@@ -87,7 +87,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         .layer(StageLayer::new(&Headers::Sidecar));
     let proxy = Proxy::new(
         router,
-        proxy::Settings {
+        proxy::ProxySettings {
             on_disconnect: traffic.server.on_disconnect,
             pages: None,
             bypass: traffic.bypass,

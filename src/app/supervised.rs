@@ -17,9 +17,11 @@ use crate::{
     discovery::ports,
     process::{Console, Launcher, Terminal},
     proxy::AwaitEdit,
-    revision::{Audience, Control, Controller, Ending, StatusStore, Watch},
+    revision::{Control, Reconciler, StatusStore},
+    supervisor::{Audience, Ending},
     unblock,
     upstream::Router,
+    watch::Watch,
 };
 
 /// kubelet reads no more of a termination log.
@@ -51,7 +53,7 @@ impl Drop for Processes {
 }
 
 pub struct Supervised {
-    pub controller: Controller,
+    pub reconciler: Reconciler,
     pub control: Control,
     pub edits: Option<&'static dyn AwaitEdit>,
     termination_log: PathBuf,
@@ -66,8 +68,8 @@ impl Supervised {
         (router, store): (&'static Router, &'static StatusStore),
         hold_timeout: std::time::Duration,
     ) -> anyhow::Result<Self> {
-        let config::Supervised { spec, revisions, watch, termination_log } = settings;
-        if let Some(port) = revisions.port {
+        let config::Supervised { spec, revisions, supervisors, watch, termination_log } = settings;
+        if let Some(port) = supervisors.port {
             ensure!(ports::is_free(port)?, "port {port} (--port) is already in use, so the app could not listen on it");
         }
         let scale = revisions.scale;
@@ -77,14 +79,14 @@ impl Supervised {
         let watch = (!watch.is_empty()).then(|| Watch::new(&watch, store, hold_timeout)).transpose()?;
         forward_signals(processes.launcher)?;
         let audience =
-            if processes.terminal.is_some() && watch.is_none() { Audience::Typist } else { Audience::Nobody };
-        let (controller, control) =
-            Controller::new(revisions, spec, (audience, url), processes.launcher, (router, store));
+            if processes.terminal.is_some() && watch.is_none() { Audience::Terminal } else { Audience::Nobody };
+        let (reconciler, control) =
+            Reconciler::new((revisions, supervisors), spec, (audience, url), processes.launcher, (router, store));
         let edits = watch.as_ref().map(Watch::edits);
         if let Some(watch) = watch {
             tokio::spawn(watch.run(control.clone()));
         }
-        Ok(Self { controller, control, edits, termination_log })
+        Ok(Self { reconciler, control, edits, termination_log })
     }
 
     pub fn conclude(&self, ending: Ending) -> anyhow::Result<ExitCode> {
@@ -104,7 +106,7 @@ impl Supervised {
 /// Without a command there is nothing that could end anteroom.
 pub async fn supervise(supervised: &mut Option<Supervised>) -> Ending {
     match supervised {
-        Some(supervised) => supervised.controller.run().await,
+        Some(supervised) => supervised.reconciler.run().await,
         None => std::future::pending().await,
     }
 }

@@ -16,7 +16,8 @@ use crate::{
     pod,
     probe::Handler,
     proxy::{BypassPath, OnDisconnect, TrustedProxy},
-    revision::{Restart, Strategy},
+    revision::Strategy,
+    supervisor::Restart,
     upstream::Protocol,
 };
 

@@ -32,8 +32,8 @@ pub const ADMIN_PORT: u16 = 8022;
 pub struct Traffic {
     pub limits: Limits,
     pub bypass: Vec<BypassPath>,
-    pub server: server::Settings,
-    pub upstream: upstream::Settings,
+    pub server: server::ServerSettings,
+    pub upstream: upstream::UpstreamSettings,
     pub drain_quiet_period: Duration,
 }
 
@@ -71,14 +71,14 @@ impl Tuning {
                 hold_clock: defaults.hold_clock,
             },
             bypass: self.bypass.clone(),
-            server: server::Settings {
+            server: server::ServerSettings {
                 timeouts,
                 head_timeout,
                 header_case: defaults.header_case,
                 on_disconnect: self.on_disconnect.unwrap_or_default(),
                 budget,
             },
-            upstream: upstream::Settings {
+            upstream: upstream::UpstreamSettings {
                 protocol: self.upstream_protocol.unwrap_or_default(),
                 header_case: defaults.header_case,
                 budget,
@@ -87,13 +87,13 @@ impl Tuning {
         }
     }
 
-    fn logs(&self, defaults: logs::Settings) -> logs::Settings {
+    fn logs(&self, defaults: logs::LogSettings) -> logs::LogSettings {
         let format = match (self.log_format, defaults.format) {
             (Some(LogFormat::Text), _) => logs::Format::Text,
             (Some(LogFormat::Json), logs::Format::Text) => logs::Format::Json(logs::Layout::default()),
             (_, format) => format,
         };
-        logs::Settings { level: self.log_level.map_or(defaults.level, Into::into), format, sink: defaults.sink }
+        logs::LogSettings { level: self.log_level.map_or(defaults.level, Into::into), format, sink: defaults.sink }
     }
 
     /// One thread serves tens of thousands of requests a second, at the least cost for each.

@@ -16,7 +16,8 @@ use crate::{
     probe::{self, Handler, Probes, ServingPort},
     process::{Spec, SpecChanges},
     proxy::{Timeouts, TrustedProxies, access_log},
-    revision::{self, Scale, Strategy},
+    revision::{RevisionSettings, Scale, Strategy},
+    supervisor::SupervisorSettings,
     telemetry::{Sink, logs},
     upstream::{HoldClock, Protocol},
 };
@@ -36,7 +37,7 @@ pub struct Run {
     pub then: Option<OsString>,
     pub stop_timeout: Duration,
     pub progress_deadline: Duration,
-    pub logs: logs::Settings,
+    pub logs: logs::LogSettings,
     /// To log once the log runs.
     pub warnings: Vec<String>,
     pub threads: NonZeroUsize,
@@ -67,13 +68,14 @@ pub enum ShowOutput {
 }
 
 pub enum App {
-    External { dialer: Dialer, probing: probe::Settings },
+    External { dialer: Dialer, probing: probe::ProbeSettings },
     Command(Box<Supervised>),
 }
 
 pub struct Supervised {
     pub spec: Spec,
-    pub revisions: revision::Settings,
+    pub revisions: RevisionSettings,
+    pub supervisors: SupervisorSettings,
     pub watch: Vec<PathBuf>,
     pub termination_log: PathBuf,
 }
@@ -99,8 +101,11 @@ impl Run {
         if traffic.upstream.protocol == Protocol::Auto {
             traffic.upstream.protocol = if tls.is_some() { Protocol::H2cForGrpc } else { Protocol::H2cIfSpoken };
         }
-        let logs =
-            tuning.logs(logs::Settings { level: LevelFilter::INFO, format: logs::Format::Text, sink: Sink::stderr() });
+        let logs = tuning.logs(logs::LogSettings {
+            level: LevelFilter::INFO,
+            format: logs::Format::Text,
+            sink: Sink::stderr(),
+        });
         let access_log = match (flags.access_log, &logs.format) {
             (None | Some(AccessLogFormat::Off), _) => None,
             (Some(AccessLogFormat::Text), _) | (Some(AccessLogFormat::Auto), logs::Format::Text) => {
@@ -142,7 +147,7 @@ impl App {
             let earlier = liveness.replace(handler.into());
             ensure!(earlier.is_none(), "--liveness-probe cannot go with a --probe-file that has a livenessProbe too");
         }
-        let probing = |default: Handler, serving_port| probe::Settings {
+        let probing = |default: Handler, serving_port| probe::ProbeSettings {
             probes: vec![readiness.unwrap_or(default.into())],
             settle: tuning.settle.unwrap_or_default(),
             serving_port,
@@ -184,24 +189,24 @@ impl App {
                 // The new revision needs the other half to start in. After a save, the developer is waiting.
                 let displace_timeout =
                     if supervision.watch.is_empty() { traffic.limits.hold_timeout / 2 } else { Duration::ZERO };
-                let revisions = revision::Settings {
-                    displace_timeout,
-                    upstream: traffic.upstream,
+                let supervisors = SupervisorSettings {
                     probing: probing(Handler::AcceptOnce, serving_port),
                     liveness,
                     startup,
                     port,
                     restart: supervision.restart,
                     stop_timeout: supervision.stop_timeout,
-                    scale,
-                    keep_warm: supervision.keep_warm,
                     progress_deadline: supervision.progress_deadline,
-                    strategy: supervision.strategy,
+                    scales_out: !scale.is_fixed() && scale.max.get() > 1,
                 };
+                let Supervision { keep_warm, strategy, .. } = supervision;
+                let revisions =
+                    RevisionSettings { displace_timeout, upstream: traffic.upstream, scale, keep_warm, strategy };
                 let Supervision { watch, termination_log, .. } = supervision;
                 Ok(Self::Command(Box::new(Supervised {
                     spec: Spec::default().with(changes)?,
                     revisions,
+                    supervisors,
                     watch,
                     termination_log,
                 })))

@@ -31,12 +31,12 @@ pub struct Sidecar {
     pub app_port: u16,
     pub traffic: Traffic,
     /// With no probes, health checks always pass.
-    pub probing: probe::Settings,
-    pub pod: pod::Settings,
+    pub probing: probe::ProbeSettings,
+    pub pod: pod::PodWatchSettings,
     pub observability: Observability,
     /// For the TLS settings, which are read only where TLS is on.
     pub variables: Variables,
-    pub logs: logs::Settings,
+    pub logs: logs::LogSettings,
     /// To log once the log runs.
     pub warnings: Vec<String>,
     pub threads: NonZeroUsize,
@@ -82,12 +82,12 @@ impl Sidecar {
             tls: (tls.certificate.exists() && tls.key.exists()).then_some(tls),
             admin: flags.admin.unwrap_or_default().or_loopback(ADMIN_PORT),
             app_port,
-            probing: probe::Settings {
+            probing: probe::ProbeSettings {
                 probes,
                 settle: tuning.settle.unwrap_or_default(),
                 serving_port: kserve::serving_port(user_port),
             },
-            pod: pod::Settings {
+            pod: pod::PodWatchSettings {
                 mode: flags.tuning.pod_watch.unwrap_or_default(),
                 server: variables.get("KUBERNETES_SERVICE_HOST").map(api),
                 account: flags.service_account_dir,

@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 use super::{Identity, Variables};
 use crate::telemetry::{
     Sink,
-    logs::{Format, Layout, LevelNames, Settings, TimeFormat},
+    logs::{Format, Layout, LevelNames, LogSettings, TimeFormat},
 };
 
 /// The part of zap's configuration that has a meaning here.
@@ -32,7 +32,7 @@ struct Encoder {
 }
 
 /// Also returns a warning to log once the log runs: a bad logging configuration must not stop a pod.
-pub fn log_settings(variables: &Variables, identity: &Identity) -> (Settings, Option<String>) {
+pub fn log_settings(variables: &Variables, identity: &Identity) -> (LogSettings, Option<String>) {
     let (zap, warning) = match variables.get("SERVING_LOGGING_CONFIG").map(serde_json::from_str::<Zap>) {
         Some(Err(error)) => (Zap::default(), Some(format!("SERVING_LOGGING_CONFIG is ignored: {error}"))),
         parsed => (parsed.and_then(Result::ok).unwrap_or_default(), None),
@@ -66,7 +66,7 @@ pub fn log_settings(variables: &Variables, identity: &Identity) -> (Settings, Op
         ],
     };
     let format = if zap.encoding == "console" { Format::Text } else { Format::Json(layout) };
-    (Settings { level, format, sink }, warning)
+    (LogSettings { level, format, sink }, warning)
 }
 
 fn level(name: &str) -> Option<LevelFilter> {

@@ -7,4 +7,4 @@ pub mod model;
 pub mod tracker;
 mod watch;
 
-pub use watch::{Mode, Settings, watch};
+pub use watch::{Mode, PodWatchSettings, watch};

@@ -49,7 +49,7 @@ pub enum Mode {
     Off,
 }
 
-pub struct Settings {
+pub struct PodWatchSettings {
     pub mode: Mode,
     pub server: Option<String>,
     pub account: PathBuf,
@@ -75,12 +75,12 @@ struct Watcher<D> {
 }
 
 pub async fn watch(
-    settings: Settings,
+    settings: PodWatchSettings,
     monitor: Arc<HealthMonitor>,
     prober: Arc<Prober>,
     is_draining: impl Fn() -> bool,
 ) {
-    let Settings { mode, server, account, namespace, pod, app_port, hold_timeout } = settings;
+    let PodWatchSettings { mode, server, account, namespace, pod, app_port, hold_timeout } = settings;
     if mode == Mode::Off || (mode == Mode::Auto && server.is_none()) {
         return;
     }

@@ -13,5 +13,5 @@ pub use attempt::accepts;
 pub use destination::{Destination, NamedPorts, SeenPorts};
 pub use http::serves_pages;
 pub use liveness::{Hang, RestartProbe};
-pub use prober::{Prober, ServingPort, Settings};
+pub use prober::{ProbeSettings, Prober, ServingPort};
 pub use spec::{Handler, Probe, Probes};

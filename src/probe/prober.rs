@@ -25,7 +25,7 @@ use crate::{
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct ProbeSettings {
     /// All must pass. The first is the app's own and sets the pace.
     pub probes: Vec<Probe>,
     pub settle: Duration,
@@ -58,7 +58,7 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(
-        settings: &Settings,
+        settings: &ProbeSettings,
         app: Arc<Dialer>,
         named_ports: &NamedPorts,
         monitor: Arc<HealthMonitor>,

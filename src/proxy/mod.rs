@@ -28,7 +28,7 @@ pub use exchange::{Exchange, Observer, ProxyRequest, Record};
 pub use locality::looks_local;
 pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Subject};
 pub use response::{document, not_found, plain_text};
-pub use service::{BypassPath, OnDisconnect, Proxy, Settings};
+pub use service::{BypassPath, OnDisconnect, Proxy, ProxySettings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};
 pub use state::{Progress, RequestState};
 pub use trust::{TrustedProxies, TrustedProxy};

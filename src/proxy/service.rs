@@ -39,7 +39,7 @@ pub enum OnDisconnect {
     Finish,
 }
 
-pub struct Settings {
+pub struct ProxySettings {
     pub on_disconnect: OnDisconnect,
     pub pages: Option<&'static Pages>,
     pub bypass: Vec<BypassPath>,
@@ -67,7 +67,7 @@ impl FromStr for BypassPath {
 
 pub struct Proxy {
     router: &'static Router,
-    settings: Settings,
+    settings: ProxySettings,
 }
 
 impl tower::Service<ProxyRequest> for &'static Proxy {
@@ -86,7 +86,7 @@ impl tower::Service<ProxyRequest> for &'static Proxy {
 }
 
 impl Proxy {
-    pub fn new(router: &'static Router, settings: Settings) -> &'static Self {
+    pub fn new(router: &'static Router, settings: ProxySettings) -> &'static Self {
         crate::forever(Self { router, settings })
     }
 
@@ -128,7 +128,7 @@ impl Proxy {
         if let Some(visitor) = visitor {
             visitor.await_edit().await?;
         }
-        let page_timeout = visitor.and_then(Visitor::patience);
+        let page_timeout = visitor.and_then(Visitor::page_timeout);
         let bypasses =
             self.settings.bypass.iter().any(|BypassPath(path)| path.path().as_bytes() == request.head.path());
         let queueing = if bypasses { Queueing::Bypass } else { Queueing::InTurn };

@@ -1,4 +1,4 @@
-//! Giving commands to the controller. What has to be asked of the file system is asked here, so that it never waits.
+//! Giving commands to the reconciler. What has to be asked of the file system is asked here, so that it never waits.
 
 use std::sync::Arc;
 
@@ -58,8 +58,8 @@ pub(super) struct Facts {
 #[derive(Clone)]
 pub struct Control {
     pub(super) commands: mpsc::Sender<Command>,
-    pub(super) store: &'static StatusStore,
-    pub(super) launcher: &'static Launcher,
+    pub store: &'static StatusStore,
+    pub launcher: &'static Launcher,
 }
 
 impl Control {

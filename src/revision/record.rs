@@ -1,4 +1,4 @@
-//! One revision as the controller keeps it, from its creation until it is forgotten.
+//! One revision as the reconciler keeps it, from its creation until it is forgotten.
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -8,19 +8,19 @@ use tokio_util::task::TaskTracker;
 use tracing::warn;
 
 use super::{
-    RevisionView,
-    rollout::{Fate, Role, Vitals},
+    RevisionSettings, RevisionView,
+    rollout::{Outcome, ReplicaSummary, Role},
     running::{Member, Running},
     status::Quorum,
-    supervisor::Shared,
 };
 use crate::{
     health::{Conditions, Health, Reason, Status, Verdict},
     process::{Output, Spec},
+    supervisor::Shared,
     upstream::RevisionId,
 };
 
-pub struct Record {
+pub struct Revision {
     pub id: RevisionId,
     pub spec: Arc<Spec>,
     pub view: RevisionView,
@@ -34,7 +34,7 @@ pub struct Record {
     verdict: Option<oneshot::Sender<Verdict>>,
 }
 
-impl Record {
+impl Revision {
     pub fn new(id: RevisionId, spec: Arc<Spec>) -> Self {
         let view = RevisionView { spec: Some(Arc::clone(&spec)), ..RevisionView::new(id.to_string()) };
         Self { id, spec, view, running: None, output: None, tasks: TaskTracker::new(), followers: None, verdict: None }
@@ -43,7 +43,7 @@ impl Record {
     /// Readies it to be started, for the first time or again. Returns its coming output and its verdict.
     pub fn prepare(&mut self) -> (broadcast::Receiver<Bytes>, oneshot::Receiver<Verdict>) {
         if let Some(mut earlier) = self.running.take() {
-            earlier.retire(Fate::Replaced);
+            earlier.retire(Outcome::Replaced);
         }
         let (decide, verdict) = oneshot::channel();
         if let Some(earlier) = self.verdict.replace(decide) {
@@ -57,9 +57,9 @@ impl Record {
         self.running.iter().flat_map(Running::serving)
     }
 
-    pub fn vitals(&self) -> Vitals {
+    pub fn summary(&self) -> ReplicaSummary {
         let ready = self.serving().filter(|member| member.health.is_ready()).count();
-        Vitals {
+        ReplicaSummary {
             all_ready: ready > 0 && ready == self.serving().count(),
             any_ready: ready > 0,
             is_at_zero: self.running.as_ref().is_some_and(Running::is_at_zero),
@@ -69,9 +69,10 @@ impl Record {
     }
 
     /// Does nothing if it has replicas.
-    pub fn start(&mut self, shared: &'static Shared, replicas: usize) {
+    pub fn start(&mut self, settings: &'static RevisionSettings, shared: &'static Shared, replicas: usize) {
         if let Some(followers) = self.followers.take() {
-            self.running = Some(Running::new(shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone()));
+            self.running =
+                Some(Running::new(settings, shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone()));
         }
         if let Some(running) = self.running.as_mut().filter(|running| running.is_at_zero()) {
             running.resize(replicas);
@@ -93,10 +94,10 @@ impl Record {
                 self.running.iter_mut().for_each(Running::stop_drained);
                 true
             }
-            Role::Stopping(fate) | Role::Gone(fate) => {
+            Role::Stopping(outcome) | Role::Gone(outcome) => {
                 let never_started = self.followers.take().is_some();
-                if self.running.as_mut().is_some_and(|running| running.retire(fate)) || never_started {
-                    self.conclude(fate);
+                if self.running.as_mut().is_some_and(|running| running.retire(outcome)) || never_started {
+                    self.conclude(outcome);
                 }
                 if self.tasks.is_empty() {
                     (self.running, self.view.ready_replicas) = (None, 0);
@@ -119,22 +120,22 @@ impl Record {
     }
 
     /// The conditions that it keeps from now on.
-    fn conclude(&mut self, fate: Fate) {
-        let verdict = match fate {
-            Fate::Failed => {
+    fn conclude(&mut self, outcome: Outcome) {
+        let verdict = match outcome {
+            Outcome::Failed => {
                 self.refresh(Quorum::All);
                 warn!("revision {} failed and gets no traffic; another one serves", self.id);
                 // Its process may have been restarted and be ready again already.
                 let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
                 Verdict::worst([self.view.conditions.container_healthy.verdict.clone()].into_iter().chain(exit))
             }
-            Fate::Superseded => superseded(),
-            Fate::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
-            Fate::Replaced | Fate::Displaced => Verdict::fails(Reason::Retired, "replaced by another revision"),
+            Outcome::Superseded => superseded(),
+            Outcome::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
+            Outcome::Replaced | Outcome::Displaced => Verdict::fails(Reason::Retired, "replaced by another revision"),
         };
         let (Conditions { container_healthy, ready }, now) = (&mut self.view.conditions, SystemTime::now());
         match container_healthy.verdict.status {
-            _ if fate == Fate::Failed => container_healthy.update(verdict.clone(), now),
+            _ if outcome == Outcome::Failed => container_healthy.update(verdict.clone(), now),
             // It will never be known now, and it is no longer being deployed.
             Status::Unknown => container_healthy.update(Verdict { status: Status::Unknown, ..verdict.clone() }, now),
             Status::True | Status::False => {}

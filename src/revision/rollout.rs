@@ -31,12 +31,12 @@ pub enum Role {
     Warm {
         until: Option<Instant>,
     },
-    Stopping(Fate),
-    Gone(Fate),
+    Stopping(Outcome),
+    Gone(Outcome),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Outcome {
     /// It had the traffic, and another has it now.
     Replaced,
     /// It had the traffic, and has to make room before the next can start.
@@ -48,7 +48,7 @@ pub enum Fate {
 
 /// A revision's replicas, summed up.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Vitals {
+pub struct ReplicaSummary {
     pub all_ready: bool,
     pub any_ready: bool,
     /// It has no replica, and the next request would start one.
@@ -150,14 +150,14 @@ impl Rollout {
         }
     }
 
-    fn stop(&mut self, fate: Fate, which: impl Fn(Role) -> bool) {
+    fn stop(&mut self, outcome: Outcome, which: impl Fn(Role) -> bool) {
         for entry in self.entries.values_mut().filter(|entry| which(entry.role)) {
-            entry.role = if entry.role == Role::Pending { Role::Gone(fate) } else { Role::Stopping(fate) };
+            entry.role = if entry.role == Role::Pending { Role::Gone(outcome) } else { Role::Stopping(outcome) };
         }
     }
 
     fn supersede(&mut self) {
-        self.stop(Fate::Superseded, |role| matches!(role, Role::Pending | Role::Candidate));
+        self.stop(Outcome::Superseded, |role| matches!(role, Role::Pending | Role::Candidate));
     }
 
     /// The newest deploy wins over any that has not been routed yet.
@@ -171,16 +171,16 @@ impl Rollout {
     fn propose(&mut self, id: Id, strategy: Strategy) {
         self.supersede();
         if strategy == Strategy::Restart {
-            self.stop(Fate::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
+            self.stop(Outcome::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
         }
         self.begin(id, Role::Pending, 0);
         self.latest = Some(id);
     }
 
-    pub fn rollback(&mut self, id: Id, strategy: Strategy, vitals: Vitals) -> Result<Return, NoRollback> {
+    pub fn rollback(&mut self, id: Id, strategy: Strategy, summary: ReplicaSummary) -> Result<Return, NoRollback> {
         match self.role(id).ok_or(NoRollback::Unknown(id))? {
             Role::Routed => {}
-            Role::Warm { .. } if vitals.any_ready => self.hand_back(id, Fate::RolledBack),
+            Role::Warm { .. } if summary.any_ready => self.hand_back(id, Outcome::RolledBack),
             _ => {
                 self.propose(id, strategy);
                 return Ok(Return::ByRestart);
@@ -191,15 +191,15 @@ impl Rollout {
         Ok(Return::AtOnce)
     }
 
-    fn hand_back(&mut self, warm: Id, fate: Fate) {
-        self.stop(fate, |role| role == Role::Routed);
+    fn hand_back(&mut self, warm: Id, outcome: Outcome) {
+        self.stop(outcome, |role| role == Role::Routed);
         self.set(warm, Role::Routed);
         self.last_routed = Some(warm);
     }
 
     pub fn shut_down(&mut self) {
         self.supersede();
-        self.stop(Fate::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
+        self.stop(Outcome::Displaced, |role| matches!(role, Role::Routed | Role::Warm { .. }));
     }
 
     /// When `step` has something to do even if nothing happens.
@@ -207,75 +207,76 @@ impl Rollout {
         self.roles().find_map(|(_, role)| if let Role::Warm { until } = role { until } else { None })
     }
 
-    pub fn step(&mut self, now: Instant, vitals: impl Fn(Id) -> Vitals) {
-        let has_failed =
-            |rollout: &Self, id: Id| rollout.entries.get(&id).is_some_and(|entry| vitals(id).failures > entry.failures);
+    pub fn step(&mut self, now: Instant, summary: impl Fn(Id) -> ReplicaSummary) {
+        let has_failed = |rollout: &Self, id: Id| {
+            rollout.entries.get(&id).is_some_and(|entry| summary(id).failures > entry.failures)
+        };
 
         for (&id, entry) in &mut self.entries {
-            if let Role::Stopping(fate) = entry.role
-                && !vitals(id).is_alive
+            if let Role::Stopping(outcome) = entry.role
+                && !summary(id).is_alive
             {
-                entry.role = Role::Gone(fate);
+                entry.role = Role::Gone(outcome);
             }
         }
         // A warm replica that restarts may load the new code from a shared folder, and is no safe way back any more.
         if let Some(warm) = self.warm().filter(|&warm| has_failed(self, warm)) {
-            self.set(warm, Role::Stopping(Fate::Replaced));
+            self.set(warm, Role::Stopping(Outcome::Replaced));
         }
         if let (Some(routed), Some(warm)) = (self.routed(), self.warm())
             && has_failed(self, routed)
         {
-            if vitals(warm).any_ready {
-                self.hand_back(warm, Fate::Failed);
-            } else if vitals(warm).is_at_zero && self.latest == Some(routed) {
+            if summary(warm).any_ready {
+                self.hand_back(warm, Outcome::Failed);
+            } else if summary(warm).is_at_zero && self.latest == Some(routed) {
                 // Its files may have changed or gone, so it has to prove itself before the routed one is stopped.
                 self.set(warm, Role::Candidate);
             }
         }
         // A failure that could not be answered when it came must not take the traffic away later.
         if let Some(routed) = self.routed() {
-            self.begin(routed, Role::Routed, vitals(routed).failures);
+            self.begin(routed, Role::Routed, summary(routed).failures);
         }
         if let Some(candidate) = self.find(|role| role == Role::Candidate) {
             // With nothing else to serve, a failed candidate keeps trying.
             if has_failed(self, candidate) && self.routed().is_some() {
-                self.set(candidate, Role::Stopping(Fate::Failed));
-            } else if vitals(candidate).all_ready {
-                self.promote(candidate, now, &vitals);
+                self.set(candidate, Role::Stopping(Outcome::Failed));
+            } else if summary(candidate).all_ready {
+                self.promote(candidate, now, &summary);
             }
         }
         if self.deadline().is_some_and(|until| until <= now) {
-            self.stop(Fate::Replaced, |role| matches!(role, Role::Warm { .. }));
+            self.stop(Outcome::Replaced, |role| matches!(role, Role::Warm { .. }));
         }
         if let Some(pending) = self.find(|role| role == Role::Pending) {
-            let alive = self.entries.keys().filter(|&&id| vitals(id).is_alive).count();
+            let alive = self.entries.keys().filter(|&&id| summary(id).is_alive).count();
             // Until a revision has served, it is not known whether two could share the machine's ports.
             if alive < if self.routed().is_some() { MAX_ALIVE } else { 1 } {
                 self.set(pending, Role::Candidate);
             }
         }
-        self.forget_the_oldest(&vitals);
+        self.forget_the_oldest(&summary);
     }
 
-    fn promote(&mut self, candidate: Id, now: Instant, vitals: &impl Fn(Id) -> Vitals) {
-        self.stop(Fate::Replaced, |role| matches!(role, Role::Warm { .. }));
+    fn promote(&mut self, candidate: Id, now: Instant, summary: &impl Fn(Id) -> ReplicaSummary) {
+        self.stop(Outcome::Replaced, |role| matches!(role, Role::Warm { .. }));
         match self.routed() {
             // Nobody asked for the candidate, so it was woken because the routed one failed.
-            Some(old) if self.latest == Some(old) => self.set(old, Role::Stopping(Fate::Failed)),
-            Some(old) if old > candidate => self.set(old, Role::Stopping(Fate::RolledBack)),
-            Some(old) => self.begin(old, Role::Warm { until: now.checked_add(self.keep_warm) }, vitals(old).failures),
+            Some(old) if self.latest == Some(old) => self.set(old, Role::Stopping(Outcome::Failed)),
+            Some(old) if old > candidate => self.set(old, Role::Stopping(Outcome::RolledBack)),
+            Some(old) => self.begin(old, Role::Warm { until: now.checked_add(self.keep_warm) }, summary(old).failures),
             None => {}
         }
         let older = self.last_routed.filter(|&last| last < candidate);
         self.entries.entry(candidate).and_modify(|entry| entry.predecessor = older.or(entry.predecessor));
-        self.begin(candidate, Role::Routed, vitals(candidate).failures);
+        self.begin(candidate, Role::Routed, summary(candidate).failures);
     }
 
     /// However many deploys fail, the way back stays.
-    fn forget_the_oldest(&mut self, vitals: &impl Fn(Id) -> Vitals) {
+    fn forget_the_oldest(&mut self, summary: &impl Fn(Id) -> ReplicaSummary) {
         let gone: Vec<Id> = self.roles().filter(|(_, role)| matches!(role, Role::Gone(_))).map(|(id, _)| id).collect();
         let (kept, excess) = ([self.previous(), self.latest], gone.len().saturating_sub(HISTORY));
-        for id in gone.into_iter().filter(|&id| !kept.contains(&Some(id)) && !vitals(id).is_alive).take(excess) {
+        for id in gone.into_iter().filter(|&id| !kept.contains(&Some(id)) && !summary(id).is_alive).take(excess) {
             self.entries.remove(&id);
         }
     }

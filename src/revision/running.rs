@@ -12,17 +12,13 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
-use super::{
-    Settings,
-    locate::KnownPort,
-    rollout::Fate,
-    supervisor::{MainProcess, Shared, Supervisor},
-};
+use super::{RevisionSettings, rollout::Outcome};
 use crate::{
     health::{AppOwner, Health},
     monitor::HealthMonitor,
     net::Dialer,
     process::{Output, Spec},
+    supervisor::{KnownPort, MainProcess, Shared, Supervisor},
     upstream::{Class, Replica, RevisionId},
 };
 
@@ -30,6 +26,7 @@ use crate::{
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Running {
+    settings: &'static RevisionSettings,
     shared: &'static Shared,
     id: RevisionId,
     spec: Arc<Spec>,
@@ -50,14 +47,14 @@ pub struct Member {
     pub output: Arc<Output>,
     /// As of the last `look`, so that all decisions of a round rest on one view of it.
     pub health: Health,
-    duty: Duty,
+    state: ReplicaState,
     process: Arc<MainProcess>,
     stop: CancellationToken,
     task: TaskTracker,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Duty {
+enum ReplicaState {
     Serving,
     /// Spare, and left to finish its requests however long they take. It serves again if it is needed first.
     Draining,
@@ -66,6 +63,7 @@ enum Duty {
 
 impl Running {
     pub fn new(
+        settings: &'static RevisionSettings,
         shared: &'static Shared,
         id: RevisionId,
         spec: Arc<Spec>,
@@ -73,19 +71,21 @@ impl Running {
         tasks: TaskTracker,
     ) -> Self {
         let (members, started, departed, known_port, stop, is_retired) = Default::default();
-        Self { shared, id, spec, followers, tasks, members, started, departed, known_port, stop, is_retired }
+        Self { settings, shared, id, spec, followers, tasks, members, started, departed, known_port, stop, is_retired }
     }
 
     pub fn look(&mut self) {
         self.members.iter_mut().for_each(|member| member.health = member.replica.monitor.health().clone());
-        for gone in self.members.extract_if(.., |member| member.duty == Duty::Stopping && member.task.is_empty()) {
+        for gone in
+            self.members.extract_if(.., |member| member.state == ReplicaState::Stopping && member.task.is_empty())
+        {
             self.departed.0 += gone.health.failures();
             self.departed.1 = self.departed.1.saturating_add(gone.health.restarts());
         }
     }
 
     pub fn serving(&self) -> impl Iterator<Item = &Member> + Clone {
-        self.members.iter().filter(|member| member.duty == Duty::Serving)
+        self.members.iter().filter(|member| member.state == ReplicaState::Serving)
     }
 
     pub fn is_at_zero(&self) -> bool {
@@ -109,22 +109,22 @@ impl Running {
     }
 
     pub fn has_draining(&self) -> bool {
-        self.members.iter().any(|member| member.duty == Duty::Draining)
+        self.members.iter().any(|member| member.state == ReplicaState::Draining)
     }
 
     /// There are never more processes than `--max-scale`, so a new replica may have to wait for a stopping one.
     pub fn resize(&mut self, wanted: usize) {
         let (before, router) = (self.serving().count(), self.shared.router);
-        let limit = if self.has_own_port() { 1 } else { self.shared.settings.scale.max.get() };
+        let limit = if self.has_own_port() { 1 } else { self.settings.scale.max.get() };
         for _ in wanted..before {
-            let serving = self.members.iter_mut().filter(|member| member.duty == Duty::Serving);
+            let serving = self.members.iter_mut().filter(|member| member.state == ReplicaState::Serving);
             if let Some(spare) = serving.min_by_key(|it| (it.health.is_ready(), router.running_at(&it.replica))) {
-                spare.duty = Duty::Draining;
+                spare.state = ReplicaState::Draining;
             }
         }
         for _ in before..wanted.min(limit) {
-            if let Some(member) = self.members.iter_mut().find(|member| member.duty == Duty::Draining) {
-                member.duty = Duty::Serving;
+            if let Some(member) = self.members.iter_mut().find(|member| member.state == ReplicaState::Draining) {
+                member.state = ReplicaState::Serving;
             } else if self.members.len() < limit {
                 self.start_replica();
             }
@@ -138,18 +138,18 @@ impl Running {
     /// Call it once they are out of the route table.
     pub fn stop_drained(&mut self) {
         let router = self.shared.router;
-        for member in self.members.iter_mut().filter(|member| member.duty == Duty::Draining) {
+        for member in self.members.iter_mut().filter(|member| member.state == ReplicaState::Draining) {
             if router.running_at(&member.replica) == 0 {
-                member.duty = Duty::Stopping;
+                member.state = ReplicaState::Stopping;
                 member.stop.cancel();
             }
         }
     }
 
     fn start_replica(&mut self) {
-        let Self { shared, id, .. } = *self;
+        let Self { settings, shared, id, .. } = *self;
         self.started += 1;
-        let prefix = match (id, shared.settings.scale.max.get()) {
+        let prefix = match (id, settings.scale.max.get()) {
             (RevisionId::FIRST, 1) => String::new(),
             (_, 1) => format!("revision {id}: "),
             _ => format!("revision {id}, replica {}: ", self.started),
@@ -160,7 +160,7 @@ impl Running {
         let supervisor = Supervisor {
             shared,
             spec: Arc::clone(&self.spec),
-            replica: Replica::new(id, Dialer::new(Vec::new()), monitor, shared.settings.upstream),
+            replica: Replica::new(id, Dialer::new(Vec::new()), monitor, settings.upstream),
             output: Output::new(self.followers.clone()),
             stop: self.stop.child_token(),
             known_port: Arc::clone(&self.known_port),
@@ -173,7 +173,7 @@ impl Running {
             replica: Arc::clone(&supervisor.replica),
             output: Arc::clone(&supervisor.output),
             health,
-            duty: Duty::Serving,
+            state: ReplicaState::Serving,
             process: Arc::clone(&supervisor.process),
             stop: supervisor.stop.clone(),
             task,
@@ -194,36 +194,36 @@ impl Running {
     }
 
     /// Returns false if it was retired before. It must be out of the route table by now.
-    pub fn retire(&mut self, fate: Fate) -> bool {
+    pub fn retire(&mut self, outcome: Outcome) -> bool {
         if std::mem::replace(&mut self.is_retired, true) {
             return false;
         }
         let replicas: Vec<_> = self.members.iter().map(|member| Arc::clone(&member.replica)).collect();
-        let (shared, stop) = (self.shared, self.stop.clone());
+        let (shared, stop, displace_timeout) = (self.shared, self.stop.clone(), self.settings.displace_timeout);
         self.spawn(async move {
-            finish_requests(shared, &replicas, fate).await;
+            finish_requests(shared, &replicas, outcome, displace_timeout).await;
             stop.cancel();
         });
         true
     }
 }
 
-async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], fate: Fate) {
-    let Settings { stop_timeout, displace_timeout, .. } = shared.settings;
+async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], outcome: Outcome, displace_timeout: Duration) {
+    let stop_timeout = shared.settings.stop_timeout;
     let (began, vacated) = (Instant::now(), |class| shared.router.vacated(replicas, class));
-    let limit = match fate {
+    let limit = match outcome {
         // A shutdown has had its own wait for requests.
-        Fate::Displaced if shared.draining.is_cancelled() => stop_timeout,
-        Fate::Displaced => displace_timeout.min(REQUEST_TIMEOUT).max(stop_timeout),
+        Outcome::Displaced if shared.draining.is_cancelled() => stop_timeout,
+        Outcome::Displaced => displace_timeout.min(REQUEST_TIMEOUT).max(stop_timeout),
         _ => REQUEST_TIMEOUT,
     };
     // These first, since a slow request may turn into a stream only now.
     if timeout(limit, vacated(Class::Ordinary)).await.is_err() {
         warn!("stopping a revision whose requests have not finished within {limit:?}");
     }
-    let (class, limit) = match fate {
+    let (class, limit) = match outcome {
         // Somebody waits for it to go, and a hot-reload socket would never let it.
-        Fate::Displaced => (Class::Streaming, stop_timeout.saturating_sub(began.elapsed())),
+        Outcome::Displaced => (Class::Streaming, stop_timeout.saturating_sub(began.elapsed())),
         _ => (Class::Endless, stop_timeout),
     };
     if timeout(limit, vacated(class)).await.is_err() {

@@ -93,10 +93,10 @@ pub struct Snapshot {
     /// The routed revision, or the newest if none is routed.
     pub current: RevisionView,
     /// A deploy that is under way beside the routed revision, or the last one if it failed.
-    pub(super) attempt: Option<Attempt>,
+    pub attempt: Option<Attempt>,
     pub is_scaled_to_zero: bool,
     pub(super) output: Option<Arc<Output>>,
-    pub(super) serving: Option<Arc<Replica>>,
+    pub serving: Option<Arc<Replica>>,
     /// What a deploy inherits.
     pub(super) base: Option<Arc<Spec>>,
     /// Where a rollback goes.
@@ -104,7 +104,7 @@ pub struct Snapshot {
 }
 
 #[derive(Clone)]
-pub(super) struct Attempt {
+pub struct Attempt {
     pub view: RevisionView,
     pub output: Option<Arc<Output>>,
 }

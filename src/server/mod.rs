@@ -38,7 +38,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 const CONNECTION_BYTES: usize = 1536;
 
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct ServerSettings {
     pub timeouts: Timeouts,
     pub head_timeout: Duration,
     pub header_case: HeaderCase,
@@ -46,7 +46,7 @@ pub struct Settings {
     pub budget: &'static Budget,
 }
 
-impl Settings {
+impl ServerSettings {
     /// For a port of anteroom's own.
     pub fn plain(budget: &'static Budget) -> Self {
         Self {
@@ -61,7 +61,7 @@ impl Settings {
 
 pub struct Server {
     handler: Handler,
-    settings: Settings,
+    settings: ServerSettings,
     phases: Phases,
     tasks: TaskTracker,
 }
@@ -76,7 +76,7 @@ enum Next {
 }
 
 impl Server {
-    pub fn new(handler: Handler, settings: Settings) -> &'static Self {
+    pub fn new(handler: Handler, settings: ServerSettings) -> &'static Self {
         crate::forever(Self { handler, settings, phases: Phases::default(), tasks: TaskTracker::new() })
     }
 
@@ -181,7 +181,7 @@ impl Server {
                 if Box::pin(surplus::stay(&peer, self.serve_connection(&client, &peer, generation))).await.is_none()
                     && peer.bytes_written() == written
                 {
-                    surplus::refuse_unasked(&mut client.take(), &peer);
+                    surplus::refuse_unasked(&client, &peer);
                 }
             } else {
                 self.serve_connection(&client, &peer, generation).await;

@@ -13,10 +13,8 @@ use tokio::{
 };
 use tracing::debug;
 
-use crate::{
-    net::{Buffered, Peer, Stream},
-    proxy::ProxyError,
-};
+use super::ClientConnection;
+use crate::{net::Peer, proxy::ProxyError};
 
 /// For each port, of the reserved descriptors.
 const MAX_CONNECTIONS: usize = 16;
@@ -86,7 +84,7 @@ pub async fn stay<T>(peer: &Peer, serving: impl Future<Output = T>) -> Option<T>
 
 /// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request. Its socket is
 /// empty, so there is nothing to wait for.
-pub fn refuse_unasked(stream: &mut Buffered<Stream>, peer: &Peer) {
+pub fn refuse_unasked(mut stream: &ClientConnection, peer: &Peer) {
     let refusing = async {
         stream.write_all(&ProxyError::OUT_OF_CONNECTIONS.to_http1()).await?;
         stream.shutdown().await

@@ -22,10 +22,10 @@ fn connect() -> (&'static Server, BufReader<DuplexStream>) {
             Ok(call.answer(response.body(Bytes::new()).unwrap()))
         })
     });
-    connect_to(handler, Settings::plain(Budget::new(1 << 20)))
+    connect_to(handler, ServerSettings::plain(Budget::new(1 << 20)))
 }
 
-fn connect_to(handler: Handler, settings: Settings) -> (&'static Server, BufReader<DuplexStream>) {
+fn connect_to(handler: Handler, settings: ServerSettings) -> (&'static Server, BufReader<DuplexStream>) {
     let (server, (ours, theirs)) = (Server::new(handler, settings), duplex(64));
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
     let peer = Arc::new(Peer::new(address, address, None));
@@ -91,8 +91,10 @@ async fn an_http2_client_that_is_sent_away_still_gets_its_finished_response() {
     const SETTINGS: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
     const GET_AND_HALF_A_HEAD: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01h\0\0\x06\x01";
     let handler: Handler = Arc::new(|call| Box::pin(async { Ok(call.answer(Response::new(vec![b'~'; 9000].into()))) }));
-    let (_, mut client) =
-        connect_to(handler, Settings { head_timeout: Duration::from_secs(1), ..Settings::plain(Budget::new(1 << 20)) });
+    let (_, mut client) = connect_to(
+        handler,
+        ServerSettings { head_timeout: Duration::from_secs(1), ..ServerSettings::plain(Budget::new(1 << 20)) },
+    );
     client.write_all(&[SETTINGS, GET_AND_HALF_A_HEAD].concat()).await.unwrap();
     sleep(Duration::from_secs(5)).await;
     let mut frames = Vec::new();
@@ -112,7 +114,7 @@ async fn an_http2_client_that_ignores_the_goaway_has_its_later_streams_refused()
             Ok(call.answer(Response::new("~served~".into())))
         })
     });
-    let (server, client) = connect_to(handler, Settings::plain(Budget::new(1 << 20)));
+    let (server, client) = connect_to(handler, ServerSettings::plain(Budget::new(1 << 20)));
     let (mut reader, mut writer) = tokio::io::split(client);
     tokio::spawn(async move {
         writer.write_all(&[SETTINGS, &get(1)].concat()).await?;

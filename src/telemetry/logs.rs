@@ -15,7 +15,7 @@ use tracing_subscriber::{Layer, filter::Targets, layer::Context, prelude::*};
 
 use super::{Sink, metrics::Dropped, rate_limit::RateLimit};
 
-pub struct Settings {
+pub struct LogSettings {
     pub level: LevelFilter,
     pub format: Format,
     pub sink: &'static Sink,
@@ -68,7 +68,7 @@ impl Default for Layout {
     }
 }
 
-pub fn start(settings: Settings) {
+pub fn start(settings: LogSettings) {
     let filter = Targets::new().with_target(env!("CARGO_CRATE_NAME"), settings.level);
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let subscriber = tracing_subscriber::registry().with(filter).with(Log {
@@ -98,7 +98,7 @@ pub fn early_warning(message: &str) {
 }
 
 struct Log {
-    settings: Settings,
+    settings: LogSettings,
     colour: bool,
     warnings: Mutex<RateLimit<Identifier>>,
 }

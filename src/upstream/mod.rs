@@ -15,6 +15,6 @@ pub use body::{Request, RequestBody, Source, UploadFault, UploadProgress};
 pub use http1::H1Connection;
 pub use lease::{Interim, Lease, SendError};
 pub use pool::ConnectError;
-pub use replica::{Protocol, Replica, Settings};
+pub use replica::{Protocol, Replica, UpstreamSettings};
 pub use revision_id::RevisionId;
 pub use router::{Arrival, Router, Slot, Waiter};

@@ -49,7 +49,7 @@ pub enum Protocol {
 }
 
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct UpstreamSettings {
     pub protocol: Protocol,
     pub header_case: HeaderCase,
     pub budget: &'static Budget,
@@ -59,7 +59,7 @@ pub struct Replica {
     pub revision: RevisionId,
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,
-    pub(super) settings: Settings,
+    pub(super) settings: UpstreamSettings,
     pub(super) pool: Pool,
     /// What the current process has shown so far.
     speaks_http2: Mutex<Option<bool>>,
@@ -75,7 +75,7 @@ impl PartialEq for Replica {
 }
 
 impl Replica {
-    pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: Settings) -> Arc<Self> {
+    pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
         let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
         let (pool, speaks_http2, tls, is_checking, first_use) = Default::default();
         Arc::new(Self { revision, dialer, monitor, settings, pool, speaks_http2, tls, is_checking, first_use })
@@ -178,7 +178,7 @@ mod tests {
             RevisionId::FIRST,
             Dialer::new(vec![address]),
             monitor,
-            Settings { protocol: Protocol::Auto, header_case: HeaderCase::Title, budget: Budget::new(1 << 20) },
+            UpstreamSettings { protocol: Protocol::Auto, header_case: HeaderCase::Title, budget: Budget::new(1 << 20) },
         );
         for _ in 0..2 {
             replica.monitor.report(Event::Spawned);

@@ -88,7 +88,7 @@ enum Client {
 #[derive(Clone, Copy)]
 pub(super) struct Visitor {
     pages: &'static Pages,
-    patience: Option<Duration>,
+    page_timeout: Option<Duration>,
     client: Client,
 }
 
@@ -110,7 +110,7 @@ impl Pages {
         // Only somebody who will see the output gains from an early page; everyone else is better served by waiting.
         // A wrong guess shows a visitor the page without the output.
         let is_developer = || matches!(self.output, OutputSource::Response) || looks_local(call);
-        Visitor { pages: self, patience: (client == Client::Browser && is_developer()).then_some(TIMEOUT), client }
+        Visitor { pages: self, page_timeout: (client == Client::Browser && is_developer()).then_some(TIMEOUT), client }
     }
 }
 
@@ -142,8 +142,8 @@ impl Stage for Pages {
 
 impl Visitor {
     /// How long this visitor waits for the app before it gets a page instead.
-    pub fn patience(self) -> Option<Duration> {
-        self.patience
+    pub fn page_timeout(self) -> Option<Duration> {
+        self.page_timeout
     }
 
     /// A browser is never shown an older version than the files on disk. Other clients keep the last one that works.

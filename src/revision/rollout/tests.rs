@@ -4,7 +4,8 @@ use proptest::strategy::Strategy as _;
 use super::*;
 
 const KEEP_WARM: Duration = Duration::from_secs(10);
-const READY: Vitals = Vitals { all_ready: true, any_ready: true, is_at_zero: false, failures: 0, is_alive: true };
+const READY: ReplicaSummary =
+    ReplicaSummary { all_ready: true, any_ready: true, is_at_zero: false, failures: 0, is_alive: true };
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -21,14 +22,14 @@ fn is_running(role: Role) -> bool {
     matches!(role, Role::Candidate | Role::Routed | Role::Warm { .. })
 }
 
-/// Lets whatever is a candidate start with these vitals, and whatever stops be gone.
-fn settle(rollout: &mut Rollout, candidate: Vitals) {
+/// Lets whatever is a candidate start with these summary, and whatever stops be gone.
+fn settle(rollout: &mut Rollout, candidate: ReplicaSummary) {
     for _ in 0..3 {
         let roles: BTreeMap<_, _> = rollout.roles().collect();
         rollout.step(Instant::now(), |id| match roles[&id] {
             Role::Candidate => candidate,
             Role::Routed => READY,
-            _ => Vitals::default(),
+            _ => ReplicaSummary::default(),
         });
     }
 }
@@ -36,37 +37,37 @@ fn settle(rollout: &mut Rollout, candidate: Vitals) {
 #[test]
 fn rollbacks_walk_back_through_what_served_however_many_deploys_failed() {
     let mut rollout = Rollout::new(Duration::ZERO);
-    let mut deploy = |vitals| {
+    let mut deploy = |summary| {
         let id = rollout.deploy(Strategy::Overlap);
-        settle(&mut rollout, vitals);
+        settle(&mut rollout, summary);
         id
     };
-    let broken = Vitals { failures: 1, ..Vitals::default() };
+    let broken = ReplicaSummary { failures: 1, ..ReplicaSummary::default() };
     let [first, _, third, _] = [READY, broken, READY, READY].map(&mut deploy);
     for expected in [third, first] {
         assert_eq!(rollout.previous(), Some(expected));
-        assert_eq!(rollout.rollback(expected, Strategy::Overlap, Vitals::default()), Ok(Return::ByRestart));
+        assert_eq!(rollout.rollback(expected, Strategy::Overlap, ReplicaSummary::default()), Ok(Return::ByRestart));
         settle(&mut rollout, READY);
         assert_eq!(rollout.routed(), Some(expected));
     }
     assert_eq!(rollout.previous(), None);
-    for vitals in [READY].into_iter().chain([broken; 3 * HISTORY]) {
+    for summary in [READY].into_iter().chain([broken; 3 * HISTORY]) {
         rollout.deploy(Strategy::Overlap);
-        settle(&mut rollout, vitals);
+        settle(&mut rollout, summary);
     }
-    assert_eq!((rollout.previous(), rollout.role(first)), (Some(first), Some(Role::Gone(Fate::Replaced))));
-    assert_eq!(rollout.rollback(third, Strategy::Overlap, Vitals::default()), Err(NoRollback::Unknown(third)));
+    assert_eq!((rollout.previous(), rollout.role(first)), (Some(first), Some(Role::Gone(Outcome::Replaced))));
+    assert_eq!(rollout.rollback(third, Strategy::Overlap, ReplicaSummary::default()), Err(NoRollback::Unknown(third)));
 }
 
 #[test]
 fn a_revision_at_zero_gets_the_traffic_back_only_once_it_is_ready() {
-    let at_zero = Vitals { is_at_zero: true, ..Vitals::default() };
-    let (crashed, now) = (Vitals { failures: 1, ..READY }, Instant::now());
-    for (woken, does_start) in [(READY, true), (Vitals { failures: 1, ..Vitals::default() }, false)] {
+    let at_zero = ReplicaSummary { is_at_zero: true, ..ReplicaSummary::default() };
+    let (crashed, now) = (ReplicaSummary { failures: 1, ..READY }, Instant::now());
+    for (woken, does_start) in [(READY, true), (ReplicaSummary { failures: 1, ..ReplicaSummary::default() }, false)] {
         let mut rollout = Rollout::new(KEEP_WARM);
         let [old, new] = [(); 2].map(|()| {
             let id = rollout.deploy(Strategy::Overlap);
-            rollout.step(now, |other| if other == id { Vitals::default() } else { at_zero });
+            rollout.step(now, |other| if other == id { ReplicaSummary::default() } else { at_zero });
             rollout.step(now, |other| if other == id { READY } else { at_zero });
             id
         });
@@ -74,14 +75,14 @@ fn a_revision_at_zero_gets_the_traffic_back_only_once_it_is_ready() {
         assert_eq!((rollout.routed(), rollout.role(old)), (Some(new), Some(Role::Candidate)));
         rollout.step(now, |id| if id == old { woken } else { crashed });
         let (winner, loser) = if does_start { (old, new) } else { (new, old) };
-        assert_eq!((rollout.routed(), rollout.role(loser)), (Some(winner), Some(Role::Stopping(Fate::Failed))));
+        assert_eq!((rollout.routed(), rollout.role(loser)), (Some(winner), Some(Role::Stopping(Outcome::Failed))));
     }
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, ..crate::properties::seeded() })]
 
-    /// The model is each revision's vitals, and what may happen to the traffic given them.
+    /// The model is each revision's summary, and what may happen to the traffic given them.
     #[test]
     fn traffic_moves_only_to_a_working_revision(steps in prop::collection::vec(
         prop_oneof![
@@ -96,7 +97,7 @@ proptest! {
         0..120,
     )) {
         let (mut rollout, mut now) = (Rollout::new(KEEP_WARM), Instant::now());
-        let (mut world, mut asked_for) = (BTreeMap::<Id, Vitals>::new(), None);
+        let (mut world, mut asked_for) = (BTreeMap::<Id, ReplicaSummary>::new(), None);
         for step in steps {
             let (routed, warm) = (rollout.routed(), rollout.warm());
             let running: Vec<Id> = rollout.roles().filter(|(_, role)| is_running(*role)).map(|(id, _)| id).collect();
@@ -108,27 +109,27 @@ proptest! {
                     let is_instant = warm == Some(id) && world[&id].any_ready;
                     prop_assert_eq!(rollout.rollback(id, strategy, world[&id]) == Ok(Return::AtOnce), is_instant);
                     if !is_instant {
-                        world.insert(id, Vitals { is_alive: world[&id].is_alive, ..Vitals::default() });
+                        world.insert(id, ReplicaSummary { is_alive: world[&id].is_alive, ..ReplicaSummary::default() });
                     }
                     asked_for = Some(id);
                 },
-                Step::BecomeReady(index) => if let Some(vitals) = pick(index).and_then(|id| world.get_mut(&id)) {
-                    (vitals.all_ready, vitals.any_ready) = (true, true);
+                Step::BecomeReady(index) => if let Some(summary) = pick(index).and_then(|id| world.get_mut(&id)) {
+                    (summary.all_ready, summary.any_ready) = (true, true);
                 },
                 Step::Crash(index) => {
                     crashed = pick(index);
-                    let after = |id| Vitals { failures: world[&id].failures + 1, is_alive: true, ..Vitals::default() };
+                    let after = |id| ReplicaSummary { failures: world[&id].failures + 1, is_alive: true, ..ReplicaSummary::default() };
                     world.extend(crashed.map(|id| (id, after(id))));
                 }
-                Step::FinishStopping => world.iter_mut().for_each(|(id, vitals)| vitals.is_alive = running.contains(id)),
+                Step::FinishStopping => world.iter_mut().for_each(|(id, summary)| summary.is_alive = running.contains(id)),
                 Step::Wait(seconds) => now += Duration::from_secs(seconds),
             }
             asked_for.map(|id| world.entry(id).or_default());
             let pending = rollout.find(|role| role == Role::Pending);
             rollout.step(now, |id| world[&id]);
             if let Some(started) = pending.filter(|&id| rollout.role(id) == Some(Role::Candidate)) {
-                prop_assert!(rollout.routed().is_some() || world.values().all(|vitals| !vitals.is_alive));
-                world.insert(started, Vitals { is_alive: true, ..Vitals::default() });
+                prop_assert!(rollout.routed().is_some() || world.values().all(|summary| !summary.is_alive));
+                world.insert(started, ReplicaSummary { is_alive: true, ..ReplicaSummary::default() });
             }
 
             match (routed, rollout.routed()) {

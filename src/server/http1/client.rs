@@ -4,11 +4,14 @@
 //! hardly ever contended.
 
 use std::{
+    io::{self, IoSlice},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker, ready},
 };
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::io::AsyncWrite;
 
 use crate::{
     budget::Budget,
@@ -57,6 +60,33 @@ impl ClientConnection {
         }
         self.lock().reading = Reading::Lent(None);
         RequestBody::new(Incoming { client: self.clone(), reader: Some(BodyReader::new(framing, budget)) }, budget)
+    }
+}
+
+/// The lock is held for one write only, since polling a response's body may read its request's.
+impl AsyncWrite for &ClientConnection {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.lock().io).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.lock().io).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.lock().io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.lock().io).poll_shutdown(cx)
     }
 }
 

@@ -214,9 +214,7 @@ impl<'a> Connection<'a> {
 
     async fn refuse(&mut self, error: ProxyError) -> Next {
         debug!("{}: answering {}: {}", self.peer.address, error.status().as_u16(), error.text());
-        let mut io = self.client.take();
-        let written = timeout(self.server.settings.head_timeout, io.write_all(&error.to_http1())).await;
-        self.client.lock().io = io;
+        let written = timeout(self.server.settings.head_timeout, self.client.write_all(&error.to_http1())).await;
         if matches!(written, Ok(Ok(()))) { Next::Close(Input::Request) } else { Next::Abort }
     }
 }

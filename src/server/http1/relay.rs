@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use futures_util::FutureExt;
 use http::{StatusCode, Version};
 use tokio::{
-    io::AsyncWrite,
+    io::AsyncWriteExt,
     time::{Instant, timeout},
 };
 use tracing::debug;
@@ -100,7 +100,7 @@ impl Responder<'_> {
             (body, tunnel, framing)
         };
         self.reset_on_close(framing, true);
-        let sent = poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection.lock().io.stream, &mut body)).await;
+        let sent = poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await;
         // That frees the slot, before the client can know of the end and send its next request.
         drop(body);
         if let Err(SendBodyError::Peer(error)) = sent {
@@ -139,7 +139,7 @@ impl Responder<'_> {
         if self.writer.is_flushed() {
             return Poll::Ready(Ok(()));
         }
-        self.writer.poll_flush(cx, &mut self.connection.lock().io.stream).map_err(|error| End::Aborted(error.into()))
+        self.writer.poll_flush(cx, &mut self.connection).map_err(|error| End::Aborted(error.into()))
     }
 
     /// A response that does not say `Connection: close` promises that the next request will be read.
@@ -167,10 +167,9 @@ impl Responder<'_> {
 }
 
 /// After the response: lets an upload that is still under way go on, and reads past what nobody wants of it.
-async fn finish_request(connection: &ClientConnection, persistence: Persistence) -> Result<(), End> {
+async fn finish_request(mut connection: &ClientConnection, persistence: Persistence) -> Result<(), End> {
     if persistence == Persistence::Close && connection.lock().is_lent() {
-        let closing = poll_fn(|cx| std::pin::Pin::new(&mut connection.lock().io).poll_shutdown(cx));
-        closing.await.map_err(|error| End::Aborted(error.into()))?;
+        connection.shutdown().await.map_err(|error| End::Aborted(error.into()))?;
     }
     poll_fn(|cx| connection.lock().poll_returned(cx)).await;
     if persistence == Persistence::KeepAlive {

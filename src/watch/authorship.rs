@@ -59,7 +59,7 @@ impl Kind {
     }
 }
 
-struct Suspect {
+struct FileHistory {
     kind: Kind,
     suspicion: u32,
     last_change: Instant,
@@ -82,7 +82,7 @@ struct Hold {
 
 #[derive(Default)]
 pub struct Authorship {
-    suspects: HashMap<PathBuf, Suspect>,
+    suspects: HashMap<PathBuf, FileHistory>,
 }
 
 fn is_code(path: &Path) -> bool {
@@ -115,7 +115,7 @@ impl Authorship {
         changes.filter(is_edit).map(|(_, change)| change.path).collect()
     }
 
-    fn suspect(&mut self, key: &Path, change: &Change, now: Instant) -> &mut Suspect {
+    fn suspect(&mut self, key: &Path, change: &Change, now: Instant) -> &mut FileHistory {
         let kind = match change.is_new {
             _ if is_code(key) => Kind::Code,
             true => Kind::Data,
@@ -123,7 +123,7 @@ impl Authorship {
         };
         let last_change = now.checked_sub(PAUSE).unwrap_or(now);
         let (suspicion, digest, hold, trial, trials, failed_trials, offset) = Default::default();
-        let fresh = Suspect { kind, suspicion, last_change, digest, hold, trial, trials, failed_trials, offset };
+        let fresh = FileHistory { kind, suspicion, last_change, digest, hold, trial, trials, failed_trials, offset };
         self.suspects.entry(key.to_owned()).or_insert(fresh)
     }
 
@@ -160,7 +160,7 @@ impl Authorship {
     }
 }
 
-impl Suspect {
+impl FileHistory {
     /// Returns whether to deploy now. If not, the change is held, or is known to be the app's.
     fn judge(&mut self, change: &Change, moment: Moment, now: Instant) -> bool {
         let gap = now - std::mem::replace(&mut self.last_change, now);

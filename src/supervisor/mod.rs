@@ -1,28 +1,29 @@
 //! Keeping one replica's process running.
 
+mod locate;
+mod management;
+mod shared;
+
 use std::{convert::Infallible, future::pending, io, pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{
-    sync::{Notify, mpsc},
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
-use super::{
-    Ending, Settings,
-    locate::{KnownPort, locate},
-    management::ManagementPorts,
+use self::locate::locate;
+pub use self::{
+    locate::KnownPort,
+    shared::{Audience, Ending, Restart, Shared, SupervisorSettings},
 };
 use crate::{
     discovery::ports,
     health::{Event, Exit, Health, Message, StartError, Verdict},
     probe::{Destination, Hang, NamedPorts, Prober},
-    process::{self, Child, Launcher, Output, Spec, Tree},
+    process::{self, Child, Output, Spec, Tree},
     unblock,
-    upstream::{Replica, Router},
+    upstream::Replica,
 };
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
@@ -38,40 +39,6 @@ const FIRST_PROGRESS_LINE: Duration = Duration::from_secs(5);
 const REPEAT_MARGIN: Duration = Duration::from_secs(1);
 /// What a shell exits with when it finds no such command.
 const NOT_FOUND: i32 = 127;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Restart {
-    /// At once, and then after a pause that grows from 250 ms to 5 s
-    #[default]
-    Always,
-    /// Exit with the app's code instead
-    Never,
-}
-
-/// Who is there to hear that the command does not exist.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Audience {
-    /// Somebody has just typed it, and wants the prompt back.
-    Typist,
-    /// A build or a copy may yet create it.
-    Nobody,
-}
-
-/// What all supervisors have in common.
-pub struct Shared {
-    pub settings: Settings,
-    pub audience: Audience,
-    pub launcher: &'static Launcher,
-    pub router: &'static Router,
-    /// Where a browser reaches anteroom.
-    pub url: String,
-    /// Wakes the controller.
-    pub changed: Arc<Notify>,
-    pub end: mpsc::Sender<Ending>,
-    /// Cancelled when anteroom begins to shut down, after which no process is started again.
-    pub draining: CancellationToken,
-    pub management_ports: ManagementPorts,
-}
 
 pub type MainProcess = Mutex<Option<Pid>>;
 
@@ -265,7 +232,7 @@ impl Supervisor {
 
     fn typo(&self, is_not_found: bool, history: &History) -> Option<Ending> {
         let verdict = self.replica.monitor.health().container_healthy();
-        let is_typo = is_not_found && self.is_first && history.runs == 0 && self.shared.audience == Audience::Typist;
+        let is_typo = is_not_found && self.is_first && history.runs == 0 && self.shared.audience == Audience::Terminal;
         is_typo.then_some(Ending::AppFailed { code: NOT_FOUND, verdict })
     }
 

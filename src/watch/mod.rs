@@ -21,8 +21,13 @@ use self::{
     saves::Saves,
     scanner::Scanner,
 };
-use super::{Control, Refused, Snapshot, StatusStore};
-use crate::{health::Status, process::SpecChanges, proxy::AwaitEdit, unblock};
+use crate::{
+    health::Status,
+    process::SpecChanges,
+    proxy::AwaitEdit,
+    revision::{Control, Refused, Snapshot, StatusStore},
+    unblock,
+};
 
 /// Editors and checkouts touch many files in a burst.
 const QUIET: Duration = Duration::from_millis(100);

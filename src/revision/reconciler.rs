@@ -10,37 +10,28 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{
-    Audience, Control, Deployment, Refused, Restart, Settings, Snapshot, StatusStore, Strategy,
+    Control, Deployment, Refused, RevisionSettings, Snapshot, StatusStore, Strategy,
     control::{Command, Facts, Start},
-    record::Record,
-    rollout::{Fate, Return, Role, Rollout, Vitals},
+    record::Revision,
+    rollout::{Outcome, ReplicaSummary, Return, Role, Rollout},
     running::Running,
     scaler::Scaler,
     status::{Attempt, Quorum, route},
-    supervisor::Shared,
 };
 use crate::{
     health::{Reason, Verdict},
     process::{Launcher, Spec},
+    supervisor::{Audience, Ending, Restart, Shared, SupervisorSettings},
     upstream::{Replica, RevisionId, Route, Router},
 };
 
-/// Why anteroom has to exit, other than a signal.
-pub enum Ending {
-    /// The developer quit the app with its own keys.
-    Quit,
-    /// It will not be started again.
-    AppFailed { code: i32, verdict: Verdict },
-    /// With the flag that asks for more than one replica.
-    CannotScale(&'static str),
-}
-
-pub struct Controller {
+pub struct Reconciler {
+    settings: &'static RevisionSettings,
     shared: &'static Shared,
     store: &'static StatusStore,
     rollout: Rollout,
     scaler: Scaler,
-    records: BTreeMap<RevisionId, Record>,
+    records: BTreeMap<RevisionId, Revision>,
     commands: mpsc::Receiver<Command>,
     endings: mpsc::Receiver<Ending>,
     /// As of the last round.
@@ -48,9 +39,9 @@ pub struct Controller {
     told_of_restarts: bool,
 }
 
-impl Controller {
+impl Reconciler {
     pub fn new(
-        settings: Settings,
+        (settings, supervisors): (RevisionSettings, SupervisorSettings),
         first: Spec,
         (audience, url): (Audience, String),
         launcher: &'static Launcher,
@@ -60,7 +51,7 @@ impl Controller {
         let ((control, commands), (end, endings)) = (mpsc::channel(16), mpsc::channel(1));
         let (changed, draining, management_ports) = Default::default();
         let shared = crate::forever(Shared {
-            settings,
+            settings: supervisors,
             audience,
             url,
             launcher,
@@ -71,12 +62,22 @@ impl Controller {
             management_ports,
         });
         let (records, routed, told_of_restarts) = Default::default();
-        let mut controller =
-            Self { shared, store, rollout, scaler, records, commands, endings, routed, told_of_restarts };
-        let id = controller.rollout.deploy(Strategy::Overlap);
-        controller.records.entry(id).or_insert(Record::new(id, Arc::new(first))).prepare();
-        controller.reconcile();
-        (controller, Control { commands: control, store, launcher })
+        let mut reconciler = Self {
+            settings: crate::forever(settings),
+            shared,
+            store,
+            rollout,
+            scaler,
+            records,
+            commands,
+            endings,
+            routed,
+            told_of_restarts,
+        };
+        let id = reconciler.rollout.deploy(Strategy::Overlap);
+        reconciler.records.entry(id).or_insert(Revision::new(id, Arc::new(first))).prepare();
+        reconciler.reconcile();
+        (reconciler, Control { commands: control, store, launcher })
     }
 
     /// Cancel safe.
@@ -117,16 +118,18 @@ impl Controller {
         self.begin_draining();
         self.rollout.shut_down();
         self.reconcile();
-        while self.records.values().any(|record| record.vitals().is_alive) {
+        while self.records.values().any(|record| record.summary().is_alive) {
             self.shared.changed.notified().await;
         }
     }
 
     fn obey(&mut self, spec: Arc<Spec>, rollback: Option<RevisionId>, facts: &Facts) -> Result<Deployment, Refused> {
-        let settings = &self.shared.settings;
+        let settings = self.settings;
         let has_management_port = self.current().is_some_and(|it| self.shared.management_ports.is_any_expected(it.id));
-        let cannot_run_twice =
-            settings.port.is_some() || self.current_has_own_port() || has_management_port || facts.is_folder_locked;
+        let cannot_run_twice = self.shared.settings.port.is_some()
+            || self.current_has_own_port()
+            || has_management_port
+            || facts.is_folder_locked;
         let strategy =
             if settings.strategy == Strategy::Auto && cannot_run_twice { Strategy::Restart } else { settings.strategy };
         let displaces = strategy == Strategy::Restart && self.rollout.routed().is_some_and(|id| Some(id) != rollback);
@@ -135,7 +138,7 @@ impl Controller {
         }
         let id = rollback.unwrap_or_else(|| self.rollout.deploy(strategy));
         let warning = rollback.and_then(|id| self.shared_folder(id));
-        if rollback.is_some() && self.rollout.rollback(id, strategy, vitals(&self.records, id))? == Return::AtOnce {
+        if rollback.is_some() && self.rollout.rollback(id, strategy, summary(&self.records, id))? == Return::AtOnce {
             let (decide, verdict) = oneshot::channel();
             drop(decide.send(Verdict::holds()));
             return Ok(Deployment { id, start: None, verdict, warning });
@@ -145,7 +148,7 @@ impl Controller {
                 "the app cannot run twice, so the old version cannot be kept: it is stopped first, and requests wait"
             );
         }
-        let (output, verdict) = self.records.entry(id).or_insert_with(|| Record::new(id, spec)).prepare();
+        let (output, verdict) = self.records.entry(id).or_insert_with(|| Revision::new(id, spec)).prepare();
         Ok(Deployment { id, start: Some(Start { displaces, output }), verdict, warning })
     }
 
@@ -156,7 +159,7 @@ impl Controller {
         Some(format!("revision {id} shares its folder with revision {newer}, so the files may have changed"))
     }
 
-    fn current(&self) -> Option<&Record> {
+    fn current(&self) -> Option<&Revision> {
         self.records.get(&self.rollout.current()?)
     }
 
@@ -168,7 +171,7 @@ impl Controller {
     fn reconcile(&mut self) {
         let now = Instant::now();
         self.records.values_mut().flat_map(|record| &mut record.running).for_each(Running::look);
-        self.rollout.step(now, |id| vitals(&self.records, id));
+        self.rollout.step(now, |id| summary(&self.records, id));
         self.records.retain(|&id, _| self.rollout.role(id).is_some());
         self.scale(now);
         // First, so that a replica is out of the table before it is stopped, and in it before its deploy returns.
@@ -181,7 +184,7 @@ impl Controller {
             let Some(record) = self.records.get_mut(&id) else { continue };
             if role == Role::Candidate {
                 // As many as the revision that it replaces needs.
-                record.start(self.shared, self.scaler.replicas().max(1));
+                record.start(self.settings, self.shared, self.scaler.replicas().max(1));
             }
             verdicts.extend(record.assume(role));
         }
@@ -195,7 +198,7 @@ impl Controller {
     }
 
     fn scale(&mut self, now: Instant) {
-        if self.shared.settings.scale.is_fixed() {
+        if self.settings.scale.is_fixed() {
             return;
         }
         let routed = self.rollout.routed();
@@ -213,7 +216,7 @@ impl Controller {
 
     fn route(&self) -> Route<Arc<Replica>> {
         let quorum = if self.rollout.routed().is_some() { Quorum::Any } else { Quorum::All };
-        let members = self.current().into_iter().flat_map(Record::serving);
+        let members = self.current().into_iter().flat_map(Revision::serving);
         route(members.map(|member| (&member.replica, &member.health)), quorum)
     }
 
@@ -237,7 +240,7 @@ impl Controller {
             let role = self.rollout.role(*id);
             matches!(
                 role,
-                Some(Role::Pending | Role::Candidate | Role::Stopping(Fate::Failed) | Role::Gone(Fate::Failed))
+                Some(Role::Pending | Role::Candidate | Role::Stopping(Outcome::Failed) | Role::Gone(Outcome::Failed))
             )
         };
         let attempt = self.rollout.latest().filter(|id| *id != current.id && is_news(id));
@@ -247,7 +250,7 @@ impl Controller {
             current: current.view.clone(),
             output: current.output.clone(),
             attempt: attempt.map(|record| Attempt { view: record.view.clone(), output: record.output.clone() }),
-            is_scaled_to_zero: current.view.is_routed && current.vitals().is_at_zero,
+            is_scaled_to_zero: current.view.is_routed && current.summary().is_at_zero,
             serving,
             base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
             previous: self.rollout.previous(),
@@ -255,11 +258,11 @@ impl Controller {
     }
 
     fn ending(&self) -> Option<Ending> {
-        let (settings, current) = (&self.shared.settings, self.current()?);
+        let (settings, current) = (self.settings, self.current()?);
         if settings.scale.max.get() > 1 && current.id == RevisionId::FIRST && self.current_has_own_port() {
             return Some(Ending::CannotScale(settings.scale.flag_above_one()));
         }
-        current.serving().filter(|_| settings.restart == Restart::Never).find_map(|member| {
+        current.serving().filter(|_| self.shared.settings.restart == Restart::Never).find_map(|member| {
             let code = match (member.health.reason(), member.health.last_exit()) {
                 // As a shell reports a command that it cannot run.
                 (Some(Reason::RevisionFailed), _) => 127,
@@ -271,6 +274,6 @@ impl Controller {
     }
 }
 
-fn vitals(records: &BTreeMap<RevisionId, Record>, id: RevisionId) -> Vitals {
-    records.get(&id).map(Record::vitals).unwrap_or_default()
+fn summary(records: &BTreeMap<RevisionId, Revision>, id: RevisionId) -> ReplicaSummary {
+    records.get(&id).map(Revision::summary).unwrap_or_default()
 }

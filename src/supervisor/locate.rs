@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, time::Duration};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::supervisor::Supervisor;
+use super::Supervisor;
 use crate::{
     discovery::ports::{self, Finding, Search, Survey},
     health::{Availability, Event},
@@ -128,7 +128,7 @@ fn adopt(supervisor: &Supervisor, addresses: &[SocketAddr], own_port: Option<u16
     match (before, own_port) {
         (KnownPort::NotYet | KnownPort::Offered, Some(_)) => {
             info!("{prefix}the app ignores $PORT and listens on {address}");
-            if !shared.settings.scale.is_fixed() && shared.settings.scale.max.get() > 1 {
+            if shared.settings.scales_out {
                 warn!("{prefix}an app with a port of its own cannot run twice, so no replica is added");
             }
         }
