@@ -75,6 +75,7 @@ HAPROXY = """
 global
   nbthread 1
   maxconn 9000
+  maxpipes 256
   tune.h2.max-concurrent-streams 250
 listen proxy
   mode http

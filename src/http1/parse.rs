@@ -14,6 +14,9 @@ use crate::message::{
     names::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING},
 };
 
+/// Room for more would take several pages of the stack, so a head that needs it is parsed a second time.
+const USUAL_HEADERS: usize = 64;
+
 pub const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// What a client begins with.
@@ -58,7 +61,10 @@ impl RequestParser {
 impl ResponseParser {
     /// Takes all of the input, or the rest of a head. `method` is the request's.
     pub fn read(&mut self, input: &mut &[u8], method: &Method) -> Result<Option<ParsedResponse>, Error> {
-        read_head(&mut self.0, input, |bytes| parse_response(bytes, method))
+        read_head(&mut self.0, input, |bytes| match parse_response::<USUAL_HEADERS>(bytes, method) {
+            Err(Error::TooLarge) => parse_response::<MAX_HEADERS>(bytes, method),
+            parsed => parsed,
+        })
     }
 
     pub fn has_begun(&self) -> bool {
@@ -92,21 +98,22 @@ fn parse_opening(bytes: &[u8]) -> Parsed<Opening> {
     if HTTP2_PREFACE.starts_with(bytes) {
         return Ok(None);
     }
-    match parse_request(bytes, bytes) {
-        // httparse wants a target to be UTF-8. Old clients send Latin-1, so it is shown a copy without such bytes.
-        Err(Error::Malformed) if !bytes.is_ascii() => {
-            let mut masked = bytes.to_vec();
-            let target = masked.iter_mut().skip_while(|byte| **byte != b' ').skip(1).take_while(|byte| **byte > b' ');
-            target.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'~');
-            parse_request(&masked, bytes)
-        }
-        parsed => parsed,
-    }
+    parse_request::<USUAL_HEADERS>(bytes, bytes).or_else(|_| parse_unusual_request(bytes))
+}
+
+/// httparse wants a target to be UTF-8. Old clients send Latin-1, so it is shown a copy without such bytes.
+#[cold]
+fn parse_unusual_request(bytes: &[u8]) -> Parsed<Opening> {
+    let mut masked = bytes.to_vec();
+    let target = masked.iter_mut().skip_while(|byte| **byte != b' ').skip(1).take_while(|byte| **byte > b' ');
+    target.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'~');
+    parse_request::<MAX_HEADERS>(&masked, bytes)
 }
 
 /// The target is taken from `original`, which differs from `bytes` in nothing else.
-fn parse_request(bytes: &[u8], original: &[u8]) -> Parsed<Opening> {
-    let (mut request, mut found) = (httparse::Request::new(&mut []), [MaybeUninit::uninit(); MAX_HEADERS]);
+#[inline(never)]
+fn parse_request<const HEADERS: usize>(bytes: &[u8], original: &[u8]) -> Parsed<Opening> {
+    let (mut request, mut found) = (httparse::Request::new(&mut []), [MaybeUninit::uninit(); HEADERS]);
     let Status::Complete(length) = request.parse_with_uninit_headers(bytes, &mut found)? else { return Ok(None) };
     let (method, target) = request.method.zip(request.path).ok_or(Error::Malformed)?;
     if length > MAX_TARGET_BYTES && (target.len() > MAX_TARGET_BYTES || has_huge_name(request.headers)) {
@@ -134,7 +141,8 @@ fn parse_request(bytes: &[u8], original: &[u8]) -> Parsed<Opening> {
     Ok(Some((Opening::Request(Box::new(ParsedRequest { head, framing, client })), length)))
 }
 
-fn parse_response(bytes: &[u8], method: &Method) -> Parsed<ParsedResponse> {
+#[inline(never)]
+fn parse_response<const HEADERS: usize>(bytes: &[u8], method: &Method) -> Parsed<ParsedResponse> {
     // RFC 9112, section 5: a proxy tidies spaces after a name and folded lines in a response, rather than refuse it. A
     // line that is no header at all, such as a script's notice, is dropped.
     let mut config = ParserConfig::default();
@@ -142,7 +150,7 @@ fn parse_response(bytes: &[u8], method: &Method) -> Parsed<ParsedResponse> {
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true)
         .ignore_invalid_headers_in_responses(true);
-    let (mut response, mut found) = (httparse::Response::new(&mut []), [MaybeUninit::uninit(); MAX_HEADERS]);
+    let (mut response, mut found) = (httparse::Response::new(&mut []), [MaybeUninit::uninit(); HEADERS]);
     let Status::Complete(length) = config.parse_response_with_uninit_headers(&mut response, bytes, &mut found)? else {
         return Ok(None);
     };

@@ -159,6 +159,17 @@ fn a_body_cannot_be_written_longer_or_shorter_than_its_length() {
 }
 
 #[test]
+fn a_head_may_have_as_many_headers_as_the_limit_says() {
+    for (count, expected) in [(65, 1), (512, 1), (513, 0)] {
+        for start in ["GET / HTTP/1.1", "HTTP/1.1 204 "] {
+            let input = format!("{start}\r\n{}\r\n", "a: b\r\n".repeat(count)).into_bytes();
+            let (requests, responses) = (relay_requests(&input, &[]), relay_responses(&input, &[], &Method::GET));
+            assert_eq!(requests.messages.len() + responses.messages.len(), expected, "{start} {count}");
+        }
+    }
+}
+
+#[test]
 fn a_head_may_have_exactly_the_limit_however_it_comes() {
     for (length, count) in [(MAX_HEAD_BYTES, 2), (MAX_HEAD_BYTES + 1, 0)] {
         let input = format!("GET / HTTP/1.1\r\nX: {}\r\n\r\n{NEXT}", "x".repeat(length - 23));

@@ -38,6 +38,11 @@ pub trait Body: Send {
     /// in it, such as the upload that a response has overtaken.
     fn drive(&mut self, _: &mut Context<'_>) {}
 
+    /// Whether `drive` has had to give the body up. The next frame is then the error, and can be taken at once.
+    fn is_out_of_memory(&self) -> bool {
+        false
+    }
+
     /// Whether it is known that no frame is left.
     fn is_end(&self) -> bool;
 

@@ -13,6 +13,19 @@ const LINE_END: &[u8] = b"\r\n";
 const SPARE_BYTES: usize = 192;
 const SPARE_FIELDS: usize = 4;
 
+/// Looking each byte of a name up costs half of what computing its case does.
+static UPPER_CASE: [u8; 256] = case_table(true);
+static LOWER_CASE: [u8; 256] = case_table(false);
+
+const fn case_table(is_upper: bool) -> [u8; 256] {
+    let (mut table, mut index) = ([0; 256], 0);
+    while index < table.len() {
+        table[index] = if is_upper { (index as u8).to_ascii_uppercase() } else { (index as u8).to_ascii_lowercase() };
+        index += 1;
+    }
+    table
+}
+
 /// A header that anteroom knows, spelled as it writes it.
 #[derive(Clone, Copy)]
 pub struct Name {
@@ -29,8 +42,16 @@ impl Name {
         self.text
     }
 
+    /// For a valid name, in which only letters can differ from ours by the bit of their case alone.
     pub fn is(self, name: &[u8]) -> bool {
-        name == self.text.as_bytes() || name.eq_ignore_ascii_case(self.text.as_bytes())
+        const CASE: u64 = u64::from_ne_bytes([0x20; 8]);
+        let ours = self.text.as_bytes();
+        let is_alike = |(a, b): (&[u8; 8], &[u8; 8])| u64::from_ne_bytes(*a) | CASE == u64::from_ne_bytes(*b) | CASE;
+        match name.last_chunk().zip(ours.last_chunk()) {
+            _ if name.len() != ours.len() => false,
+            Some(ends) => is_alike(ends) && name.as_chunks().0.iter().zip(ours.as_chunks().0).all(is_alike),
+            None => name.iter().zip(ours).all(|(a, b)| a | 0x20 == b | 0x20),
+        }
     }
 }
 
@@ -79,8 +100,14 @@ impl Field {
         self.colon as usize + SEPARATOR.len()..self.end as usize - LINE_END.len()
     }
 
-    fn is(self, name: Name, bytes: &[u8]) -> bool {
-        self.key == name.key && name.is(&bytes[self.name()])
+    #[inline]
+    fn is(&self, name: Name, bytes: &[u8]) -> bool {
+        self.key == name.key && self.is_spelled(name, bytes)
+    }
+
+    #[inline(never)]
+    fn is_spelled(&self, name: Name, bytes: &[u8]) -> bool {
+        name.is(&bytes[self.name()])
     }
 }
 
@@ -103,20 +130,12 @@ impl Headers {
     pub fn parsed(head: &[u8], found: &[httparse::Header<'_>], may_fold: bool) -> Self {
         let mut headers = Self::with_capacity(head.len(), found.len());
         headers.bytes.extend_from_slice(head);
+        let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(head.as_ptr().addr());
         for &httparse::Header { name, value } in found {
-            let start = name.as_ptr().addr().wrapping_sub(head.as_ptr().addr());
-            let rest = head.get(start..).and_then(|line| line.get(name.len()..)?.strip_prefix(SEPARATOR));
-            let is_regular = rest.is_some_and(|rest| {
-                rest.as_ptr() == value.as_ptr() && rest.get(value.len()..).is_some_and(|end| end.starts_with(LINE_END))
-            });
-            let field = if may_fold && memchr::memchr(b'\n', value).is_some() {
-                let lines: Vec<_> = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).collect();
-                headers.write_line(name.as_bytes(), lines.join(&b' ').trim_ascii())
-            } else if is_regular {
-                Self::field(start, name.as_bytes(), value)
-            } else {
-                headers.write_line(name.as_bytes(), value)
-            };
+            let field = Self::field(offset(name.as_bytes()), name.as_bytes(), value);
+            let (start, end) = (field.value().start, field.value().end);
+            let is_regular = offset(value) == start && head[start - 1] == b' ' && head.get(end) == Some(&b'\r');
+            let field = if is_regular && !may_fold { field } else { headers.write_tidied(name.as_bytes(), value) };
             headers.push(field);
         }
         headers
@@ -171,7 +190,20 @@ impl Headers {
     #[inline]
     pub fn remove(&mut self, name: Name) {
         if self.may_have(name) {
-            self.fields.retain(|field| !field.is(name, &self.bytes));
+            self.remove_present(name);
+        }
+    }
+
+    #[inline]
+    fn remove_each<const N: usize>(&mut self, names: [Name; N]) {
+        for name in names {
+            self.remove(name);
+        }
+    }
+
+    fn remove_present(&mut self, name: Name) {
+        while let Some(index) = self.search(name) {
+            self.fields.remove(index);
         }
     }
 
@@ -182,14 +214,31 @@ impl Headers {
 
     /// Makes this the header's only value. One that was there keeps its place.
     pub fn set(&mut self, name: Name, value: &[u8]) {
-        let Some(first) = self.position(name) else { return self.append(name, value) };
-        if self.bytes[self.fields[first].value()] != *value {
-            self.fields[first] = self.write_text_line(name, value);
+        let field = self.write_text_line(name, value);
+        self.replace(name, field);
+    }
+
+    /// Makes one line of the header's lines and one more value.
+    pub fn join(&mut self, name: Name, separator: &[u8], more: Option<&str>) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(name.text.as_bytes());
+        let (colon, mut before) = (self.bytes.len(), SEPARATOR);
+        for field in &self.fields {
+            if field.is(name, &self.bytes) {
+                self.bytes.extend_from_slice(std::mem::replace(&mut before, separator));
+                self.bytes.extend_from_within(field.value());
+            }
         }
-        let bytes = &self.bytes;
-        if self.fields[first + 1..].iter().any(|field| field.is(name, bytes)) {
-            let mut is_first = true;
-            self.fields.retain(|field| !field.is(name, bytes) || std::mem::take(&mut is_first));
+        if let Some(more) = more {
+            self.bytes.extend_from_slice(before);
+            self.bytes.extend(more.bytes().map(as_text));
+        }
+        if self.bytes.len() > colon {
+            self.bytes.extend_from_slice(LINE_END);
+            self.replace(
+                name,
+                Field { start: start as u32, colon: colon as u32, end: self.bytes.len() as u32, key: name.key },
+            );
         }
     }
 
@@ -214,22 +263,28 @@ impl Headers {
     }
 
     pub fn strip_hop_by_hop(&mut self) {
-        let is_usual = |item: &&[u8]| item.eq_ignore_ascii_case(b"keep-alive") || item.eq_ignore_ascii_case(b"close");
-        if self.may_have(CONNECTION) && !self.items(CONNECTION).all(|item| is_usual(&item)) {
-            let names: HashSet<_> = self.iter().map(|(name, _)| name.to_ascii_lowercase()).collect();
-            let listed = self.items(CONNECTION).map(<[u8]>::to_ascii_lowercase);
-            let named: HashSet<_> = listed.filter(|name| names.contains(name)).collect();
-            // Without `Host` the next hop could not read the message.
-            self.retain(|name| HOST.is(name) || !named.contains(&name.to_ascii_lowercase()));
+        if !self
+            .all(CONNECTION)
+            .all(|line| line.eq_ignore_ascii_case(b"keep-alive") || line.eq_ignore_ascii_case(b"close"))
+        {
+            self.strip_named_in_connection();
         }
-        for name in HOP_BY_HOP {
-            self.remove(name);
-        }
+        self.remove_each(HOP_BY_HOP);
+    }
+
+    #[cold]
+    fn strip_named_in_connection(&mut self) {
+        let names: HashSet<_> = self.iter().map(|(name, _)| name.to_ascii_lowercase()).collect();
+        let listed = self.items(CONNECTION).map(<[u8]>::to_ascii_lowercase);
+        let named: HashSet<_> = listed.filter(|name| names.contains(name)).collect();
+        // Without `Host` the next hop could not read the message.
+        self.retain(|name| HOST.is(name) || !named.contains(&name.to_ascii_lowercase()));
     }
 
     /// Leaves only what may follow a body.
     pub fn into_trailers(mut self) -> Self {
-        HOP_BY_HOP.into_iter().chain(NEVER_IN_TRAILERS).for_each(|name| self.remove(name));
+        self.remove_each(HOP_BY_HOP);
+        self.remove_each(NEVER_IN_TRAILERS);
         self
     }
 
@@ -238,10 +293,11 @@ impl Headers {
             return;
         }
         for field in &self.fields {
-            let mut starts_word = true;
+            let mut table = &UPPER_CASE;
             for byte in &mut self.bytes[field.name()] {
-                *byte = if starts_word { byte.to_ascii_uppercase() } else { byte.to_ascii_lowercase() };
-                starts_word = *byte == b'-';
+                let found = *byte;
+                *byte = table[usize::from(found)];
+                table = if found == b'-' { &UPPER_CASE } else { &LOWER_CASE };
             }
         }
     }
@@ -291,6 +347,14 @@ impl Headers {
         self.fields.iter().position(|field| field.is(name, &self.bytes))
     }
 
+    fn replace(&mut self, name: Name, field: Field) {
+        let Some(first) = self.position(name) else { return self.push(field) };
+        self.fields[first] = field;
+        while let Some(later) = self.fields[first + 1..].iter().position(|field| field.is(name, &self.bytes)) {
+            self.fields.remove(first + 1 + later);
+        }
+    }
+
     fn push(&mut self, field: Field) {
         self.keys |= field.key.bit();
         self.fields.push(field);
@@ -311,14 +375,24 @@ impl Headers {
         field
     }
 
+    #[cold]
+    fn write_tidied(&mut self, name: &[u8], value: &[u8]) -> Field {
+        let lines: Vec<_> = value.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).collect();
+        self.write_line(name, lines.join(&b' ').trim_ascii())
+    }
+
     /// Wherever the value came from, it cannot end its line.
     fn write_text_line(&mut self, name: Name, value: &[u8]) -> Field {
         let field = self.write_line(name.text.as_bytes(), value);
         for byte in &mut self.bytes[field.value()] {
-            *byte = if byte.is_ascii_control() && *byte != b'\t' { b' ' } else { *byte };
+            *byte = as_text(*byte);
         }
         field
     }
+}
+
+fn as_text(byte: u8) -> u8 {
+    if byte.is_ascii_control() && byte != b'\t' { b' ' } else { byte }
 }
 
 fn items(line: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -375,6 +449,20 @@ mod tests {
         assert_eq!(written(&headers), "X: a  Z:  \r\nY: 2\r\n\r\n");
         headers.remove(X);
         assert_eq!((headers.get(X), headers.len()), (None, 1));
+    }
+
+    #[test]
+    fn a_name_matches_in_any_case_and_nothing_else_does() {
+        for text in ["Te", "Referer1", "Content-Length", "Proxy-Authorization"] {
+            assert!(
+                Name::new(text).is(text.to_ascii_uppercase().as_bytes()) && !Name::new(text).is(&text.as_bytes()[1..])
+            );
+            for (index, byte) in (0..text.len()).flat_map(|index| (b'!'..=b'~').map(move |byte| (index, byte))) {
+                let mut other = text.as_bytes().to_vec();
+                other[index] = byte;
+                assert_eq!(Name::new(text).is(&other), other.eq_ignore_ascii_case(text.as_bytes()));
+            }
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! A connection with the bytes that have been read from it and not yet used. It has no buffer while there are none.
 
 use std::{
+    cell::RefCell,
     io::{self, IoSlice},
     mem::MaybeUninit,
     pin::Pin,
@@ -17,8 +18,8 @@ pub struct Buffered<S> {
     pub stream: S,
     pub unread: Bytes,
     pub budget: &'static Budget,
-    /// The last read was large, so the next goes straight into a large buffer. Others go through the stack, and only
-    /// what is left of them is kept.
+    /// The last read was large, so the next goes straight into a large buffer. Others go into the thread's own, and
+    /// only what is left of them is kept.
     is_bulk: bool,
 }
 
@@ -34,24 +35,26 @@ impl<S: AsyncRead + Unpin> Buffered<S> {
         cx: &mut Context<'_>,
         take: impl FnOnce(&mut &[u8]) -> T,
     ) -> Poll<io::Result<Option<T>>> {
-        let mut storage = [MaybeUninit::uninit(); USUAL_READ];
-        let mut piece = ReadBuf::uninit(&mut storage[..self.budget.read_size().min(USUAL_READ)]);
-        let is_fresh = self.unread.is_empty();
-        if is_fresh {
-            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut piece))?;
-            self.is_bulk = piece.filled().len() == USUAL_READ;
-        }
-        let mut rest = if is_fresh { piece.filled() } else { &self.unread[..] };
-        if rest.is_empty() {
-            return Poll::Ready(Ok(None));
-        }
-        let taken = take(&mut rest);
-        if is_fresh {
-            self.unread = self.budget.copy(rest);
-        } else {
-            self.consume(self.unread.len() - rest.len());
-        }
-        Poll::Ready(Ok(Some(taken)))
+        thread_local!(static SCRATCH: RefCell<Box<[MaybeUninit<u8>]>> = RefCell::new(Box::new_uninit_slice(USUAL_READ)));
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut piece = ReadBuf::uninit(&mut scratch[..self.budget.read_size().min(USUAL_READ)]);
+            let is_fresh = self.unread.is_empty();
+            if is_fresh {
+                ready!(Pin::new(&mut self.stream).poll_read(cx, &mut piece))?;
+                self.is_bulk = piece.filled().len() == USUAL_READ;
+            }
+            let mut rest = if is_fresh { piece.filled() } else { &self.unread[..] };
+            if rest.is_empty() {
+                return Poll::Ready(Ok(None));
+            }
+            let taken = take(&mut rest);
+            if is_fresh {
+                self.unread = self.budget.copy(rest);
+            } else {
+                self.consume(self.unread.len() - rest.len());
+            }
+            Poll::Ready(Ok(Some(taken)))
+        })
     }
 
     /// Reads unless something is unread already. False means that the peer has closed.

@@ -98,6 +98,10 @@ impl Body for ResponseBody {
         }
     }
 
+    fn is_out_of_memory(&self) -> bool {
+        matches!(&self.content, Content::App(open) if open.lease.is_out_of_memory())
+    }
+
     fn is_end(&self) -> bool {
         match &self.content {
             Content::Own(body) => body.is_end(),

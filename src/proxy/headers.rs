@@ -54,7 +54,7 @@ pub fn prepare_request(
     let headers = &mut head.headers;
     let offer = renew_hop_by_hop(headers, head.version);
     if head.version == Version::HTTP_2 && headers.all(COOKIE).nth(1).is_some() {
-        headers.set(COOKIE, &joined(headers.all(COOKIE), b"; "));
+        headers.join(COOKIE, b"; ", None);
     }
     // After the hop-by-hop headers, or a client could name ours in `Connection` and have them removed.
     if let Some(trusted) = trusted {
@@ -65,7 +65,7 @@ pub fn prepare_request(
     {
         headers.set(FORWARDED, &forwarded);
     }
-    headers.set(X_FORWARDED_FOR, &joined(headers.all(X_FORWARDED_FOR).chain([peer.ip_text.as_bytes()]), b", "));
+    headers.join(X_FORWARDED_FOR, b", ", Some(&peer.ip_text));
     Ok(offer)
 }
 
@@ -91,22 +91,10 @@ fn strip_but_for_upgrade(headers: &mut Headers, protocols: Option<&[u8]>) {
     }
 }
 
-/// Makes one line of several.
-fn joined<'a>(lines: impl Iterator<Item = &'a [u8]>, separator: &[u8]) -> Vec<u8> {
-    let mut text = Vec::with_capacity(64);
-    for (index, line) in lines.enumerate() {
-        if index > 0 {
-            text.extend_from_slice(separator);
-        }
-        text.extend_from_slice(line);
-    }
-    text
-}
-
 /// A 426 has to name the protocols that it asks for (RFC 9110, section 15.5.22).
 pub fn prepare_response(head: &mut ResponseHead) {
     let is_asking = head.status == StatusCode::UPGRADE_REQUIRED && head.headers.contains(UPGRADE);
-    let protocols = is_asking.then(|| joined(head.headers.all(UPGRADE), b", "));
+    let protocols = is_asking.then(|| head.headers.all(UPGRADE).collect::<Vec<_>>().join(&b", "[..]));
     strip_but_for_upgrade(&mut head.headers, protocols.as_deref());
 }
 

@@ -95,13 +95,15 @@ impl Proxy {
         let ProxyRequest { mut request, mut exchange } = call;
         let state = exchange.shared_state();
         let result = {
-            let (mut forwarding, mut expiry) =
-                (pin!(self.forward(&mut request, &mut exchange, visitor)), pin!(state.expired()));
+            let mut forwarding = pin!(self.forward(&mut request, &mut exchange, visitor));
             let outcome = poll_fn(|cx| match (forwarding.as_mut().poll(cx), state.upload_fault()) {
                 (Poll::Ready(result), _) => Poll::Ready(result),
                 // An HTTP/2 body can fail while its request still waits.
                 (Poll::Pending, Some(error)) if state.progress() == Progress::Waiting => Poll::Ready(Err(error)),
-                (Poll::Pending, _) => expiry.as_mut().poll(cx).map(|timeout| Err(ProxyError::Timeout(timeout))),
+                // The server notes a deadline that has passed, and polls again.
+                (Poll::Pending, _) => {
+                    state.timed_out().map_or(Poll::Pending, |timeout| Poll::Ready(Err(ProxyError::Timeout(timeout))))
+                }
             });
             outcome.await
         };

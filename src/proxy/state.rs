@@ -1,12 +1,12 @@
 //! What the tasks that serve one request share: its deadlines, how far it has come, and its interim responses.
 //!
-//! A body is not polled while its client does not read, and that is just when a timeout has to fire. So once the response
-//! has begun, its deadlines are enforced by the task that drives the connection or the stream.
+//! A body is not polled while its client does not read, and that is just when a timeout has to fire. So deadlines are
+//! watched by the task that drives the connection or the stream.
 
 use std::{
     collections::VecDeque,
     sync::Arc,
-    task::{Context, Waker},
+    task::{Context, Poll, Waker, ready},
 };
 
 use http::StatusCode;
@@ -16,7 +16,7 @@ use tracing::debug;
 
 use super::{
     ProxyError,
-    deadline::{Deadlines, Timeout, Timeouts},
+    deadline::{Alarm, Deadlines, Timeout, Timeouts},
 };
 use crate::{
     budget::{Budget, Charge},
@@ -56,6 +56,8 @@ struct InterimResponses {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Progress {
+    /// With the stages. What they answer themselves has no deadline until its response begins.
+    Arrived,
     Waiting,
     Sending,
     /// The final head is on its way, so the only honest way left to fail is to abort.
@@ -74,7 +76,7 @@ impl RequestState {
     ) -> Arc<Self> {
         let inner = Inner {
             deadlines: Deadlines::start(timeouts, now),
-            progress: Progress::Waiting,
+            progress: Progress::Arrived,
             timed_out: None,
             owes_outcome: false,
             has_outlived_process: false,
@@ -140,7 +142,8 @@ impl RequestState {
     }
 
     pub(super) fn expect_outcome(&self) {
-        self.inner.lock().owes_outcome = true;
+        let mut inner = self.inner.lock();
+        (inner.owes_outcome, inner.progress) = (true, inner.progress.max(Progress::Waiting));
     }
 
     /// Only the first outcome counts, and none for a probe or a scrape.
@@ -162,17 +165,26 @@ impl RequestState {
         }
     }
 
-    /// The next deadline, once the response has begun. After a 504 it has passed, and that response still has to go out.
-    pub fn response_deadline(&self) -> Option<(Instant, Timeout)> {
-        let inner = self.inner.lock();
-        (inner.progress >= Progress::Responding && inner.timed_out.is_none()).then(|| inner.deadlines.next())?
+    /// Ready when a deadline has passed after the response began. An earlier one is noted, and the task is woken for the
+    /// proxy to answer 504, which then still has to go out.
+    pub fn poll_overdue(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Poll<()> {
+        let mut inner = self.inner.lock();
+        let is_timed = inner.progress >= Progress::Waiting && inner.timed_out.is_none();
+        let Some((deadline, timeout)) = inner.deadlines.next().filter(|_| is_timed) else { return Poll::Pending };
+        ready!(alarm.poll_until(cx, deadline));
+        inner.timed_out = Some(timeout);
+        if inner.progress >= Progress::Responding {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn next_deadline(&self) -> Option<(Instant, Timeout)> {
         self.inner.lock().deadlines.next()
     }
 
-    pub fn time_out(&self, timeout: Timeout) {
+    fn time_out(&self, timeout: Timeout) {
         self.inner.lock().timed_out = Some(timeout);
     }
 

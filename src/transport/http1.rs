@@ -1,6 +1,7 @@
 //! The HTTP/1 codec at work on a connection.
 
 use std::{
+    cell::Cell,
     io::{self, IoSlice},
     pin::Pin,
     task::{Context, Poll, ready},
@@ -13,12 +14,17 @@ use super::SendBodyError;
 use crate::{
     budget::{Budget, Charge, MIN_READ, USUAL_READ},
     http1::{Decoder, Encoder, Framing},
-    message::{Body, BodyError, Frame, Headers},
+    message::{Body, BodyError, Frame},
     net::Buffered,
 };
 
 /// Data up to this size is copied behind its head or its neighbours, so that they leave in one plain write.
 const MAX_COPIED: usize = 4096;
+
+thread_local! {
+    /// Nearly every message is written at once, so one buffer serves all of a thread's, and stays in the CPU's cache.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// A body that is coming in.
 pub struct BodyReader {
@@ -78,15 +84,27 @@ impl Writer {
         Self { encoder, gathered, large, large_at, written, needs_flush, charge: budget.charge(0) }
     }
 
-    /// `encode` writes a head of about `size` bytes, and returns what frames its body.
-    pub fn begin(&mut self, size: usize, encode: impl FnOnce(&mut Vec<u8>) -> Encoder) -> Framing {
-        self.gathered.reserve(size);
+    /// `encode` writes a head, and returns what frames its body.
+    pub fn begin(&mut self, encode: impl FnOnce(&mut Vec<u8>) -> Encoder) -> Framing {
+        self.borrow_buffer();
         self.encoder.insert(encode(&mut self.gathered)).framing()
     }
 
-    /// How much room to ask for in `begin`, so that a small body fits behind the head.
-    pub fn size_for(headers: &Headers, length: Option<u64>) -> usize {
-        headers.footprint() + length.map_or(MAX_COPIED, |length| length.min(MAX_COPIED as u64) as usize)
+    fn borrow_buffer(&mut self) {
+        if self.gathered.capacity() == 0 {
+            self.gathered = SPARE.take();
+        }
+    }
+
+    /// What still has to be written moves to a buffer of its own size.
+    fn return_buffer(&mut self) {
+        if self.gathered.capacity() > 2 * self.gathered.len() {
+            let unwritten = self.gathered.clone();
+            let mut spare = std::mem::replace(&mut self.gathered, unwritten);
+            spare.clear();
+            spare.shrink_to(2 * USUAL_READ);
+            SPARE.set(spare);
+        }
     }
 
     /// Ready when all of the body has been taken. Its last part is written by `poll_flush`.
@@ -103,7 +121,11 @@ impl Writer {
             }
             if self.poll_flush(cx, io)?.is_pending() {
                 body.drive(cx);
-                return Poll::Pending;
+                if !body.is_out_of_memory() {
+                    return Poll::Pending;
+                }
+                ready!(body.poll_frame(cx)).map_err(SendBodyError::Body)?;
+                return Poll::Ready(Err(SendBodyError::Body(BodyError::OutOfMemory)));
             }
             if !has_more {
                 return Poll::Pending;
@@ -113,6 +135,7 @@ impl Writer {
 
     /// Takes frames until there is enough for a write. It is pending if the body has no more for now.
     fn gather(&mut self, cx: &mut Context<'_>, body: &mut impl Body) -> Poll<Result<(), BodyError>> {
+        self.borrow_buffer();
         while let Some(encoder) = &mut self.encoder {
             let frame = if body.is_end() {
                 None
@@ -142,12 +165,13 @@ impl Writer {
     }
 
     pub fn is_flushed(&self) -> bool {
-        self.gathered.is_empty() && self.large.is_empty() && !self.needs_flush
+        self.gathered.capacity() == 0 && self.large.is_empty() && !self.needs_flush
     }
 
     /// Ready when the peer has taken all that there is.
     pub fn poll_flush(&mut self, cx: &mut Context<'_>, io: &mut (impl AsyncWrite + Unpin)) -> Poll<io::Result<()>> {
         let flushed = self.poll_write_all(cx, io);
+        self.return_buffer();
         self.charge.set(self.gathered.capacity() + self.encoder.as_ref().map_or(0, Encoder::held_bytes));
         flushed
     }
@@ -169,7 +193,8 @@ impl Writer {
             (self.written, self.needs_flush) = (self.written + count, true);
         }
         if self.needs_flush {
-            (self.gathered, self.large, self.written) = Default::default();
+            self.gathered.clear();
+            (self.large, self.written) = Default::default();
             ready!(Pin::new(io).poll_flush(cx))?;
             self.needs_flush = false;
         }

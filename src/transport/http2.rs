@@ -75,10 +75,6 @@ impl Received {
         Self { stream, sender, budget, buffer: None, taken: 0, remaining, end }
     }
 
-    pub fn is_out_of_memory(&self) -> bool {
-        matches!(self.end, Some(Err(BodyError::OutOfMemory)))
-    }
-
     /// What is within the window comes unasked, so the only way to keep to the budget is to give the stream up. An
     /// upload is given up before a response is, since the app has not yet done its work.
     fn keep(&mut self, data: &[u8]) {
@@ -126,6 +122,10 @@ impl Body for Received {
         }
     }
 
+    fn is_out_of_memory(&self) -> bool {
+        matches!(self.end, Some(Err(BodyError::OutOfMemory)))
+    }
+
     fn is_end(&self) -> bool {
         self.buffer.is_none() && matches!(self.end, Some(Ok(None)))
     }
@@ -165,7 +165,9 @@ impl Sending {
         loop {
             if self.poll_below(cx, MAX_UNWRITTEN).is_pending() {
                 body.drive(cx);
-                return Poll::Pending;
+                if !body.is_out_of_memory() {
+                    return Poll::Pending;
+                }
             }
             match ready!(body.poll_frame(cx)).map_err(SendBodyError::Body)? {
                 Some(Frame::Data(data)) => {

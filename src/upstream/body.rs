@@ -33,16 +33,8 @@ pub struct Request {
 #[derive(Default)]
 pub struct RequestBody(Option<Box<Inner>>);
 
-/// A body as a client sends it.
-pub trait Source: Body {
-    /// Whether it had to be given up while nobody was reading it.
-    fn is_out_of_memory(&self) -> bool {
-        false
-    }
-}
-
 struct Inner {
-    source: Box<dyn Source>,
+    source: Box<dyn Body>,
     progress: Arc<UploadProgress>,
     budget: &'static Budget,
     /// What `rewind` has put back.
@@ -101,7 +93,7 @@ impl Copy {
 }
 
 impl RequestBody {
-    pub fn new(source: impl Source + 'static, budget: &'static Budget) -> Self {
+    pub fn new(source: impl Body + 'static, budget: &'static Budget) -> Self {
         Self((!source.is_end()).then(|| {
             let (progress, returned, copy) = Default::default();
             Box::new(Inner { source: Box::new(source), progress, budget, returned, copy })
@@ -184,6 +176,10 @@ impl Body for RequestBody {
         if inner.source.is_out_of_memory() {
             inner.progress.fault.get_or_init(|| UploadFault::OutOfMemory);
         }
+    }
+
+    fn is_out_of_memory(&self) -> bool {
+        self.0.as_ref().is_some_and(|inner| inner.source.is_out_of_memory())
     }
 
     /// By what was read, so that whoever stops at the end has also let the progress show it.

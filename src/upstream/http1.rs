@@ -66,8 +66,7 @@ impl H1Connection {
     ) -> Result<ResponseHead, SendError> {
         let Request { head, body } = request;
         let (mut writer, length) = (Writer::new(self.io.budget), body.length());
-        writer
-            .begin(Writer::size_for(&head.headers, length), |output| Encoder::request(head, length, self.case, output));
+        writer.begin(|output| Encoder::request(head, length, self.case, output));
         self.upload = Upload::Sending(writer);
         let (written_before, mut parser) = (self.io.stream.bytes_written(), ResponseParser::default());
         body.keep_copy();

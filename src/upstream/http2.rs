@@ -243,6 +243,10 @@ impl Body for OpenStream {
         self.download.drive(cx);
     }
 
+    fn is_out_of_memory(&self) -> bool {
+        self.download.is_out_of_memory()
+    }
+
     fn is_end(&self) -> bool {
         self.download.is_end()
     }

@@ -111,6 +111,10 @@ impl Body for Lease {
         }
     }
 
+    fn is_out_of_memory(&self) -> bool {
+        matches!(&self.connection, Connection::Http2(_, Some(open)) if open.is_out_of_memory())
+    }
+
     fn is_end(&self) -> bool {
         match &self.connection {
             Connection::Http1(connection) => connection.is_end(),

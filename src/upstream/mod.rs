@@ -11,7 +11,7 @@ mod revision_id;
 mod router;
 
 pub use admission::{Class, HoldClock, Intake, Limits, Queueing, Refusal, Route};
-pub use body::{Request, RequestBody, Source, UploadFault, UploadProgress};
+pub use body::{Request, RequestBody, UploadFault, UploadProgress};
 pub use http1::H1Connection;
 pub use lease::{Interim, Lease, SendError};
 pub use pool::ConnectError;

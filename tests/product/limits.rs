@@ -159,7 +159,7 @@ async fn waiters_hold_a_bounded_number_of_bytes() {
     }
     let refusal = anteroom.raw(&request).await.through("buffers\n").await;
     assert!(refusal.starts_with("HTTP/1.1 503"), "{refusal}");
-    let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"x".repeat(250_000))])).await.unwrap();
+    let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"a".repeat(20_000))])).await.unwrap();
     assert_eq!(refusal.said(), OUT_OF_MEMORY);
 }
 

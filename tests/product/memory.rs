@@ -59,10 +59,10 @@ async fn a_burst_that_does_not_fit_at_once_waits_and_is_served() {
 #[tokio::test]
 async fn idle_connections_are_counted_and_may_take_half_of_the_budget() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "--memory-budget 256Ki").ready().await;
-    let mut idle = join_all((0..200).map(|_| anteroom.raw(""))).await;
+    let anteroom = Setup::upstream(app.port, "--memory-budget 1Mi").ready().await;
+    let mut idle = join_all((0..400).map(|_| anteroom.raw(""))).await;
     assert_eq!(anteroom.get("/").await.said(), "503 anteroom has reached its limit of connections\n");
-    assert!((128e3..192e3).contains(&anteroom.metric("memory_reserved_bytes").await));
+    assert!((524e3..600e3).contains(&anteroom.metric("memory_reserved_bytes").await));
     anteroom.until_logged("raise --memory-budget").await;
     idle[0].write(GET).await;
     app.next().await.answer(200, "");
@@ -75,7 +75,7 @@ async fn the_last_eighth_is_for_small_requests() {
     let anteroom = Setup::upstream(app.port, "--memory-budget 2Mi").ready().await;
     let _held = use_memory(&anteroom, &mut app, 1792. * 1024.).await;
     for version in VERSIONS {
-        let large = anteroom.send(version, get("/", &[("x", &"x".repeat(30_000))]));
+        let large = anteroom.send(version, get("/", &[("x", &"a".repeat(20_000))]));
         assert_eq!(large.await.unwrap().said(), OUT_OF_MEMORY);
     }
     let got = anteroom.begin("/");

@@ -19,7 +19,7 @@ use crate::{
     message::{Body, BodyError, Frame},
     net::{Buffered, Stream},
     transport::http1::BodyReader,
-    upstream::{RequestBody, Source},
+    upstream::RequestBody,
 };
 
 #[derive(Clone)]
@@ -134,8 +134,6 @@ struct Incoming {
     /// `None` from the body's end on, so that it can never read into the next request.
     reader: Option<BodyReader>,
 }
-
-impl Source for Incoming {}
 
 impl Body for Incoming {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {

@@ -19,7 +19,7 @@ use tracing::debug;
 use super::{ClientConnection, Connection, End};
 use crate::{
     http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
-    message::{Body, ResponseHead, names::UPGRADE},
+    message::{Body, BodyError, ResponseHead, names::UPGRADE},
     net::Peer,
     proxy::{Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture},
     server::{
@@ -103,7 +103,7 @@ impl Responder<'_> {
         let sent = poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await;
         // That frees the slot, before the client can know of the end and send its next request.
         drop(body);
-        if let Err(SendBodyError::Peer(error)) = sent {
+        if let Err(error @ (SendBodyError::Peer(_) | SendBodyError::Body(BodyError::OutOfMemory))) = sent {
             return Err(End::Aborted(error.into()));
         }
         // The client of a body that broke off still gets what came before.
@@ -131,8 +131,8 @@ impl Responder<'_> {
     }
 
     fn begin(&mut self, head: &mut ResponseHead, length: Option<u64>) -> Framing {
-        let (size, case) = (Writer::size_for(&head.headers, length), self.server.settings.header_case);
-        self.writer.begin(size, |output| Encoder::response(head, length, &mut self.client, case, output))
+        let case = self.server.settings.header_case;
+        self.writer.begin(|output| Encoder::response(head, length, &mut self.client, case, output))
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
@@ -184,7 +184,6 @@ async fn finish_request(mut connection: &ClientConnection, persistence: Persiste
     Err(End::Next(Next::Close(if has_input { Input::Request } else { Input::Nothing })))
 }
 
-/// Until the response begins, the service minds the deadlines itself, and answers 504.
 fn poll_overdue(
     cx: &mut Context<'_>,
     state: &RequestState,
@@ -194,10 +193,7 @@ fn poll_overdue(
     if phase.poll(cx) == Phase::Aborting && state.progress() != Progress::Finished {
         return Poll::Ready("anteroom is shutting down");
     }
-    let Some((deadline, timeout)) = state.response_deadline() else { return Poll::Pending };
-    ready!(alarm.poll_until(cx, deadline));
-    state.time_out(timeout);
-    Poll::Ready("a timeout has passed")
+    state.poll_overdue(cx, alarm).map(|()| "a timeout has passed")
 }
 
 /// Resolves when the client has left. It watches the socket, since nobody reads it while the app does not.
@@ -212,7 +208,7 @@ async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestSt
         Progress::Finished => None,
         Progress::Subscribed => Some(Duration::ZERO),
         _ if on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request() => None,
-        Progress::Waiting => Some(Duration::ZERO),
+        Progress::Arrived | Progress::Waiting => Some(Duration::ZERO),
         _ if state.is_uploading() => Some(UPLOAD_GRACE),
         _ => Some(Duration::ZERO),
     };

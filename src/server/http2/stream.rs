@@ -15,9 +15,9 @@ use tracing::debug;
 use super::window::Window;
 use crate::{
     budget::USUAL_READ,
-    message::{Body, Headers, MAX_HEAD_BYTES, MAX_HEADERS, RequestHead},
+    message::{Body, BodyError, Headers, MAX_HEAD_BYTES, MAX_HEADERS, RequestHead},
     net::Peer,
-    proxy::{ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture},
+    proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture},
     server::Server,
     transport::{
         SendBodyError,
@@ -68,7 +68,14 @@ async fn serve(
     method: Method,
 ) -> anyhow::Result<()> {
     let (mut sending, body) = {
-        let answer = poll_fn(|cx| poll_answer(cx, &mut answering, &mut respond, state)).await?;
+        let mut alarm = Alarm::default();
+        let answer = poll_fn(|cx| {
+            let answer = poll_answer(cx, &mut answering, &mut respond, state);
+            // Before the response, the deadline only wakes this task.
+            let _is_overdue = answer.is_pending() && state.poll_overdue(cx, &mut alarm).is_ready();
+            answer
+        });
+        let answer = answer.await?;
         let ProxyResponse { mut head, body, is_unprocessed } = answer;
         drop(answering);
         if is_unprocessed {
@@ -119,7 +126,7 @@ async fn send_body(sending: &mut Sending, mut body: ResponseBody, state: &Reques
     // That frees the slot. The last chunk may still wait for window.
     drop(body);
     // A 504 is past its deadline already, and still has to go out.
-    if state.timed_out().is_none() {
+    if state.timed_out().is_none() && !matches!(sent, Err(SendBodyError::Body(BodyError::OutOfMemory))) {
         poll_fn(|cx| sending.poll_written(cx)).await;
     }
     if let Err(SendBodyError::Body(_)) = sent {

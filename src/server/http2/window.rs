@@ -12,7 +12,6 @@ use crate::{
     budget::Budget,
     message::{Body, BodyError, Frame},
     transport::http2::{MAX_STREAM_WINDOW, Received, STREAM_WINDOW},
-    upstream::Source,
 };
 
 /// For all of a connection's streams together, unless the usual window gives them more.
@@ -55,12 +54,6 @@ pub struct Upload {
     flowing: Option<Arc<()>>,
 }
 
-impl Source for Upload {
-    fn is_out_of_memory(&self) -> bool {
-        self.body.is_out_of_memory()
-    }
-}
-
 impl Body for Upload {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
         // A frame is asked for only when the last is written. Past one window, that shows that the app is reading.
@@ -77,6 +70,10 @@ impl Body for Upload {
 
     fn drive(&mut self, cx: &mut Context<'_>) {
         self.body.drive(cx);
+    }
+
+    fn is_out_of_memory(&self) -> bool {
+        self.body.is_out_of_memory()
     }
 
     fn is_end(&self) -> bool {
