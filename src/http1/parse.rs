@@ -10,7 +10,7 @@ use super::{
     partial::{Parsed, Partial},
 };
 use crate::message::{
-    Headers, MAX_HEADERS, MAX_TARGET_BYTES, RequestHead, ResponseHead,
+    Headers, MAX_HEADERS, MAX_METHOD_BYTES, MAX_TARGET_BYTES, RequestHead, ResponseHead,
     names::{CONNECTION, CONTENT_LENGTH, TE, TRANSFER_ENCODING},
 };
 
@@ -116,7 +116,8 @@ fn parse_request<const HEADERS: usize>(bytes: &[u8], original: &[u8]) -> Parsed<
     let (mut request, mut found) = (httparse::Request::new(&mut []), [MaybeUninit::uninit(); HEADERS]);
     let Status::Complete(length) = request.parse_with_uninit_headers(bytes, &mut found)? else { return Ok(None) };
     let (method, target) = request.method.zip(request.path).ok_or(Error::Malformed)?;
-    if length > MAX_TARGET_BYTES && (target.len() > MAX_TARGET_BYTES || has_huge_name(request.headers)) {
+    let is_huge = length > MAX_TARGET_BYTES && (target.len() > MAX_TARGET_BYTES || has_huge_name(request.headers));
+    if is_huge || method.len() > MAX_METHOD_BYTES {
         return Err(Error::TooLarge);
     }
     let target = &original[method.len() + 1..][..target.len()];
@@ -129,8 +130,9 @@ fn parse_request<const HEADERS: usize>(bytes: &[u8], original: &[u8]) -> Parsed<
     }
     let stated = headers.stated_length().map_err(|_| Error::AmbiguousLength)?;
     let framing = if is_chunked(&headers, version)? { Framing::Chunked } else { Framing::Length(stated.unwrap_or(0)) };
-    // With both, a proxy in front may have gone by the length, and what follows cannot be trusted (section 6.1).
-    let is_suspect = framing == Framing::Chunked && stated.is_some();
+    // With both, a proxy in front may have gone by the length, and what follows cannot be trusted (section 6.1). Nor
+    // can what follows a CONNECT, which is never granted.
+    let is_suspect = (framing == Framing::Chunked && stated.is_some()) || method == Method::CONNECT;
     let client = Client {
         method: method.clone(),
         version,

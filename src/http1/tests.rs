@@ -95,6 +95,7 @@ fn a_connection_persists_only_where_nothing_is_in_doubt() {
         ("GET / HTTP/1.1\r\n", true),
         ("GET / HTTP/1.1\r\nConnection: x, Close\r\n", false),
         ("GET / HTTP/1.0\r\n", false),
+        ("CONNECT / HTTP/1.1\r\n", false),
         ("GET / HTTP/1.0\r\nConnection: Keep-Alive\r\n", true),
         ("GET / HTTP/1.1\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n", false),
         ("HTTP/1.1 200 OK\r\nContent-Length: 0, 0\r\n", true),

@@ -38,8 +38,8 @@ pub trait Body: Send {
     /// in it, such as the upload that a response has overtaken.
     fn drive(&mut self, _: &mut Context<'_>) {}
 
-    /// Whether `drive` has had to give the body up. The next frame is then the error, and can be taken at once.
-    fn is_out_of_memory(&self) -> bool {
+    /// Whether `drive` has had to give the body up, for lack of memory or for its size. The next frame is then the error, and can be taken at once.
+    fn is_given_up(&self) -> bool {
         false
     }
 

@@ -8,7 +8,7 @@ use http::{
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::{
-    Headers, RequestHead, ResponseHead,
+    Headers, MAX_HEAD_BYTES, MAX_HEADERS, RequestHead, ResponseHead,
     names::{HOST, TRANSFER_ENCODING},
 };
 
@@ -25,6 +25,11 @@ impl Headers {
             headers.append_checked(name.as_ref(), value.as_bytes().trim_ascii());
         }
         headers
+    }
+
+    /// Whether a map is within the limits of a head. A few bytes of HPACK can stand for one that is far beyond them.
+    pub fn fit(map: &HeaderMap) -> bool {
+        map.len() <= MAX_HEADERS && Self::text_bytes(map) <= MAX_HEAD_BYTES
     }
 
     /// Of the names and values in a map.

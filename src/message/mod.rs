@@ -16,3 +16,5 @@ pub const MAX_HEAD_BYTES: usize = 256 * 1024;
 pub const MAX_HEADERS: usize = 512;
 /// The longest that `http::Uri` can hold, and so that can go on as HTTP/2. It also bounds a header's name.
 pub const MAX_TARGET_BYTES: usize = u16::MAX as usize - 1;
+/// No real one comes near it, and a method is copied without being counted.
+pub const MAX_METHOD_BYTES: usize = 256;

@@ -98,8 +98,8 @@ impl Body for ResponseBody {
         }
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        matches!(&self.content, Content::App(open) if open.lease.is_out_of_memory())
+    fn is_given_up(&self) -> bool {
+        matches!(&self.content, Content::App(open) if open.lease.is_given_up())
     }
 
     fn is_end(&self) -> bool {

@@ -139,8 +139,10 @@ impl Exchange {
         self.charge.set(self.charge.bytes() + bytes);
     }
 
-    /// Whether the budget has a place for this request, which is already counted.
-    pub(super) fn fits(&self) -> bool {
+    /// Counts the head as it is after its edits, and says whether the budget has a place for the request.
+    pub(super) fn fits(&mut self, request: &Request) -> bool {
+        let before = std::mem::replace(&mut self.request_bytes, ATTEMPT_BYTES + request.head.headers.footprint());
+        self.charge.set(self.charge.bytes() - before + self.request_bytes);
         self.charge.budget().may_hold(self.charge.bytes())
     }
 

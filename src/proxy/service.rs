@@ -124,7 +124,7 @@ impl Proxy {
             return Err(ProxyError::OUT_OF_CONNECTIONS);
         }
         let offer = headers::prepare_request(&mut request.head, exchange.peer(), self.settings.trusted_proxies)?;
-        if !exchange.fits() {
+        if !exchange.fits(request) {
             return Err(ProxyError::OUT_OF_MEMORY);
         }
         if let Some(visitor) = visitor {

@@ -50,11 +50,12 @@ pub async fn accept(
         bail!(PLAIN_HTTP.text());
     }
     // No 503 can be sent before the handshake, so the client waits, and its bytes stay in the kernel.
-    tokio::select! {
-        biased;
-        () = wait_for_memory(budget), if !budget.has_room() => {}
-        () = peer.hung_up(), if !budget.has_room() => bail!("the client left while it waited for memory"),
-        else => {}
+    if !budget.has_room() {
+        tokio::select! {
+            biased;
+            () = wait_for_memory(budget) => {}
+            () = peer.hung_up() => bail!("the client left while it waited for memory"),
+        }
     }
     if !budget.has_room() {
         peer.discourage_reuse();

@@ -121,7 +121,7 @@ impl Writer {
             }
             if self.poll_flush(cx, io)?.is_pending() {
                 body.drive(cx);
-                if !body.is_out_of_memory() {
+                if !body.is_given_up() {
                     return Poll::Pending;
                 }
                 ready!(body.poll_frame(cx)).map_err(SendBodyError::Body)?;

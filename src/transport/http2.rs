@@ -14,10 +14,11 @@ use std::{
 use bytes::{Buf, Bytes};
 use futures_util::task::AtomicWaker;
 use h2::{Reason, RecvStream, SendStream};
+use http::HeaderMap;
 
 use super::SendBodyError;
 use crate::{
-    budget::{Budget, Buffer, MIN_READ},
+    budget::{Budget, Buffer, Charge, MIN_READ},
     message::{Body, BodyError, Frame, Headers, MAX_HEAD_BYTES},
 };
 
@@ -56,11 +57,13 @@ pub enum Sender {
 pub struct Received {
     stream: RecvStream,
     sender: Sender,
-    budget: &'static Budget,
+    /// For the trailers.
+    charge: Charge,
     buffer: Option<Buffer>,
     /// Handed out, with the window not yet given back.
     taken: usize,
     remaining: Option<u64>,
+    is_given_up: bool,
     /// The trailers, if any, or why there will be no more.
     end: Option<Result<Option<Box<Headers>>, BodyError>>,
 }
@@ -72,19 +75,40 @@ impl Received {
             true => (Some(0), Some(Ok(None))),
             false => (headers.stated_length().unwrap_or_default(), None),
         };
-        Self { stream, sender, budget, buffer: None, taken: 0, remaining, end }
+        Self { stream, sender, charge: budget.charge(0), buffer: None, taken: 0, remaining, is_given_up: false, end }
+    }
+
+    fn keep(&mut self, data: &[u8]) {
+        let buffer = self.buffer.get_or_insert_with(|| self.charge.budget().lend(0));
+        buffer.extend(data);
+        let held = buffer.len() + self.taken;
+        if !self.may_hold(held) {
+            self.give_up(BodyError::OutOfMemory);
+        }
+    }
+
+    fn keep_trailers(&mut self, map: &HeaderMap) {
+        if !Headers::fit(map) {
+            return self.give_up(BodyError::broken(anyhow::anyhow!("the trailers are too large")));
+        }
+        let trailers = Box::new(Headers::from_map(map).into_trailers());
+        self.charge.set(trailers.footprint());
+        match self.may_hold(trailers.footprint()) {
+            true => self.end = Some(Ok(Some(trailers))),
+            false => self.give_up(BodyError::OutOfMemory),
+        }
+    }
+
+    fn give_up(&mut self, error: BodyError) {
+        (self.buffer, self.end, self.is_given_up) = (None, Some(Err(error)), true);
+        self.charge.set(0);
     }
 
     /// What is within the window comes unasked, so the only way to keep to the budget is to give the stream up. An
     /// upload is given up before a response is, since the app has not yet done its work.
-    fn keep(&mut self, data: &[u8]) {
-        let buffer = self.buffer.get_or_insert_with(|| self.budget.lend(0));
-        buffer.extend(data);
-        let held = buffer.len() + self.taken;
-        let fits = if self.sender == Sender::Client { self.budget.may_hold(held) } else { !self.budget.is_full() };
-        if held > MIN_READ && !fits {
-            (self.buffer, self.end) = (None, Some(Err(BodyError::OutOfMemory)));
-        }
+    fn may_hold(&self, bytes: usize) -> bool {
+        let budget = self.charge.budget();
+        bytes <= MIN_READ || if self.sender == Sender::Client { budget.may_hold(bytes) } else { !budget.is_full() }
     }
 }
 
@@ -112,18 +136,18 @@ impl Body for Received {
                 Poll::Ready(Some(Ok(data))) if data.is_empty() => {}
                 Poll::Ready(Some(Ok(data))) => self.keep(&data),
                 Poll::Ready(Some(Err(error))) => self.end = Some(Err(BodyError::broken(error))),
-                Poll::Ready(None) => {
-                    let Poll::Ready(trailers) = self.stream.poll_trailers(cx) else { return };
-                    let converted = |map| Box::new(Headers::from_map(&map).into_trailers());
-                    self.end = Some(trailers.map(|trailers| trailers.map(converted)).map_err(BodyError::broken));
-                }
+                Poll::Ready(None) => match self.stream.poll_trailers(cx) {
+                    Poll::Ready(Ok(Some(map))) => self.keep_trailers(&map),
+                    Poll::Ready(end) => self.end = Some(end.map(|_| None).map_err(BodyError::broken)),
+                    Poll::Pending => return,
+                },
                 Poll::Pending => return,
             }
         }
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        matches!(self.end, Some(Err(BodyError::OutOfMemory)))
+    fn is_given_up(&self) -> bool {
+        self.is_given_up
     }
 
     fn is_end(&self) -> bool {
@@ -165,7 +189,7 @@ impl Sending {
         loop {
             if self.poll_below(cx, MAX_UNWRITTEN).is_pending() {
                 body.drive(cx);
-                if !body.is_out_of_memory() {
+                if !body.is_given_up() {
                     return Poll::Pending;
                 }
             }

@@ -12,13 +12,13 @@ use std::{
 };
 
 use crate::{
-    budget::{Budget, Charge},
+    budget::{Budget, Charge, USUAL_READ},
     message::{Body, BodyError, Frame, RequestHead},
     transport::http2::STREAM_WINDOW,
 };
 
-/// An app that ignores a stream grants it no window. With the default one, we have taken less than this by then: its
-/// window, our own, and the little that a body hands out ahead.
+/// An app that ignores a stream grants it no window. With the default one, less than this has gone out by then, even if
+/// the app has granted it once more.
 const MAX_COPY_BYTES: usize = 144 * 1024;
 /// A piece of a copy takes about this much beside its data.
 const PIECE_BYTES: usize = 128;
@@ -76,9 +76,17 @@ impl UploadProgress {
 struct Copy {
     frames: Vec<Frame>,
     bytes: usize,
-    /// Stalled uploads keep their copies, so a large one has its copy only while memory is ample.
     is_small: bool,
+    bound: CopyBound,
     charge: Charge,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum CopyBound {
+    /// It is dropped at the first write, and until then holds only what waits for that.
+    FirstWrite,
+    /// It is kept until the response comes, so for a large body only while memory is ample.
+    Window,
 }
 
 impl Copy {
@@ -87,8 +95,9 @@ impl Copy {
         self.frames.push(frame.clone());
         self.bytes += if let Frame::Data(data) = frame { data.len() } else { 0 };
         self.charge.set(self.frames.capacity() * PIECE_BYTES);
-        let (budget, is_compact) = (self.charge.budget(), self.charge.bytes() <= MAX_COPY_BYTES);
-        self.bytes <= MAX_COPY_BYTES && ((self.is_small && is_compact) || budget.is_ample())
+        let is_cheap = self.is_small && self.charge.bytes() <= MAX_COPY_BYTES;
+        self.bound == CopyBound::FirstWrite
+            || (self.bytes <= MAX_COPY_BYTES && (is_cheap || self.charge.budget().is_ample()))
     }
 }
 
@@ -123,10 +132,10 @@ impl RequestBody {
         .await
     }
 
-    pub(super) fn keep_copy(&mut self) {
+    pub(super) fn keep_copy(&mut self, bound: CopyBound) {
         let is_small = self.is_small();
         if let Some(inner) = &mut self.0 {
-            inner.copy = Some(Copy { frames: Vec::new(), bytes: 0, is_small, charge: inner.budget.charge(0) });
+            inner.copy = Some(Copy { frames: Vec::new(), bytes: 0, is_small, bound, charge: inner.budget.charge(0) });
         }
     }
 
@@ -160,10 +169,16 @@ impl Inner {
 impl Body for RequestBody {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
         let Some(inner) = &mut self.0 else { return Poll::Ready(Ok(None)) };
-        let next = match inner.returned.pop_front() {
+        let mut next = match inner.returned.pop_front() {
             Some(frame) => Some(frame),
             None => ready!(inner.poll_source(cx))?,
         };
+        // One large read would outgrow the copy, though no more than a window of it can go out.
+        if let (Some(Frame::Data(data)), Some(Copy { bound: CopyBound::Window, .. })) = (&mut next, &inner.copy)
+            && data.len() > USUAL_READ
+        {
+            inner.returned.push_front(Frame::Data(data.split_off(USUAL_READ)));
+        }
         if let Some(frame) = &next {
             inner.copy.take_if(|copy| !copy.add(frame));
         }
@@ -173,13 +188,14 @@ impl Body for RequestBody {
     fn drive(&mut self, cx: &mut Context<'_>) {
         let Some(inner) = &mut self.0 else { return };
         inner.source.drive(cx);
-        if inner.source.is_out_of_memory() {
-            inner.progress.fault.get_or_init(|| UploadFault::OutOfMemory);
+        // The error is the next frame, and the request has to learn of it even while it waits.
+        if inner.source.is_given_up() && inner.progress.fault().is_none() {
+            let _error = inner.poll_source(cx);
         }
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        self.0.as_ref().is_some_and(|inner| inner.source.is_out_of_memory())
+    fn is_given_up(&self) -> bool {
+        self.0.as_ref().is_some_and(|inner| inner.source.is_given_up())
     }
 
     /// By what was read, so that whoever stops at the end has also let the progress show it.
@@ -191,5 +207,37 @@ impl Body for RequestBody {
         let Some(inner) = &self.0 else { return Some(0) };
         let returned = inner.returned.iter().map(|frame| if let Frame::Data(data) = frame { data.len() } else { 0 });
         inner.source.length()?.checked_add(returned.sum::<usize>() as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn take(body: &mut RequestBody, at_least: usize) -> Vec<u8> {
+        let mut taken = Vec::new();
+        while taken.len() < at_least {
+            let Some(Ok(Some(Frame::Data(data)))) = poll_fn(|cx| body.poll_frame(cx)).now_or_never() else { break };
+            taken.extend(data);
+        }
+        taken
+    }
+
+    #[test]
+    fn a_body_that_came_in_one_large_read_can_be_sent_again() {
+        let (sent, budget): (Bytes, _) =
+            ((0..1_000_000).map(|index| (index % 251) as u8).collect(), Budget::new(1 << 30));
+        for (bound, stalled_bytes, may_rewind) in
+            [(CopyBound::Window, 0, true), (CopyBound::Window, 8 << 20, false), (CopyBound::FirstWrite, 8 << 20, true)]
+        {
+            let (mut body, _stalled) = (RequestBody::new(sent.clone(), budget), budget.lend(stalled_bytes));
+            body.keep_copy(bound);
+            take(&mut body, 80_000);
+            assert_eq!(body.rewind(), may_rewind);
+            assert_eq!(body.length() == Some(1_000_000) && take(&mut body, usize::MAX) == sent, may_rewind);
+        }
     }
 }

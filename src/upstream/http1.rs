@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use http::{Method, StatusCode};
 use tracing::debug;
 
-use super::{Interim, Request, RequestBody, SendError};
+use super::{Interim, Request, RequestBody, SendError, body::CopyBound};
 use crate::{
     budget::{Budget, Charge},
     http1::{self, Encoder, Framing, ParsedResponse, Persistence, ResponseParser},
@@ -69,7 +69,7 @@ impl H1Connection {
         writer.begin(|output| Encoder::request(head, length, self.case, output));
         self.upload = Upload::Sending(writer);
         let (written_before, mut parser) = (self.io.stream.bytes_written(), ResponseParser::default());
-        body.keep_copy();
+        body.keep_copy(CopyBound::FirstWrite);
         let answered = poll_fn(|cx| {
             self.poll_upload(cx, body).map_err(|error| SendError::Broken(error.into()))?;
             if self.io.stream.bytes_written() > written_before {

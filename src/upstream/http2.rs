@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::{io::AsyncWrite, time::Instant};
 use tracing::debug;
 
-use super::{Interim, Request, RequestBody, SendError};
+use super::{Interim, Request, RequestBody, SendError, body::CopyBound};
 use crate::{
     budget::{Budget, Charge},
     message::{Body, BodyError, Frame, Headers, MAX_HEAD_BYTES, ResponseHead},
@@ -120,7 +120,7 @@ impl H2Connection {
             if error.is_go_away() { SendError::Refused(error.into()) } else { SendError::Unsent(error.into()) }
         })?;
         let charge = self.budget.charge(http2::STREAM_BYTES + size_of::<OpenStream>());
-        body.keep_copy();
+        body.keep_copy(CopyBound::Window);
         let mut upload = (!body.is_end()).then(|| Upload {
             sending: Sending::new(stream),
             blocked: Arc::clone(&self.blocked),
@@ -243,8 +243,8 @@ impl Body for OpenStream {
         self.download.drive(cx);
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        self.download.is_out_of_memory()
+    fn is_given_up(&self) -> bool {
+        self.download.is_given_up()
     }
 
     fn is_end(&self) -> bool {

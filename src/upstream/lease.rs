@@ -111,8 +111,8 @@ impl Body for Lease {
         }
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        matches!(&self.connection, Connection::Http2(_, Some(open)) if open.is_out_of_memory())
+    fn is_given_up(&self) -> bool {
+        matches!(&self.connection, Connection::Http2(_, Some(open)) if open.is_given_up())
     }
 
     fn is_end(&self) -> bool {

@@ -244,3 +244,23 @@ async fn a_flood_of_output_into_a_blocked_or_closed_stdout_stops_nothing() {
         assert_eq!(anteroom.exit_code().await, Some(0));
     }
 }
+
+#[tokio::test]
+async fn a_method_and_http2_trailers_have_their_limits_and_trailers_are_counted() {
+    let anteroom = Setup::upstream(free_port(), "").start().await;
+    for version in VERSIONS {
+        let mut request = get("/", &[]);
+        *request.method_mut() = "M".repeat(257).parse().unwrap();
+        assert_eq!(anteroom.send(version, request).await.unwrap().status, 431);
+    }
+    let send = async |count: usize| {
+        let (mut upload, body) = channel();
+        let got = anteroom.send(Version::HTTP_2, post("/", body));
+        let line = ("x".parse().unwrap(), "x".repeat(2000).parse().unwrap());
+        upload.send_trailers(std::iter::repeat_n(line, count).collect()).await.unwrap();
+        got
+    };
+    let _waiting = send(100).await;
+    until("the charge", async || anteroom.metric("memory_reserved_bytes").await > 264e3).await;
+    assert_eq!(send(200).await.await.unwrap().status, 400);
+}

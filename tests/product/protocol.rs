@@ -232,13 +232,29 @@ async fn bytes_behind_an_offer_to_upgrade_go_nowhere_unless_it_is_taken() {
     let mut app = RawApp::start();
     let anteroom = Setup::upstream(app.port, "").ready().await;
     let offer = "GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n";
-    let mut client = anteroom.raw(&format!("{offer}GET /hidden HTTP/1.1\r\nHost: h\r\n\r\n")).await;
-    let mut server = app.next().await;
-    server.head().await;
-    server.write("HTTP/1.1 426 Other\r\nConnection: Upgrade\r\nUpgrade: a/1, b\r\nContent-Length: 0\r\n\r\n").await;
-    let (answer, _) = client.rest().await;
-    assert!(answer.contains("Connection: Upgrade\r\nUpgrade: a/1, b\r\nConnection: close\r\n"), "{answer}");
-    assert_eq!((server.rest().await.0, app.is_untouched()), (String::new(), true));
+    let hidden = "GET /hidden HTTP/1.1\r\nHost: h\r\n\r\n";
+    for (at_once, later) in [(hidden, ""), ("", hidden)] {
+        let (mut client, mut server) = (anteroom.raw(&format!("{offer}{at_once}")).await, app.next().await);
+        server.head().await;
+        client.write(later).await;
+        server.write("HTTP/1.1 426 Other\r\nConnection: Upgrade\r\nUpgrade: a/1, b\r\nContent-Length: 0\r\n\r\n").await;
+        let (answer, _) = client.rest().await;
+        assert!(answer.contains("Connection: Upgrade\r\nUpgrade: a/1, b\r\nConnection: close\r\n"), "{answer}");
+        assert_eq!((server.rest().await.0, app.is_untouched()), (String::new(), true));
+    }
+}
+
+#[tokio::test]
+async fn an_own_answer_to_head_has_a_length_and_no_body_and_the_connection_goes_on() {
+    let anteroom = Setup::upstream(free_port(), "--hold-limit 0").start().await;
+    let mut client = anteroom.raw(&"HEAD / HTTP/1.1\r\nHost: h\r\n\r\n".repeat(2)).await;
+    for _ in 0..2 {
+        let head = client.head().await;
+        assert!(
+            head.starts_with("HTTP/1.1 503") && head.contains("Content-Length: ") && !head.contains("Length: 0"),
+            "{head}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{ClientConnection, Connection, End};
+use super::{ClientConnection, Connection, End, client::Inner};
 use crate::{
     http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
     message::{Body, BodyError, ResponseHead, names::UPGRADE},
@@ -88,7 +88,7 @@ impl Connection<'_> {
 
 impl Responder<'_> {
     async fn respond(&mut self, mut answering: ResponseFuture) -> Result<(), End> {
-        let (mut body, tunnel, framing) = {
+        let (mut body, has_body, tunnel, framing) = {
             let ProxyResponse { mut head, mut body, .. } = poll_fn(|cx| self.poll_answer(cx, &mut answering)).await?;
             // The request goes with it, and so does its body unless the app is still being sent that.
             drop(answering);
@@ -97,10 +97,13 @@ impl Responder<'_> {
                 self.client.persistence = Persistence::Close;
             }
             let framing = self.begin(&mut head, body.length());
-            (body, tunnel, framing)
+            (body, head.has_body(&self.client.method), tunnel, framing)
         };
         self.reset_on_close(framing, true);
-        let sent = poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await;
+        let sent = match has_body {
+            true => poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await,
+            false => Ok(()),
+        };
         // That frees the slot, before the client can know of the end and send its next request.
         drop(body);
         if let Err(error @ (SendBodyError::Peer(_) | SendBodyError::Body(BodyError::OutOfMemory))) = sent {
@@ -151,9 +154,13 @@ impl Responder<'_> {
         } else {
             // What a client sent behind an offer to switch protocols was not meant as HTTP.
             !matches!(connection.poll_discard(cx), Poll::Ready(Ok(())))
-                || (self.offers_upgrade && connection.has_next_request())
+                || (self.offers_upgrade && self.has_sent_more(&connection))
         };
         is_unsure || self.peer.is_for_one_request() || self.server.is_done_with(self.generation)
+    }
+
+    fn has_sent_more(&self, connection: &Inner) -> bool {
+        connection.has_next_request() || self.peer.socket.as_ref().is_some_and(|socket| !socket.is_quiet())
     }
 
     /// Where the close ends the body, any other end has to be a reset. The kernel sends that even if anteroom is killed.

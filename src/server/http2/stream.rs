@@ -15,7 +15,7 @@ use tracing::debug;
 use super::window::Window;
 use crate::{
     budget::USUAL_READ,
-    message::{Body, BodyError, Headers, MAX_HEAD_BYTES, MAX_HEADERS, RequestHead},
+    message::{Body, BodyError, Headers, MAX_METHOD_BYTES, RequestHead},
     net::Peer,
     proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture},
     server::Server,
@@ -35,9 +35,9 @@ pub fn begin(
     respond: SendResponse<Chunk>,
 ) -> impl Future<Output = ()> + use<> {
     let ((mut parts, body), budget) = (request.into_parts(), server.settings.budget);
-    let is_too_large = parts.headers.len() > MAX_HEADERS || Headers::text_bytes(&parts.headers) > MAX_HEAD_BYTES;
+    let is_too_large = !Headers::fit(&parts.headers) || parts.method.as_str().len() > MAX_METHOD_BYTES;
     if is_too_large {
-        parts.headers = HeaderMap::new();
+        (parts.method, parts.headers) = (Method::GET, HeaderMap::new());
     }
     let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
     let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);

@@ -72,8 +72,8 @@ impl Body for Upload {
         self.body.drive(cx);
     }
 
-    fn is_out_of_memory(&self) -> bool {
-        self.body.is_out_of_memory()
+    fn is_given_up(&self) -> bool {
+        self.body.is_given_up()
     }
 
     fn is_end(&self) -> bool {
