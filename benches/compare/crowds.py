@@ -17,8 +17,8 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, SETTINGS = 0, 1, 4
 END_HEADERS, ACK = 4, 1
 STREAMS_PER_CONNECTION = 250
-# Each takes two descriptors, here and in the proxy.
-EVENT_STREAMS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2 - 100)
+# Each takes two descriptors, and the proxy lets clients in until seven eighths of its limit are used.
+EVENT_STREAMS = min(10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] * 7 // 16 - 100)
 # An empty gRPC message.
 MESSAGE = bytes(5)
 GRPC = b"\x0f\x10\x10application/grpc"

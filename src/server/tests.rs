@@ -7,7 +7,7 @@ use http::Response;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, duplex};
 
 use super::*;
-use crate::message::{Body, Frame};
+use crate::{http1::{Opening, RequestParser}, message::{Body, Frame}};
 
 /// To a server that answers each request with its target and the length of its body, in the header `Seen`.
 fn connect() -> (&'static Server, BufReader<DuplexStream>) {
@@ -129,4 +129,19 @@ async fn an_http2_client_that_ignores_the_goaway_has_its_later_streams_refused()
     reader.read_to_end(&mut frames).await.unwrap();
     let count = |wanted: &[u8]| frames.windows(wanted.len()).filter(|window| *window == wanted).count();
     assert_eq!((count(b"~served~"), count(FIFTH_IS_REFUSED)), (2, 1));
+}
+
+/// The budget is charged for these by constants, which hold only while the futures stay this small.
+#[tokio::test]
+async fn an_idle_connection_and_a_quiet_stream_are_small() {
+    let (server, address) = (connect().0, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
+    let (peer, generation) = (Arc::new(Peer::new(address, address, None)), server.phases.generation());
+    let idle = size_of_val(&server.connection(Arc::clone(&peer), generation, None, None));
+    let client = ClientConnection::new(Box::new(tokio::io::empty()), server.settings.budget);
+    let mut connection = http1::Connection::new(server, &peer, generation, &client);
+    let Ok(Some(Opening::Request(request))) = RequestParser::default().read(&mut &b"GET / HTTP/1.1\r\n\r\n"[..]) else {
+        panic!("the head is whole");
+    };
+    let relay = size_of_val(&connection.serve_request(request));
+    assert!(idle <= 1 && relay <= 1024, "{idle} and {relay} bytes");
 }

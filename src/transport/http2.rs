@@ -39,7 +39,7 @@ pub const MAX_RESET_STREAMS: usize = 4 * MAX_STREAMS as usize;
 /// What h2 holds for an open connection, in its buffers and tables.
 pub const CONNECTION_BYTES: usize = 48 * 1024;
 /// What h2 holds for an open stream.
-pub const STREAM_BYTES: usize = 1024;
+pub const STREAM_BYTES: usize = 1344;
 
 /// h2 would queue any amount for a peer that has stalled, so it gets more only when most of what it has is written.
 const MAX_UNWRITTEN: usize = 8 * 1024;

@@ -50,7 +50,7 @@ pub struct Connection<'a> {
 }
 
 /// Why no further request is read.
-enum End {
+pub(super) enum End {
     Next(Next),
     Refused(ProxyError),
     Aborted(anyhow::Error),
@@ -118,7 +118,7 @@ impl<'a> Connection<'a> {
         }
     }
 
-    async fn serve_request(&mut self, request: Box<ParsedRequest>) -> Result<(), End> {
+    pub(super) async fn serve_request(&mut self, request: Box<ParsedRequest>) -> Result<(), End> {
         let budget = self.server.settings.budget;
         if !budget.has_room() {
             let _waiting = budget.charge(size_of::<ParsedRequest>() + request.head.headers.footprint());
