@@ -69,8 +69,15 @@ impl Key {
         Self(((name.len() * 11 + (first | 0x20) as usize * 5 + (last | 0x20) as usize) % 128) as u8)
     }
 
-    fn bit(self) -> u128 {
+    const fn bit(self) -> u128 {
         1 << self.0
+    }
+
+    const fn bits(names: &[Name]) -> u128 {
+        match names {
+            [] => 0,
+            [first, rest @ ..] => first.key.bit() | Self::bits(rest),
+        }
     }
 }
 
@@ -195,9 +202,10 @@ impl Headers {
     }
 
     #[inline]
-    fn remove_each<const N: usize>(&mut self, names: [Name; N]) {
-        for name in names {
-            self.remove(name);
+    fn remove_each(&mut self, names: &[Name], keys: u128) {
+        if self.keys & keys != 0 {
+            let (bytes, is_listed) = (&self.bytes, |field: &Field| field.key.bit() & keys != 0);
+            self.fields.retain(|field| !(is_listed(field) && names.iter().any(|&name| field.is(name, bytes))));
         }
     }
 
@@ -269,7 +277,7 @@ impl Headers {
         {
             self.strip_named_in_connection();
         }
-        self.remove_each(HOP_BY_HOP);
+        self.remove_each(&HOP_BY_HOP, const { Key::bits(&HOP_BY_HOP) });
     }
 
     #[cold]
@@ -283,8 +291,8 @@ impl Headers {
 
     /// Leaves only what may follow a body.
     pub fn into_trailers(mut self) -> Self {
-        self.remove_each(HOP_BY_HOP);
-        self.remove_each(NEVER_IN_TRAILERS);
+        self.remove_each(&HOP_BY_HOP, const { Key::bits(&HOP_BY_HOP) });
+        self.remove_each(&NEVER_IN_TRAILERS, const { Key::bits(&NEVER_IN_TRAILERS) });
         self
     }
 

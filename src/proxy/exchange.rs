@@ -22,7 +22,7 @@ use crate::{
 /// What a request takes from its start to its end: its accounts, and its part of a task.
 const EXCHANGE_BYTES: usize = 1792;
 /// What it takes beside its head until the response begins, mostly for the future that serves it.
-const ATTEMPT_BYTES: usize = 1792;
+const ATTEMPT_BYTES: usize = 1536;
 
 pub struct ProxyRequest {
     /// Both are boxed, because they move through every stage.

@@ -48,8 +48,8 @@ pub fn prepare_request(
     trusted: Option<&TrustedProxies>,
 ) -> Result<Option<Offer>, ProxyError> {
     validate(head)?;
-    if let Some((_, host)) = head.authority() {
-        head.set_host(&host.to_vec());
+    if let Some(host) = head.authority().map(|(_, host)| host.to_vec()) {
+        head.set_host(&host);
     }
     let headers = &mut head.headers;
     let offer = renew_hop_by_hop(headers, head.version);

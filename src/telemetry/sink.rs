@@ -94,15 +94,17 @@ impl Sink {
     }
 
     fn run(&self) {
+        // Two buffers take turns, so that neither has to grow anew for each batch.
+        let mut batch = Vec::new();
         loop {
-            let batch = {
+            {
                 let mut state = self.state.lock();
                 state.writing_since = None;
                 self.changed.notify_all();
                 self.changed.wait_while(&mut state, |state| state.pending.is_empty());
                 state.writing_since = Some(Instant::now());
-                std::mem::take(&mut state.pending)
-            };
+                std::mem::swap(&mut state.pending, &mut batch);
+            }
             for piece in batch.chunks(PIECE) {
                 self.progressed.notify_waiters();
                 // A closed stream is nobody's concern: there is no place left to report it.
@@ -112,6 +114,8 @@ impl Sink {
             if batch.len() < PIECE {
                 std::thread::sleep(GATHERING);
             }
+            batch.clear();
+            batch.shrink_to(PACED_CAPACITY);
         }
     }
 }

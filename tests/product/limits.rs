@@ -253,14 +253,13 @@ async fn a_method_and_http2_trailers_have_their_limits_and_trailers_are_counted(
         *request.method_mut() = "M".repeat(257).parse().unwrap();
         assert_eq!(anteroom.send(version, request).await.unwrap().status, 431);
     }
-    let send = async |count: usize| {
+    let send = |count: usize| {
         let (mut upload, body) = channel();
-        let got = anteroom.send(Version::HTTP_2, post("/", body));
         let line = ("x".parse().unwrap(), "x".repeat(2000).parse().unwrap());
-        upload.send_trailers(std::iter::repeat_n(line, count).collect()).await.unwrap();
-        got
+        tokio::spawn(async move { upload.send_trailers(std::iter::repeat_n(line, count).collect()).await });
+        anteroom.send(Version::HTTP_2, post("/", body))
     };
-    let _waiting = send(100).await;
+    let _waiting = send(100);
     until("the charge", async || anteroom.metric("memory_reserved_bytes").await > 264e3).await;
-    assert_eq!(send(200).await.await.unwrap().status, 400);
+    assert_eq!(send(200).await.unwrap().status, 400);
 }

@@ -71,7 +71,7 @@ pub fn content_length(arrival: &Arrival<'_>) -> i64 {
 pub fn trace_id<'a>(arrival: &Arrival<'a>) -> Cow<'a, str> {
     let headers = &arrival.request.head.headers;
     let id = header(headers, TRACEPARENT).split(|&byte| byte == b'-').nth(1).unwrap_or(header(headers, B3_TRACE_ID));
-    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(byte);
+    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.' | b':');
     if id.iter().all(is_allowed) { text(id) } else { id.iter().copied().filter(is_allowed).map(char::from).collect() }
 }
 

@@ -92,9 +92,15 @@ mod tests {
         let other =
             "{{ .Request.URL }} {{.Request.URL.Path}} {{js .Request.Host}} {{js .Revision.Name}} {{js .Response.Code}}";
         let every_byte: Vec<u8> = (b' '..=u8::MAX).chain("\té\u{2028}\u{1f600}".bytes()).collect();
-        for (source, agent, latency) in
-            [(DEFAULT_TEMPLATE, &every_byte[..], 1e-5), (DEFAULT_TEMPLATE, &every_byte[..95], 2.), (other, b"", 0.)]
-        {
+        for (source, agent, latency) in [
+            (DEFAULT_TEMPLATE, &every_byte[..], 1e-5),
+            (DEFAULT_TEMPLATE, &every_byte[..95], 2.),
+            (DEFAULT_TEMPLATE, b"", 0.),
+            (DEFAULT_TEMPLATE, b"", 0.000_1),
+            (DEFAULT_TEMPLATE, b"", 9.87e-5),
+            (DEFAULT_TEMPLATE, b"", 300.123_456_789),
+            (other, b"", 0.),
+        ] {
             let headers = [(USER_AGENT, agent)].into_iter().collect();
             let head = RequestHead::new(Method::GET, b"http://u:p@h/%0a?a=<b>&c", Version::HTTP_11, headers);
             let request = Request { head, body: RequestBody::default() };

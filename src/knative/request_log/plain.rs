@@ -112,19 +112,19 @@ impl Begun {
 }
 
 /// The engine's own escapes, looked up for ASCII.
-fn push_escaped(line: &mut String, text: &str) {
-    static ESCAPES: LazyLock<[Option<String>; 256]> = LazyLock::new(|| {
-        std::array::from_fn(|byte| Some(engine::escape(&char::from(byte as u8).to_string())).filter(|it| it.len() > 1))
-    });
-    if !text.is_ascii() {
-        return line.push_str(&engine::escape(text));
+fn push_escaped(line: &mut String, mut text: &str) {
+    static ESCAPES: LazyLock<[String; 128]> =
+        LazyLock::new(|| std::array::from_fn(|byte| engine::escape(&char::from(byte as u8).to_string())));
+    static IS_PLAIN: LazyLock<[bool; 256]> =
+        LazyLock::new(|| std::array::from_fn(|byte| ESCAPES.get(byte).is_some_and(|escape| escape.len() == 1)));
+    let is_plain = &*IS_PLAIN;
+    while let Some(index) = text.bytes().position(|byte| !is_plain[usize::from(byte)]) {
+        let Some(escape) = ESCAPES.get(usize::from(text.as_bytes()[index])) else {
+            return line.push_str(&engine::escape(text));
+        };
+        line.push_str(&text[..index]);
+        line.push_str(escape);
+        text = &text[index + 1..];
     }
-    let (escapes, mut copied) = (&*ESCAPES, 0);
-    for (index, byte) in text.bytes().enumerate() {
-        if let Some(escape) = &escapes[usize::from(byte)] {
-            line.push_str(&text[std::mem::replace(&mut copied, index + 1)..index]);
-            line.push_str(escape);
-        }
-    }
-    line.push_str(&text[copied..]);
+    line.push_str(text);
 }
