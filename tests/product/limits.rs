@@ -159,8 +159,9 @@ async fn waiters_hold_a_bounded_number_of_bytes() {
     }
     let refusal = anteroom.raw(&request).await.through("buffers\n").await;
     assert!(refusal.starts_with("HTTP/1.1 503"), "{refusal}");
-    let refusal = anteroom.send(Version::HTTP_2, get("/", &[("x", &"a".repeat(20_000))])).await.unwrap();
-    assert_eq!(refusal.said(), OUT_OF_MEMORY);
+    // One or two of these still fit in what is left.
+    let more = (0..8).map(|_| anteroom.send(Version::HTTP_2, get("/", &[("x", &"a".repeat(20_000))])));
+    assert_eq!(futures_util::future::select_all(more).await.0.unwrap().said(), OUT_OF_MEMORY);
 }
 
 #[tokio::test]
