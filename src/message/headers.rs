@@ -5,89 +5,17 @@
 
 use std::{collections::HashSet, fmt, ops::Range, time::SystemTime};
 
-use super::names::{CONNECTION, CONTENT_LENGTH, DATE, HOP_BY_HOP, HOST, NEVER_IN_TRAILERS};
+use super::{
+    HeaderCase, Name,
+    name::{Key, title_case},
+    names::{CONNECTION, CONTENT_LENGTH, DATE, HOP_BY_HOP, HOST, NEVER_IN_TRAILERS},
+};
 
 const SEPARATOR: &[u8] = b": ";
 const LINE_END: &[u8] = b"\r\n";
 /// For the few lines that anteroom adds, so that they need no second allocation.
 const SPARE_BYTES: usize = 192;
 const SPARE_FIELDS: usize = 4;
-
-/// Looking each byte of a name up costs half of what computing its case does.
-static UPPER_CASE: [u8; 256] = case_table(true);
-static LOWER_CASE: [u8; 256] = case_table(false);
-
-const fn case_table(is_upper: bool) -> [u8; 256] {
-    let (mut table, mut index) = ([0; 256], 0);
-    while index < table.len() {
-        table[index] = if is_upper { (index as u8).to_ascii_uppercase() } else { (index as u8).to_ascii_lowercase() };
-        index += 1;
-    }
-    table
-}
-
-/// A header that anteroom knows, spelled as it writes it.
-#[derive(Clone, Copy)]
-pub struct Name {
-    text: &'static str,
-    key: Key,
-}
-
-impl Name {
-    pub const fn new(text: &'static str) -> Self {
-        Self { text, key: Key::of(text.as_bytes()) }
-    }
-
-    pub fn as_str(self) -> &'static str {
-        self.text
-    }
-
-    /// For a valid name, in which only letters can differ from ours by the bit of their case alone.
-    pub fn is(self, name: &[u8]) -> bool {
-        const CASE: u64 = u64::from_ne_bytes([0x20; 8]);
-        let ours = self.text.as_bytes();
-        let is_alike = |(a, b): (&[u8; 8], &[u8; 8])| u64::from_ne_bytes(*a) | CASE == u64::from_ne_bytes(*b) | CASE;
-        match name.last_chunk().zip(ours.last_chunk()) {
-            _ if name.len() != ours.len() => false,
-            Some(ends) => is_alike(ends) && name.as_chunks().0.iter().zip(ours.as_chunks().0).all(is_alike),
-            None => name.iter().zip(ours).all(|(a, b)| a | 0x20 == b | 0x20),
-        }
-    }
-}
-
-/// A cheap hash of a name, whatever its case. Most lookups are for a header that is not there, and end at this.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Key(u8);
-
-impl Key {
-    const fn of(name: &[u8]) -> Self {
-        let (first, last) = match *name {
-            [] => (0, 0),
-            [only] => (only, only),
-            [first, .., last] => (first, last),
-        };
-        Self(((name.len() * 11 + (first | 0x20) as usize * 5 + (last | 0x20) as usize) % 128) as u8)
-    }
-
-    const fn bit(self) -> u128 {
-        1 << self.0
-    }
-
-    const fn bits(names: &[Name]) -> u128 {
-        match names {
-            [] => 0,
-            [first, rest @ ..] => first.key.bit() | Self::bits(rest),
-        }
-    }
-}
-
-/// How HTTP/1 header names are spelled on the next hop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HeaderCase {
-    AsReceived,
-    /// `Content-Type`, as Go writes them.
-    Title,
-}
 
 /// The offsets fit, since a head is bounded far below their range.
 #[derive(Clone, Copy)]
@@ -229,7 +157,7 @@ impl Headers {
     /// Makes one line of the header's lines and one more value.
     pub fn join(&mut self, name: Name, separator: &[u8], more: Option<&str>) {
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(name.text.as_bytes());
+        self.bytes.extend_from_slice(name.as_str().as_bytes());
         let (colon, mut before) = (self.bytes.len(), SEPARATOR);
         for field in &self.fields {
             if field.is(name, &self.bytes) {
@@ -301,12 +229,7 @@ impl Headers {
             return;
         }
         for field in &self.fields {
-            let mut table = &UPPER_CASE;
-            for byte in &mut self.bytes[field.name()] {
-                let found = *byte;
-                *byte = table[usize::from(found)];
-                table = if found == b'-' { &UPPER_CASE } else { &LOWER_CASE };
-            }
+            title_case(&mut self.bytes[field.name()]);
         }
     }
 
@@ -391,7 +314,7 @@ impl Headers {
 
     /// Wherever the value came from, it cannot end its line.
     fn write_text_line(&mut self, name: Name, value: &[u8]) -> Field {
-        let field = self.write_line(name.text.as_bytes(), value);
+        let field = self.write_line(name.as_str().as_bytes(), value);
         for byte in &mut self.bytes[field.value()] {
             *byte = as_text(*byte);
         }
@@ -457,20 +380,6 @@ mod tests {
         assert_eq!(written(&headers), "X: a  Z:  \r\nY: 2\r\n\r\n");
         headers.remove(X);
         assert_eq!((headers.get(X), headers.len()), (None, 1));
-    }
-
-    #[test]
-    fn a_name_matches_in_any_case_and_nothing_else_does() {
-        for text in ["Te", "Referer1", "Content-Length", "Proxy-Authorization"] {
-            assert!(
-                Name::new(text).is(text.to_ascii_uppercase().as_bytes()) && !Name::new(text).is(&text.as_bytes()[1..])
-            );
-            for (index, byte) in (0..text.len()).flat_map(|index| (b'!'..=b'~').map(move |byte| (index, byte))) {
-                let mut other = text.as_bytes().to_vec();
-                other[index] = byte;
-                assert_eq!(Name::new(text).is(&other), other.eq_ignore_ascii_case(text.as_bytes()));
-            }
-        }
     }
 
     #[test]

@@ -4,11 +4,13 @@ mod body;
 mod head;
 mod headers;
 mod http2;
+mod name;
 pub mod names;
 
 pub use body::{Body, BodyError, Frame};
 pub use head::{RequestHead, ResponseHead};
-pub use headers::{HeaderCase, Headers, Name};
+pub use headers::Headers;
+pub use name::{HeaderCase, Name};
 
 /// Bytes in a request or response head, and in a set of trailers.
 pub const MAX_HEAD_BYTES: usize = 256 * 1024;
