@@ -195,8 +195,9 @@ impl Buffer {
     pub fn extend(&mut self, bytes: &[u8]) {
         let length = self.bytes.len();
         if length > 0 && length + bytes.len() > self.bytes.capacity() {
-            // Doubling an odd size could take nearly twice a window.
-            self.bytes.reserve_exact((length + bytes.len()).next_power_of_two() - length);
+            // It grows by about a quarter, since doubling would have a stalled stream hold far more than its window.
+            let needed = length + bytes.len();
+            self.bytes.reserve_exact(needed.next_multiple_of((needed / 4).next_power_of_two()) - length);
         }
         self.bytes.extend_from_slice(bytes);
         self.count();

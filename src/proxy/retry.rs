@@ -172,6 +172,9 @@ impl<'a> Attempts<'a> {
 
     /// The rule. It returns why the request is sent again, or why not.
     async fn prepare_another(&mut self, error: SendError, lease: Lease) -> Result<anyhow::Error, Failure> {
+        if let SendError::Broken(cause) = &error {
+            debug!("a connection to the app at {} has failed: {cause:#}", self.replica.dialer.address());
+        }
         if let Some(fault) = self.state.upload_fault() {
             return Err(Failure::Ours(fault));
         }

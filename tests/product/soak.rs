@@ -235,7 +235,8 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
         let overlaps = |(from, to): &(Instant, Instant)| entry.during.0 <= *to && *from <= entry.during.1;
         assert!(
             !matches!(entry.outcome, Outcome::Failed(_)) || excused.iter().any(overlaps),
-            "it failed for no reason: {entry:?}"
+            "it failed for no reason: {entry:?}\n{:#?}",
+            anteroom.log().lines().filter(|line| line.contains("warning")).collect::<Vec<_>>()
         );
     }
 }

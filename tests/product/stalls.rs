@@ -51,7 +51,9 @@ async fn stalled_http1_bodies_take_no_more_than_in_haproxy() {
             servers.push(server);
         }
         fill(&anteroom, if is_upload { &clients } else { &servers }).await;
-        assert!(anteroom.heap_kib() < 16 * 1024, "{} KiB", anteroom.heap_kib());
+        assert!(anteroom.metric("memory_reserved_bytes").await < f64::from(12 << 20));
+        // A debug build, with what the allocator has not yet given back.
+        assert!(anteroom.heap_kib() < 21 * 1024, "{} KiB", anteroom.heap_kib());
     }
 }
 
