@@ -68,11 +68,12 @@ impl Encoder {
         if framing == Framing::UntilClose {
             client.persistence = Persistence::Close;
         }
+        // Each version has its default, which goes without saying.
         match client.persistence {
             _ if head.status.is_informational() => {}
-            Persistence::Close => head.headers.append(CONNECTION, b"close"),
+            Persistence::Close if !is_http10 => head.headers.append(CONNECTION, b"close"),
             Persistence::KeepAlive if is_http10 => head.headers.append(CONNECTION, b"keep-alive"),
-            Persistence::KeepAlive => {}
+            Persistence::Close | Persistence::KeepAlive => {}
         }
         if !head.is_interim() {
             head.headers.add_date();

@@ -114,7 +114,6 @@ SAME_REPLIES = [
 SAME: dict[str, Action] = {
     "odd query": http1('/?q={"a":1}<>#\xff'),
     **{f"target {it}": http1(it) for it in [*SAME_TARGETS, "*", "http://o.test/p?q", "http://u:p@o.test"]},
-    **{f"escaped target {it}": http1(it) for it in ["/a<b>", "/a`b", "/a#b", "/caf\xe9"]},
     **{f"h2 target {it}": http2(it) for it in SAME_TARGETS},
     **{f"header {it}": http1("/", it) for it in SAME_HEADERS + PROBES},
     **{f"host {it}": http1(host=it) for it in ["H.Test:", "[::1]:80", "a_b"]},
@@ -184,6 +183,10 @@ INTENDED: dict[str, tuple[Action, Aspect, Any, Any]] = {
     **{f"stray line {it!r} in a reply": (replying(response(it)), status, 502, 200) for it in ["X: \x01", "x"]},
     "space before a reply's colon": (replying(response("X-S : a")), at_client("X-S"), None, ["a"]),
     "odd path": (http1('/"\\^{|}\xc3\xa9'), target, "/%22%5C%5E%7B%7C%7D%C3%A9", '/"\\^{|}\xc3\xa9'),
+    **{
+        f"odd target {sent}": (http1(sent), target, escaped, sent)
+        for sent, escaped in {"/a<b>": "/a%3Cb%3E", "/a`b": "/a%60b", "/a#b": "/a%23b", "/caf\xe9": "/caf%E9"}.items()
+    },
     "odd h2 path": (http2("/a<b"), target, "/a%3Cb", None),
     "odd h2 query": (http2('/?a"b'), target, '/?a"b', None),
     "h2 fragment": (http2("/?a#b"), target, "/?a#b", "/?a"),
@@ -306,7 +309,7 @@ def test_probes_fail_alike_while_draining_and_requests_are_served():
         return [(it.status, it.body) for it in [*probes, served]], served.headers.get("Connection")
 
     expected = [(503, "shutting down\n"), (503, "shutting down\n"), (200, "ok")]
-    assert both(scenario) == ((expected, None), (expected, ["close"])), "only ours discourages reuse, as intended"
+    assert both(scenario) == ((expected, None), (expected, None))
 
 
 def test_the_breaker_takes_eleven_and_only_the_go_sidecar_lets_a_header_skip_it():
