@@ -64,10 +64,15 @@ impl<'a> Attempts<'a> {
             let reused = if self.has_repeated { None } else { self.replica.reuse(self.version, &self.request.body) };
             let mut lease = match reused {
                 Some(lease) => lease,
-                None => match Box::pin(self.connect()).await {
-                    Ok(lease) => lease,
-                    Err(failure) => break failure,
-                },
+                None => {
+                    // In a burst, thousands of requests are here at once.
+                    let (budget, connecting) = (self.state.budget, Box::pin(self.connect()));
+                    let _charge = budget.charge(size_of_val(&*connecting));
+                    match connecting.await {
+                        Ok(lease) => lease,
+                        Err(failure) => break failure,
+                    }
+                }
             };
             if lease.is_reused() && !self.may_repeat() && !lease.confirm() {
                 debug!("the app at {} has closed a pooled connection; taking another", self.replica.dialer.address());
@@ -124,7 +129,7 @@ impl<'a> Attempts<'a> {
                 }
                 Err(ConnectError::Closed(cause))
                     if replica.speaks_http2().is_none()
-                        && self.request.body.reading_ahead(replica.speaks_tls()).await =>
+                        && self.request.body.reading_ahead(Box::pin(replica.speaks_tls())).await =>
                 {
                     Failure::Final(ProxyError::APP_SPEAKS_TLS, cause)
                 }

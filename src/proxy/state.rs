@@ -32,7 +32,7 @@ const MAX_INTERIM_BYTES: usize = 256 * 1024;
 pub struct RequestState {
     upload: Option<Arc<UploadProgress>>,
     minds_activity: bool,
-    budget: &'static Budget,
+    pub(super) budget: &'static Budget,
     inner: Mutex<Inner>,
 }
 

@@ -120,7 +120,7 @@ impl Replica {
                 self.settings.budget,
             )));
         }
-        let shared = match H2Connection::open(socket, app, descriptor, self.settings.budget).await {
+        let shared = match Box::pin(H2Connection::open(socket, app, descriptor, self.settings.budget)).await {
             Ok(connection) => Arc::new(connection),
             Err(error) if error.is_library() => {
                 self.note_http2(Some(false));
