@@ -1,5 +1,6 @@
 //! What `run` believes of where a request came from.
 
+#[cfg(target_os = "linux")]
 use crate::support::*;
 
 pub const CLAIMS: [(&str, &str); 8] = [
