@@ -15,6 +15,13 @@ pub enum Frame {
     Trailers(Box<Headers>),
 }
 
+impl Frame {
+    /// What it adds to the body's length. Trailers add nothing.
+    pub fn data_len(&self) -> usize {
+        if let Self::Data(data) = self { data.len() } else { 0 }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum BodyError {
     #[error("there is no memory left to hold the body")]
@@ -38,7 +45,8 @@ pub trait Body: Send {
     /// in it, such as the upload that a response has overtaken.
     fn drive(&mut self, _: &mut Context<'_>) {}
 
-    /// Whether `drive` has had to give the body up, for lack of memory or for its size. The next frame is then the error, and can be taken at once.
+    /// Whether `drive` has had to give the body up, for lack of memory or for its size. The next frame is then the error,
+    /// and can be taken at once.
     fn is_given_up(&self) -> bool {
         false
     }

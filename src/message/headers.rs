@@ -114,7 +114,7 @@ impl Headers {
     /// The elements of a comma-separated list, across all of a header's lines.
     #[inline]
     pub fn items(&self, name: Name) -> impl DoubleEndedIterator<Item = &[u8]> {
-        self.all(name).flat_map(items)
+        self.all(name).flat_map(list_items)
     }
 
     #[inline]
@@ -326,7 +326,8 @@ fn as_text(byte: u8) -> u8 {
     if byte.is_ascii_control() && byte != b'\t' { b' ' } else { byte }
 }
 
-fn items(line: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+/// The elements of one comma-separated line.
+pub fn list_items(line: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     line.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
 }
 

@@ -9,7 +9,7 @@ pub mod names;
 
 pub use body::{Body, BodyError, Frame};
 pub use head::{RequestHead, ResponseHead};
-pub use headers::Headers;
+pub use headers::{Headers, list_items};
 pub use name::{HeaderCase, Name};
 
 /// Bytes in a request or response head, and in a set of trailers.

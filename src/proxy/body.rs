@@ -87,7 +87,7 @@ impl Body for ResponseBody {
         let frame = ready!(polled).inspect_err(|error| self.broke_off(error))?;
         if let Some(exchange) = &mut self.exchange {
             exchange.state.activity();
-            exchange.record.response_bytes += if let Some(Frame::Data(data)) = &frame { data.len() as u64 } else { 0 };
+            exchange.record.response_bytes += frame.as_ref().map_or(0, Frame::data_len) as u64;
         }
         Poll::Ready(Ok(frame))
     }

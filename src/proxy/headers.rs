@@ -5,7 +5,7 @@ use http::{Method, StatusCode, Version};
 use super::{ProxyError, TrustedProxies, forwarded};
 use crate::{
     message::{
-        Headers, RequestHead, ResponseHead,
+        Headers, RequestHead, ResponseHead, list_items,
         names::{CONNECTION, COOKIE, EXPECT, FORWARDED, HOST, TE, UPGRADE, X_FORWARDED_FOR},
     },
     net::Peer,
@@ -100,9 +100,8 @@ pub fn prepare_response(head: &mut ResponseHead) {
 
 /// For a 101, which has to choose one of the protocols that the client offered.
 pub(super) fn prepare_switch(headers: &mut Headers, offer: Option<&Offer>) -> Result<(), ProxyError> {
-    let mut offered = offer.into_iter().flat_map(|offer| offer.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii);
-    let chosen =
-        headers.get(UPGRADE).filter(|chosen| !chosen.is_empty() && offered.any(|it| it.eq_ignore_ascii_case(chosen)));
+    let mut offered = offer.into_iter().flat_map(|offer| list_items(offer));
+    let chosen = headers.get(UPGRADE).filter(|chosen| offered.any(|it| it.eq_ignore_ascii_case(chosen)));
     let chosen = chosen.ok_or(ProxyError::BadResponse("it switches to a protocol that the client did not ask for"))?;
     let chosen = chosen.to_vec();
     strip_but_for_upgrade(headers, Some(&chosen));

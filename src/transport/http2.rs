@@ -24,7 +24,7 @@ use crate::{
 
 /// On one connection; Knative's number.
 pub const MAX_STREAMS: u32 = 250;
-/// The most that a stalled stream holds. It is the protocol's default, which a peer may use before it has our settings.
+/// A stream's window unless it has grown. It is the protocol's default, which a peer may use before it has our settings.
 pub const STREAM_WINDOW: u32 = 65_535;
 /// What a stream's window can grow to while its upload flows.
 pub const MAX_STREAM_WINDOW: u32 = 2 * 1024 * 1024;

@@ -93,7 +93,7 @@ impl Copy {
     /// Returns false if it does not fit.
     fn add(&mut self, frame: &Frame) -> bool {
         self.frames.push(frame.clone());
-        self.bytes += if let Frame::Data(data) = frame { data.len() } else { 0 };
+        self.bytes += frame.data_len();
         self.charge.set(self.frames.capacity() * PIECE_BYTES);
         let is_cheap = self.is_small && self.charge.bytes() <= MAX_COPY_BYTES;
         self.bound == CopyBound::FirstWrite
@@ -205,7 +205,7 @@ impl Body for RequestBody {
 
     fn length(&self) -> Option<u64> {
         let Some(inner) = &self.0 else { return Some(0) };
-        let returned = inner.returned.iter().map(|frame| if let Frame::Data(data) = frame { data.len() } else { 0 });
+        let returned = inner.returned.iter().map(Frame::data_len);
         inner.source.length()?.checked_add(returned.sum::<usize>() as u64)
     }
 }

@@ -146,10 +146,12 @@ impl<'a> Connection<'a> {
     fn poll_opening(&mut self, cx: &mut Context<'_>, awaited: &mut Awaited) -> Poll<Result<Opening, End>> {
         let (Awaited { parser, began, .. }, budget) = (awaited, self.server.settings.budget);
         loop {
-            if let Some(Begun { turn: turn @ Some(_), charge, .. }) = began.as_deref_mut() {
-                ready!(turn.as_mut().map_or(Poll::Ready(()), |turn| turn.poll_unpin(cx)));
-                *turn = None;
-                if charge.bytes() >= MIN_READ && !budget.may_hold(charge.bytes()) {
+            if let Some(begun) = began
+                && let Some(turn) = &mut begun.turn
+            {
+                ready!(turn.poll_unpin(cx));
+                begun.turn = None;
+                if !budget.may_hold(begun.charge.bytes()) {
                     return Poll::Ready(Err(End::Refused(ProxyError::OUT_OF_MEMORY)));
                 }
             }

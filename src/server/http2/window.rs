@@ -61,9 +61,7 @@ impl Body for Upload {
             self.flowing = self.connection.upgrade();
         }
         let frame = ready!(self.body.poll_frame(cx))?;
-        if let Some(Frame::Data(data)) = &frame {
-            self.passed_on = self.passed_on.saturating_add(data.len());
-        }
+        self.passed_on = self.passed_on.saturating_add(frame.as_ref().map_or(0, Frame::data_len));
         self.flowing.take_if(|_| self.body.is_end());
         Poll::Ready(Ok(frame))
     }
