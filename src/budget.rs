@@ -14,6 +14,7 @@ use std::{
 
 use bytes::{BufMut, Bytes};
 use parking_lot::Mutex;
+use rustix::buffer::{SpareCapacity, spare_capacity};
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
@@ -75,6 +76,11 @@ impl Budget {
     /// Whether there is memory for what is merely useful, such as a larger window or a copy for a retry.
     pub fn is_ample(&self) -> bool {
         self.lent.load(Relaxed) < AMPLE_BUFFERS && self.has_room()
+    }
+
+    /// Bodies are buffered only within the first half, so that they never make other requests wait.
+    pub fn free_of_half(&self) -> usize {
+        (self.limit / 2).saturating_sub(self.used())
     }
 
     /// The most to read at once. Large reads cost less CPU for each byte, but a body that stalls holds its last one.
@@ -190,6 +196,11 @@ impl Buffer {
     pub fn spare(&mut self) -> impl BufMut {
         let room = self.bytes.capacity() - self.bytes.len();
         (&mut self.bytes).limit(room)
+    }
+
+    /// The same for a system call.
+    pub fn spare_capacity(&mut self) -> SpareCapacity<'_, u8> {
+        spare_capacity(&mut self.bytes)
     }
 
     pub fn extend(&mut self, bytes: &[u8]) {

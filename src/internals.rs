@@ -72,7 +72,9 @@ pub fn hot_pieces() -> Vec<Piece> {
     };
     let count = || {
         metrics().outcome(Outcome::Proxied);
-        metrics().request(Some(http::StatusCode::OK), Duration::ZERO, black_box(Duration::from_millis(3)));
+        metrics().response(http::StatusCode::OK);
+        metrics().waited(Duration::ZERO);
+        metrics().took(black_box(Duration::from_millis(3)));
     };
     vec![
         ("head/direct", rewrite(&direct)),

@@ -32,6 +32,7 @@ mod monitor;
 mod telemetry;
 
 mod client;
+mod spool;
 mod transport;
 
 mod http1;
@@ -61,6 +62,10 @@ fn forever<T>(value: T) -> &'static T {
 
 /// Runs work that waits for the disk or the kernel on a thread that serves no requests. It goes on if the caller leaves.
 async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    // The runtime is never shut down, so the only error is a panic of the work's.
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(resume_panic)
+}
+
+/// For a task that nothing aborts. The runtime is never shut down, so the only error is a panic of the task's.
+fn resume_panic<T>(error: tokio::task::JoinError) -> T {
+    std::panic::resume_unwind(error.into_panic())
 }

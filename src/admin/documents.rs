@@ -9,6 +9,10 @@ use crate::{
     health::{self, Conditions, Reason, Verdict},
     process::SpecChanges,
     revision::{RevisionView, Snapshot},
+    telemetry::{
+        metrics::Load,
+        overload::{self, Refusals},
+    },
     upstream::RevisionId,
 };
 
@@ -19,6 +23,7 @@ pub struct Status {
     pub restart_count: u32,
     pub last_exit: Option<LastExit>,
     pub revisions: Vec<Revision>,
+    pub requests: Option<Requests>,
     /// What an app that runs, but is not ready, has printed lately. A reloader shows its errors nowhere else.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub output: String,
@@ -34,6 +39,31 @@ pub struct Status {
     /// Where it was started, and then the app's folders. Only for those who may see the output.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Requests {
+    pub buffering: usize,
+    pub queued: usize,
+    pub in_flight: usize,
+    /// By a limit, since anteroom started.
+    pub refused: u64,
+    pub last_refusal: Option<LastRefusal>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LastRefusal {
+    pub time: String,
+    pub cause: String,
+}
+
+impl Requests {
+    fn new(Load { buffering, waiting, running, .. }: Load, refusals: Refusals) -> Self {
+        let last_refusal =
+            refusals.last.map(|(time, limit)| LastRefusal { time: timestamp(time), cause: limit.cause().into() });
+        Self { buffering, queued: waiting, in_flight: running, refused: refusals.total, last_refusal }
+    }
 }
 
 /// One `anteroom run`, as its control socket describes it.
@@ -159,7 +189,7 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
 }
 
 impl Status {
-    pub fn new(snapshot: &Snapshot, instance: Option<&Instance>, viewer: Viewer) -> Self {
+    pub fn new(snapshot: &Snapshot, load: Load, instance: Option<&Instance>, viewer: Viewer) -> Self {
         let revision = |view: &RevisionView| {
             let spec = view.spec.as_ref().filter(|_| viewer == Viewer::Owner);
             Revision {
@@ -185,6 +215,7 @@ impl Status {
                 container: exit.container.clone(),
             }),
             revisions: snapshot.revisions.iter().map(revision).collect(),
+            requests: Some(Requests::new(load, overload::refusals())),
             output: match snapshot.current.conditions.ready.verdict.reason {
                 Some(Reason::Deploying | Reason::ProbeFailed) if viewer == Viewer::Owner => snapshot.output(),
                 _ => String::new(),

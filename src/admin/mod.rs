@@ -27,9 +27,9 @@ use crate::{
     health::Verdict,
     message::names::{ACCEPT, ORIGIN},
     process::SpecChanges,
-    proxy::{Diagnosis, Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
+    proxy::{Buffers, Diagnosis, Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
     revision::{Control, Deployment, Refused, StatusStore},
-    telemetry::metrics::{self, metrics},
+    telemetry::metrics::{self, Load, metrics},
     upstream::Router,
 };
 
@@ -43,6 +43,7 @@ pub struct Admin {
     pub store: &'static StatusStore,
     pub router: &'static Router,
     pub budget: &'static Budget,
+    pub buffers: &'static Buffers,
     /// `None` when anteroom does not run the app.
     pub control: Option<Control>,
     /// These two are `None` in a sidecar.
@@ -56,12 +57,17 @@ impl Admin {
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {
-        metrics().gather(
-            self.router.waiting(),
-            self.router.running(),
-            self.budget,
-            &self.store.snapshot().current.conditions,
-        )
+        metrics().gather(self.load(), self.budget, &self.store.snapshot().current.conditions)
+    }
+
+    fn load(&self) -> Load {
+        let Self { router, buffers, .. } = self;
+        Load {
+            buffering: router.receiving(),
+            waiting: router.waiting(),
+            running: router.running(),
+            file_bytes: buffers.file_bytes(),
+        }
     }
 
     async fn serve(&self, call: ProxyRequest) -> ProxyResponse {
@@ -71,7 +77,7 @@ impl Admin {
         let response = match (path.as_str(), &self.control) {
             ("/status", _) if is_read => {
                 let viewer = Viewer::of(&call).await;
-                json(StatusCode::OK, &Status::new(&self.store.snapshot(), self.instance.as_ref(), viewer))
+                json(StatusCode::OK, &Status::new(&self.store.snapshot(), self.load(), self.instance.as_ref(), viewer))
             }
             ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
             (OUTPUT_PATH, _) if is_read => {

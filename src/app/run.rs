@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     admin::{Admin, ControlSocket, PageAccess, documents::Instance},
-    config::{App, Run, ShowOutput},
+    config::{App, Run, ShowOutput, Traffic},
     forever,
     health::{AppOwner, Exit},
     knative::{Headers, ProbeAnswers, Readiness},
@@ -48,7 +48,8 @@ pub fn run(settings: Run) -> anyhow::Result<ExitCode> {
 }
 
 async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::Result<ExitCode> {
-    let Run { traffic, stop_timeout, progress_deadline, .. } = settings;
+    let Run { traffic, progress_deadline, .. } = settings;
+    let Traffic { buffers, drain_timeout, stop_timeout, .. } = traffic;
     logs::start(settings.logs);
     for warning in &settings.warnings {
         warn!("{warning}");
@@ -76,7 +77,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         .ok();
 
     let (router, store) = (Router::start(traffic.limits), StatusStore::new(RevisionId::FIRST.to_string()));
-    let drain = Drain::new(traffic.drain_quiet_period, router);
+    let drain = Drain::new(traffic.drain_quiet_period, drain_timeout, router);
     let mut processes = settings.then.is_some().then(Processes::without_keyboard).transpose()?;
     let mut supervised = match settings.app {
         App::External { dialer, probing } => {
@@ -115,7 +116,13 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let (on_disconnect, bypass) = (traffic.server.on_disconnect, traffic.bypass);
     let proxy = Proxy::new(
         router,
-        proxy::ProxySettings { on_disconnect, pages: Some(pages), bypass, trusted_proxies: Some(trusted_proxies) },
+        proxy::ProxySettings {
+            on_disconnect,
+            buffers,
+            pages: Some(pages),
+            bypass,
+            trusted_proxies: Some(trusted_proxies),
+        },
     );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
     serving.into_iter().for_each(|listener| server.serve(listener, tls.clone()));
@@ -135,6 +142,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         store,
         router,
         budget: traffic.server.budget,
+        buffers,
         control,
         pages: Some((pages, page_access)),
         instance: Some(instance),
@@ -168,8 +176,18 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
 
     let has_started = store.snapshot().current.is_routed;
     let is_attended = has_script || processes.as_ref().is_some_and(|processes| processes.terminal.is_some());
-    let timeout = is_attended.then_some(stop_timeout);
-    let shutdown = Shutdown { server, admin_server, drain, router, store, timeout, is_activated };
+    let shutdown = Shutdown {
+        server,
+        admin_server,
+        drain,
+        router,
+        buffers,
+        store,
+        drain_timeout,
+        stop_timeout,
+        is_attended,
+        is_activated,
+    };
     stop.cancel();
     let script_ended = async {
         if !testing.is_terminated() {

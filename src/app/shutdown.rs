@@ -2,7 +2,7 @@
 
 use std::{future::pending, time::Duration};
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{debug, info};
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     systemd,
 };
 use crate::{
-    proxy::drain::Drain,
+    proxy::{Buffers, drain::Drain},
     revision::StatusStore,
     server::Server,
     supervisor::Ending,
@@ -19,8 +19,6 @@ use crate::{
 
 /// Once the app is gone, how long the rest of its streams gets to pass through.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
-/// With no app to stop, this ends streams and tunnels that would go on for ever.
-const EXTERNAL_STREAMS: Duration = Duration::from_secs(10);
 /// For connections that have only just been accepted, and for the admin port's last answers.
 const MOMENT: Duration = Duration::from_secs(1);
 
@@ -38,9 +36,12 @@ pub struct Shutdown {
     pub admin_server: &'static Server,
     pub drain: &'static Drain,
     pub router: &'static Router,
+    pub buffers: &'static Buffers,
     pub store: &'static StatusStore,
-    /// How long a person or a test run is kept waiting by requests that a hung app never answers.
-    pub timeout: Option<Duration>,
+    pub drain_timeout: Duration,
+    pub stop_timeout: Duration,
+    /// A person or a test run is waiting, so requests that a hung app never answers get only the stop timeout.
+    pub is_attended: bool,
     /// systemd keeps the port open, so new connections can wait there for the next anteroom.
     pub is_activated: bool,
 }
@@ -50,36 +51,46 @@ impl Shutdown {
     pub async fn run(self, supervised: &mut Option<Supervised>, cause: &mut Cause) {
         let Self { server, admin_server, drain, router, .. } = self;
         drain.signal();
+        server.begin_draining();
         self.store.begin_draining();
-        supervised.iter_mut().for_each(|supervised| supervised.reconciler.begin_draining());
+        if let Some(supervised) = supervised {
+            supervised.reconciler.begin_draining();
+        }
         systemd::stopping().await;
+        let mut deadline = Instant::now() + self.drain_timeout;
         if !matches!(cause, Cause::App(_)) {
-            match router.waiting() + router.running() {
+            match router.receiving() + router.waiting() + router.running() {
                 0 => info!("stopping"),
                 open => info!("stopping once {open} open request(s) allow it; press Ctrl-C again to quit at once"),
             }
             tokio::select! {
-                () = self.finish_requests() => {}
-                () = self.timed_out() => {}
+                () = self.finish_requests(&mut deadline) => {}
+                () = self.attended_timeout() => {}
                 late = supervise(supervised), if !matches!(cause, Cause::Then(_)) => *cause = Cause::App(late),
             }
         }
         server.close();
-        let streams_ended = match supervised {
-            Some(supervised) => {
-                supervised.reconciler.stop().await;
-                timeout(LAST_ANSWERS, router.drained(Class::Endless)).await
+        if let Some(supervised) = supervised {
+            // Other replicas may still be at work.
+            if matches!(cause, Cause::App(_)) && timeout(self.stop_timeout, drain.finish()).await.is_err() {
+                debug!("stopping the other replicas with requests open");
             }
-            None => timeout(EXTERNAL_STREAMS, router.drained(Class::Streaming)).await,
-        };
-        if streams_ended.is_err() {
-            debug!("cutting {} response(s) that have not ended", router.running());
+            supervised.reconciler.stop().await;
+            if timeout(LAST_ANSWERS, router.drained(Class::Endless)).await.is_err() {
+                debug!("cutting {} response(s) that have not ended", router.running());
+            }
         }
-        server.abort_requests();
-        // Slow clients may still be reading finished responses. The server bounds that wait itself.
+        // Slow clients may still be reading finished responses, from a buffer or from their sockets.
+        let delivered = async {
+            self.buffers.delivered().await;
+            server.abort_requests();
+            server.closed().await;
+        };
         tokio::select! {
-            () = server.closed() => {}
-            () = self.timed_out() => {}
+            ended = timeout_at(deadline.max(Instant::now() + MOMENT), delivered) => {
+                ended.unwrap_or_else(|_| debug!("cutting the responses that are still being read"));
+            }
+            () = self.attended_timeout() => {}
         }
         admin_server.close();
         timeout(MOMENT, admin_server.closed())
@@ -87,8 +98,10 @@ impl Shutdown {
             .unwrap_or_else(|_| debug!("cutting the admin port's last answers"));
     }
 
-    async fn finish_requests(&self) {
+    /// The deadline counts from the end of the quiet period.
+    async fn finish_requests(&self, deadline: &mut Instant) {
         self.drain.serve_until_quiet(|| self.server.discourage_reuse()).await;
+        *deadline = Instant::now() + self.drain_timeout;
         self.server.discourage_reuse();
         if self.is_activated {
             self.server.close();
@@ -97,10 +110,7 @@ impl Shutdown {
         self.drain.finish().await;
     }
 
-    async fn timed_out(&self) {
-        match self.timeout {
-            Some(timeout) => sleep(timeout).await,
-            None => pending().await,
-        }
+    async fn attended_timeout(&self) {
+        if self.is_attended { sleep(self.stop_timeout).await } else { pending().await }
     }
 }

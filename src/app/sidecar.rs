@@ -5,7 +5,7 @@ use std::{process::ExitCode, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::timeout;
 use tower::ServiceBuilder;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::{
     bind, block_on, side_server,
@@ -44,7 +44,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     let listen = listener.local_addr()?;
 
     let (router, store) = (Router::start(traffic.limits), StatusStore::new(identity.revision.clone()));
-    let (drain, stats) = (Drain::new(traffic.drain_quiet_period, router), Stats::start());
+    let (drain, stats) = (Drain::new(traffic.drain_quiet_period, traffic.drain_timeout, router), Stats::start());
     // Even without a probe of the operator's, held requests need to know when the port is open.
     let has_probe = !probing.probes.is_empty();
     probing.probes.extend((!has_probe).then(|| Handler::Tcp.into()));
@@ -57,8 +57,15 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     );
     let readiness =
         if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&monitor)) } else { Readiness::Always };
-    let admin =
-        forever(Admin { store, router, budget: traffic.server.budget, control: None, pages: None, instance: None });
+    let admin = forever(Admin {
+        store,
+        router,
+        budget: traffic.server.budget,
+        buffers: traffic.buffers,
+        control: None,
+        pages: None,
+        instance: None,
+    });
 
     let mut side_servers = vec![
         side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
@@ -89,6 +96,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         router,
         proxy::ProxySettings {
             on_disconnect: traffic.server.on_disconnect,
+            buffers: traffic.buffers,
             pages: None,
             bypass: traffic.bypass,
             trusted_proxies: None,
@@ -113,11 +121,16 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     signals.next().await;
     info!("Draining: stopping once no request has come for {:?}", traffic.drain_quiet_period);
     drain.signal();
+    server.begin_draining();
     store.begin_draining();
     let shutdown = async {
         drain.serve_until_quiet(|| server.discourage_reuse()).await;
         server.close();
-        server.closed().await;
+        if timeout(traffic.drain_timeout, server.closed()).await.is_err() {
+            warn!("cutting the requests that have not finished within {:?} (--drain-timeout)", traffic.drain_timeout);
+            server.abort_requests();
+            timeout(LAST_ANSWERS, server.closed()).await.unwrap_or_else(|_| debug!("some responses are still unread"));
+        }
         telemetry.flush().await;
         // These may still owe the preStop hook its answer.
         side_servers.iter().for_each(|server| server.close());

@@ -11,7 +11,9 @@ const DEFAULTS: &[(&str, &str, &str)] = &[
     ("timeout", "off", "the Revision's"),
     ("response_start_timeout", "off", "the Revision's"),
     ("idle_timeout", "off", "the Revision's"),
+    ("buffer", "all", "small"),
     ("drain_quiet_period", "0", "30s"),
+    ("drain_timeout", "5m", "the Revision's timeout"),
     ("log_format", "text", "json"),
     ("log_level", "info", "Knative's"),
 ];

@@ -8,7 +8,7 @@ use std::{
 use super::{Target, print};
 use crate::{
     admin::{
-        documents::{Condition, Description, Revision, Status},
+        documents::{Condition, Description, LastRefusal, Requests, Revision, Status},
         instances,
     },
     health::{self, Reason},
@@ -111,6 +111,12 @@ fn render(status: &Status) -> String {
     lines.extend(
         status.last_exit.iter().map(|exit| format!("{:<17} code {} at {}", "Last exit", exit.code, exit.finished_at)),
     );
+    if let Some(Requests { buffering, queued, in_flight, refused, last_refusal }) = &status.requests {
+        lines.push(format!("{:<17} {in_flight} in flight, {queued} queued, {buffering} buffering", "Requests"));
+        if let Some(LastRefusal { time, cause }) = last_refusal {
+            lines.push(format!("{:<17} {refused}, the last at {time}, since {cause}", "Refused"));
+        }
+    }
     lines.extend(explanation(&status.conditions));
     lines.extend((!status.output.is_empty()).then(|| format!("\nRecent output:\n{}", status.output)));
 

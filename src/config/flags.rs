@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use clap::{Args, Command, ValueEnum, builder::RangedU64ValueParser};
 use tracing::level_filters::LevelFilter;
 
@@ -15,7 +16,7 @@ use crate::{
     net::{AppAddress, ListenAddress},
     pod,
     probe::Handler,
-    proxy::{BypassPath, OnDisconnect, TrustedProxy},
+    proxy::{BufferMode, BypassPath, OnDisconnect, StreamPrefix, TrustedProxy},
     revision::Strategy,
     supervisor::Restart,
     upstream::Protocol,
@@ -101,9 +102,6 @@ pub struct Supervision {
     /// Whether to start the app again after it exits
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub restart: Restart,
-    /// From SIGTERM to SIGKILL when the app is stopped
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
-    pub stop_timeout: Duration,
     /// The fewest processes of the app. With 0 it is stopped when idle, and the next request starts it
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=1000), default_value_t = 1)]
     pub min_scale: usize,
@@ -211,6 +209,21 @@ pub struct Tuning {
     /// Limit on sending a request head, from its first byte [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub head_timeout: Option<Duration>,
+    /// Limit on a client that owes bytes, or has bytes waiting, and moves none; 0 is off [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub stall_timeout: Option<Duration>,
+    /// Which bodies are buffered, so that a slow client holds no slot
+    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    pub buffer: Option<BufferMode>,
+    /// The start of the paths, such as /chat/, whose bodies are never buffered; may be repeated
+    #[arg(long, value_name = "PREFIX", value_delimiter = ',')]
+    pub stream: Vec<StreamPrefix>,
+    /// Space in $TMPDIR for all buffered bodies; 0 keeps them to memory [default: 1Gi]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    pub buffer_limit: Option<u64>,
+    /// The largest request body, such as 10Mi. A larger one gets 413 [default: off]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    pub max_body: Option<u64>,
     /// What becomes of a request whose client leaves [default: cancel]
     #[arg(long, value_enum, ignore_case = true)]
     pub on_disconnect: Option<OnDisconnect>,
@@ -223,6 +236,12 @@ pub struct Tuning {
     /// How long no request must arrive before a shutdown goes ahead
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub drain_quiet_period: Option<Duration>,
+    /// How long a shutdown or a deploy waits for requests that still make progress
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub drain_timeout: Option<Duration>,
+    /// How long they wait for a stalled client or a silent stream, and in run from SIGTERM to SIGKILL [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub stop_timeout: Option<Duration>,
     /// Worker threads, or auto for up to 4; never more than the CPU limit [default: 1]
     #[arg(long, value_name = "N", value_parser = threads)]
     pub threads: Option<Threads>,
@@ -283,10 +302,17 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
+fn size_or_off(text: &str) -> Result<u64, &'static str> {
+    match text.trim() {
+        off if off.eq_ignore_ascii_case("off") => Ok(0),
+        size => {
+            size.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "expected a number with a unit, such as 64Mi or 1Gi")
+        }
+    }
+}
+
 fn size(text: &str) -> Result<usize, &'static str> {
-    let size =
-        text.trim().parse::<bytesize::ByteSize>().map_err(|_| "expected a number with a unit, such as 64Mi or 1Gi")?;
-    let size = usize::try_from(size.as_u64()).unwrap_or(usize::MAX);
+    let size = usize::try_from(size_or_off(text)?).unwrap_or(usize::MAX);
     if size < 1_000_000 { Err("it must be at least 1Mi; is the unit missing?") } else { Ok(size) }
 }
 

@@ -20,13 +20,21 @@ use crate::{
     message::HeaderCase,
     platform,
     probe::{Probe, Probes, kubernetes},
-    proxy::{BypassPath, Timeouts},
+    proxy::{
+        BufferMode, BufferSettings, Buffers, BypassPath, DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, StallTimeouts,
+        Timeouts,
+    },
     server,
+    spool::Disk,
     telemetry::logs,
     upstream::{self, HoldClock, Limits},
 };
 
 pub const ADMIN_PORT: u16 = 8022;
+const BUFFER_LIMIT: u64 = 1 << 30;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(300);
+/// In `run`. A request waits this long for the app's backlog in a sidecar too, whose own default is for an outage.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What both modes need to serve traffic.
 pub struct Traffic {
@@ -34,7 +42,10 @@ pub struct Traffic {
     pub bypass: Vec<BypassPath>,
     pub server: server::ServerSettings,
     pub upstream: upstream::UpstreamSettings,
+    pub buffers: &'static Buffers,
     pub drain_quiet_period: Duration,
+    pub drain_timeout: Duration,
+    pub stop_timeout: Duration,
 }
 
 /// What a mode uses for each tuning flag that is not given.
@@ -45,7 +56,9 @@ struct Defaults {
     /// From the concurrency and the queue depth.
     hold_limit: fn(usize, usize) -> usize,
     timeouts: Timeouts,
+    buffer: BufferMode,
     drain_quiet_period: Duration,
+    drain_timeout: Duration,
     header_case: HeaderCase,
 }
 
@@ -62,6 +75,7 @@ impl Tuning {
         };
         let head_timeout = timeout(self.head_timeout, None).unwrap_or(server::DEFAULT_HEAD_TIMEOUT);
         let budget = Budget::new(self.memory_budget.unwrap_or_else(default_memory_budget));
+        let stop_timeout = self.stop_timeout.unwrap_or(DEFAULT_STOP_TIMEOUT);
         Traffic {
             limits: Limits {
                 concurrency: NonZeroUsize::new(concurrency),
@@ -73,6 +87,10 @@ impl Tuning {
             bypass: self.bypass.clone(),
             server: server::ServerSettings {
                 timeouts,
+                stall_timeouts: StallTimeouts::new(
+                    timeout(self.stall_timeout, Some(DEFAULT_STALL_TIMEOUT)),
+                    stop_timeout,
+                ),
                 head_timeout,
                 header_case: defaults.header_case,
                 on_disconnect: self.on_disconnect.unwrap_or_default(),
@@ -81,10 +99,26 @@ impl Tuning {
             upstream: upstream::UpstreamSettings {
                 protocol: self.upstream_protocol.unwrap_or_default(),
                 header_case: defaults.header_case,
+                connect_timeout: self.hold_timeout.unwrap_or(HOLD_TIMEOUT),
                 budget,
             },
+            buffers: self.buffers(defaults.buffer, budget),
             drain_quiet_period: self.drain_quiet_period.unwrap_or(defaults.drain_quiet_period),
+            drain_timeout: self.drain_timeout.unwrap_or(defaults.drain_timeout),
+            stop_timeout,
         }
+    }
+
+    fn buffers(&self, default: BufferMode, budget: &'static Budget) -> &'static Buffers {
+        let mode = self.buffer.unwrap_or(default);
+        let disk = || Disk::new(std::env::temp_dir(), self.buffer_limit.unwrap_or(BUFFER_LIMIT), budget);
+        Buffers::new(BufferSettings {
+            mode,
+            streamed: self.stream.clone(),
+            max_body: self.max_body.filter(|&max| max > 0),
+            budget,
+            disk: (mode == BufferMode::All).then(disk),
+        })
     }
 
     fn logs(&self, defaults: logs::LogSettings) -> logs::LogSettings {

@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    ADMIN_PORT, Defaults, Traffic,
+    ADMIN_PORT, DRAIN_TIMEOUT, Defaults, HOLD_TIMEOUT, Traffic,
     flags::{AccessLogFormat, RunFlags, Supervision},
     launch::working_folder,
 };
@@ -15,7 +15,7 @@ use crate::{
     net::{Dialer, ListenAddress, tls},
     probe::{self, Handler, Probes, ServingPort},
     process::{Spec, SpecChanges},
-    proxy::{Timeouts, TrustedProxies, access_log},
+    proxy::{BufferMode, Timeouts, TrustedProxies, access_log},
     revision::{RevisionSettings, Scale, Strategy},
     supervisor::SupervisorSettings,
     telemetry::{Sink, logs},
@@ -35,7 +35,6 @@ pub struct Run {
     pub trusted_proxies: TrustedProxies,
     /// A shell command to run once the app is ready, after which anteroom exits.
     pub then: Option<OsString>,
-    pub stop_timeout: Duration,
     pub progress_deadline: Duration,
     pub logs: logs::LogSettings,
     /// To log once the log runs.
@@ -86,11 +85,13 @@ impl Run {
         let tuning = &flags.tuning;
         let mut traffic = tuning.traffic(&Defaults {
             concurrency: 0,
-            hold_timeout: Duration::from_secs(60),
+            hold_timeout: HOLD_TIMEOUT,
             hold_clock: HoldClock::PerRequest,
             hold_limit: |_, _| 10_000,
             timeouts: Timeouts::default(),
+            buffer: BufferMode::All,
             drain_quiet_period: Duration::ZERO,
+            drain_timeout: DRAIN_TIMEOUT,
             header_case: HeaderCase::AsReceived,
         });
         let tls = match (flags.tls_cert.take(), flags.tls_key.take()) {
@@ -130,7 +131,6 @@ impl Run {
             threads: tuning.threads(),
             show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
             then: flags.then.take(),
-            stop_timeout: flags.supervision.stop_timeout,
             progress_deadline: flags.supervision.progress_deadline,
             app: App::new(flags, changes, &traffic)?,
             traffic,
@@ -195,13 +195,19 @@ impl App {
                     startup,
                     port,
                     restart: supervision.restart,
-                    stop_timeout: supervision.stop_timeout,
+                    stop_timeout: traffic.stop_timeout,
                     progress_deadline: supervision.progress_deadline,
                     scales_out: !scale.is_fixed() && scale.max.get() > 1,
                 };
                 let Supervision { keep_warm, strategy, .. } = supervision;
-                let revisions =
-                    RevisionSettings { displace_timeout, upstream: traffic.upstream, scale, keep_warm, strategy };
+                let revisions = RevisionSettings {
+                    displace_timeout,
+                    drain_timeout: traffic.drain_timeout,
+                    upstream: traffic.upstream,
+                    scale,
+                    keep_warm,
+                    strategy,
+                };
                 let Supervision { watch, termination_log, .. } = supervision;
                 Ok(Self::Command(Box::new(Supervised {
                     spec: Spec::default().with(changes)?,

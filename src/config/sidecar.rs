@@ -6,12 +6,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Defaults, Traffic, flags::SidecarFlags};
+use super::{DRAIN_TIMEOUT, Defaults, Traffic, flags::SidecarFlags};
 use crate::{
     knative::{self, Environment, Identity, Variables, kserve, observability::Observability},
     message::HeaderCase,
     net::tls,
     pod, probe,
+    proxy::BufferMode,
     telemetry::logs,
     upstream::HoldClock,
 };
@@ -44,8 +45,17 @@ pub struct Sidecar {
 
 impl Sidecar {
     pub fn new(flags: SidecarFlags, variables: Variables, mut warnings: Vec<String>) -> anyhow::Result<Self> {
-        let Environment { identity, serving_port, tls_port, user_port, concurrency, timeouts, probes } =
-            Environment::read(&variables)?;
+        let Environment {
+            identity,
+            serving_port,
+            tls_port,
+            user_port,
+            concurrency,
+            timeouts,
+            revision_timeout,
+            is_full_duplex,
+            probes,
+        } = Environment::read(&variables)?;
         let tuning = &flags.tuning.shared;
         let traffic = tuning.traffic(&Defaults {
             concurrency,
@@ -56,7 +66,9 @@ impl Sidecar {
                 if concurrency == 0 { 1000 } else { concurrency.saturating_add(queue_depth) }
             },
             timeouts,
+            buffer: if is_full_duplex { BufferMode::Off } else { BufferMode::Small },
             drain_quiet_period: Duration::from_secs(30),
+            drain_timeout: revision_timeout.unwrap_or(DRAIN_TIMEOUT),
             header_case: HeaderCase::Title,
         });
         let (listen, app_port) = (flags.listen.unwrap_or_default(), flags.port.map_or(user_port, u16::from));

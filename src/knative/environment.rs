@@ -93,6 +93,9 @@ pub struct Environment {
     pub user_port: u16,
     pub concurrency: usize,
     pub timeouts: Timeouts,
+    pub revision_timeout: Option<Duration>,
+    /// The Revision has asked for responses that begin before their requests have ended.
+    pub is_full_duplex: bool,
     /// Empty means always ready.
     pub probes: Vec<Probe>,
 }
@@ -109,11 +112,11 @@ impl Environment {
         };
         variables.required("SERVING_LOGGING_CONFIG")?;
         variables.required("SERVING_LOGGING_LEVEL")?;
-        // Checked, though both directions always stream.
-        variables.flag("ENABLE_HTTP_FULL_DUPLEX")?;
+        let is_full_duplex = variables.flag("ENABLE_HTTP_FULL_DUPLEX")?;
         let unless_zero = |seconds: u32| (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+        let revision_timeout = unless_zero(variables.required_number("REVISION_TIMEOUT_SECONDS")?);
         let mut timeouts = Timeouts {
-            total: unless_zero(variables.required_number("REVISION_TIMEOUT_SECONDS")?),
+            total: revision_timeout,
             response_start: variables.parse("REVISION_RESPONSE_START_TIMEOUT_SECONDS")?.and_then(unless_zero),
             idle: variables.parse("REVISION_IDLE_TIMEOUT_SECONDS")?.and_then(unless_zero),
         };
@@ -134,6 +137,8 @@ impl Environment {
             user_port: variables.required_number("USER_PORT")?,
             concurrency: variables.required_number("CONTAINER_CONCURRENCY")?,
             timeouts,
+            revision_timeout,
+            is_full_duplex,
             probes,
         })
     }

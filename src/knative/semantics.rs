@@ -50,7 +50,7 @@ impl Hop {
             (None, ..) => Self::NotMade,
             (_, Some(_), _) => Self::Answered,
             (_, None, Outcome::Timeout) => Self::Failed("timeout"),
-            (_, None, Outcome::ClientLeft) => Self::Failed("canceled"),
+            (_, None, Outcome::ClientLeft | Outcome::ClientStalled) => Self::Failed("canceled"),
             (_, None, _) => Self::Failed("connection_error"),
         }
     }

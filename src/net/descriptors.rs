@@ -53,6 +53,11 @@ impl Descriptors {
         self.take(self.budget - self.budget / 16)
     }
 
+    /// For a body's temporary file. It borrows likewise, or idle connections could leave it none.
+    pub fn for_file(&'static self) -> Option<Descriptor> {
+        self.for_surplus()
+    }
+
     pub fn for_app(&'static self) -> Option<Descriptor> {
         self.take(self.budget)
     }

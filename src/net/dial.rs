@@ -24,8 +24,7 @@ use crate::platform;
 /// A full accept queue drops our SYN, and the kernel would wait a whole second before sending another.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_TIMEOUT: Duration = Duration::from_secs(1);
-/// About half a minute in all.
-const ATTEMPTS: u32 = 35;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A closed port is dialled every few milliseconds, and a name server should not notice that.
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -85,14 +84,18 @@ impl Dialer {
     }
 
     pub async fn connect(&self) -> Result<TcpStream, DialError> {
-        let mut limit = FIRST_TIMEOUT;
-        for _ in 1..ATTEMPTS {
+        self.connect_within(DEFAULT_TIMEOUT).await
+    }
+
+    /// The attempt that is under way at the timeout is finished, which takes up to a second.
+    pub async fn connect_within(&self, timeout: Duration) -> Result<TcpStream, DialError> {
+        let (began, mut limit) = (Instant::now(), FIRST_TIMEOUT);
+        loop {
             match self.try_each(limit).await {
-                Err(DialError::TimedOut(_)) => limit = MAX_TIMEOUT.min(limit * 3 / 2),
+                Err(DialError::TimedOut(_)) if began.elapsed() < timeout => limit = MAX_TIMEOUT.min(limit * 3 / 2),
                 result => return result,
             }
         }
-        self.try_each(limit).await
     }
 
     async fn try_each(&self, limit: Duration) -> Result<TcpStream, DialError> {

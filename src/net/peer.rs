@@ -9,8 +9,9 @@ use std::{
     },
 };
 
+use parking_lot::Mutex;
 use rustix::process::Uid;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
 use super::Socket;
 
@@ -27,6 +28,8 @@ pub struct Peer {
     /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
     pub socket: Option<Socket>,
     requests: AtomicUsize,
+    /// When it was accepted, or its last request ended.
+    last_used: Mutex<Instant>,
     /// Tells a connection over the limit to make room for the next.
     pub evicted: Notify,
     is_reuse_discouraged: AtomicBool,
@@ -38,7 +41,20 @@ impl Peer {
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = address.ip().to_string().into();
         let (is_tls, user, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
-        Self { address, ip_text, listener, is_tls, user, is_surplus, socket, requests, evicted, is_reuse_discouraged }
+        let last_used = Mutex::new(Instant::now());
+        Self {
+            address,
+            ip_text,
+            listener,
+            is_tls,
+            user,
+            is_surplus,
+            socket,
+            requests,
+            last_used,
+            evicted,
+            is_reuse_discouraged,
+        }
     }
 
     /// For a connection that holds a reserve which others need too.
@@ -55,8 +71,18 @@ impl Peer {
         self.requests.fetch_add(1, Relaxed);
     }
 
-    pub fn request_ended(&self) {
+    pub fn request_ended(&self, now: Instant) {
+        self.restart_idle_time(now);
         self.requests.fetch_sub(1, Relaxed);
+    }
+
+    pub fn restart_idle_time(&self, now: Instant) {
+        *self.last_used.lock() = now;
+    }
+
+    /// `None` while it has a request.
+    pub fn idle_since(&self) -> Option<Instant> {
+        (!self.has_requests()).then(|| *self.last_used.lock())
     }
 
     pub fn has_requests(&self) -> bool {
@@ -65,6 +91,11 @@ impl Peer {
 
     pub fn bytes_written(&self) -> u64 {
         self.socket.as_ref().map_or(0, Socket::bytes_written)
+    }
+
+    /// In both directions together.
+    pub fn bytes_moved(&self) -> u64 {
+        self.socket.as_ref().map_or(0, |socket| socket.bytes_read() + socket.bytes_delivered())
     }
 
     /// Resolves once the client has closed at least its sending side.

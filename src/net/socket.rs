@@ -67,6 +67,16 @@ impl Socket {
         self.shared.bytes_written.load(Relaxed)
     }
 
+    /// What has been written and has not reached the peer. Where the system does not say, it counts as nothing.
+    pub fn backlog(&self) -> usize {
+        platform::unacknowledged_bytes(self).unwrap_or(0)
+    }
+
+    /// What has reached the peer.
+    pub fn bytes_delivered(&self) -> u64 {
+        self.bytes_written().saturating_sub(self.backlog() as u64)
+    }
+
     /// Resolves once the peer has closed its side or the connection has failed, even behind bytes that nobody has read.
     pub async fn hung_up(&self) {
         if let Err(error) = platform::hung_up(self.stream()).await {
@@ -102,8 +112,21 @@ impl Socket {
         SockRef::from(self).set_linger(resets.then_some(Duration::ZERO))
     }
 
+    /// Whether the peer has reset the connection, as its kernel does for bytes that nobody will read.
+    pub fn was_reset(&self) -> bool {
+        self.stream().peer_addr().is_err()
+    }
+
     pub fn close_sending_side(&self) -> io::Result<()> {
-        match SockRef::from(self).shutdown(Shutdown::Write) {
+        self.shut_down(Shutdown::Write)
+    }
+
+    pub fn close_receiving_side(&self) -> io::Result<()> {
+        self.shut_down(Shutdown::Read)
+    }
+
+    fn shut_down(&self, side: Shutdown) -> io::Result<()> {
+        match SockRef::from(self).shutdown(side) {
             // Both sides have closed already.
             Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
             result => result,

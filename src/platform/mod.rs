@@ -9,7 +9,7 @@ mod system;
 mod allocator;
 pub mod memory;
 
-use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt, process::Command};
+use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt, path::Path, process::Command};
 
 use rustix::process::{Pid, Resource, Rlimit, ioctl_tiocsctty, setrlimit, setsid};
 pub use system::{
@@ -31,6 +31,18 @@ pub struct Listener {
     pub address: SocketAddr,
     /// Differs between two sockets that have the same address one after the other, where the system can tell.
     pub identity: u64,
+}
+
+/// Whether files in this folder are really memory, as on tmpfs. One that cannot be read will take no files either.
+#[cfg(target_os = "linux")]
+pub fn is_in_memory(folder: &Path) -> bool {
+    const RAMFS_MAGIC: u32 = 0x8584_58f6;
+    rustix::fs::statfs(folder).is_ok_and(|it| [libc::TMPFS_MAGIC as u32, RAMFS_MAGIC].contains(&(it.f_type as u32)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn is_in_memory(_: &Path) -> bool {
+    false
 }
 
 /// Those of `all` that `belongs` picks, with everything below them.

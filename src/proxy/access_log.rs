@@ -70,7 +70,7 @@ impl Observer for Begun {
             status: record.status_code(),
             bytes: record.response_bytes,
             revision: record.revision.map(|revision| revision.to_string()),
-            queued_ms: milliseconds(admitted - record.started),
+            queued_ms: milliseconds(record.waited()),
             app_ms: milliseconds(record.ended - admitted),
         };
         let text = match self.format {

@@ -1,23 +1,19 @@
 //! A response on its way to the client. The request's accounts, slot and connection ride in its body, and end with it.
 
-use std::{
-    future::poll_fn,
-    sync::Arc,
-    task::{Context, Poll, ready},
-};
+use std::task::{Context, Poll, ready};
 
-use http::StatusCode;
-use tracing::{debug, warn};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::warn;
 
 use super::{
-    Exchange, OnDisconnect,
-    state::RequestState,
+    Exchange,
+    app_body::AppBody,
     tunnel::{AppEnd, Tunnel},
 };
 use crate::{
     message::{Body, BodyError, Frame, ResponseHead},
+    spool::Spool,
     telemetry::metrics::Outcome,
-    upstream::{Lease, Slot},
 };
 
 pub struct ProxyResponse {
@@ -28,31 +24,34 @@ pub struct ProxyResponse {
 }
 
 pub struct ResponseBody {
+    /// What has been read ahead of a slow client. It comes before the content.
+    ahead: Option<Box<ReadAhead>>,
     content: Content,
     /// `None` once a tunnel has taken it.
     exchange: Option<Box<Exchange>>,
 }
 
+struct ReadAhead {
+    spool: Spool,
+    /// From when the app is done.
+    _delivery: Option<TaskTrackerToken>,
+}
+
 pub(super) enum Content {
     Own(Box<dyn Body>),
-    App(Box<OpenResponse>),
+    App(Box<AppBody>),
     Tunnel(Box<AppEnd>),
+    /// The app's body has been read to its end.
+    Ended,
+    /// The error is the next frame.
+    Broken(BodyError),
     /// It broke off, or has been handed on.
     Gone,
 }
 
-/// The app's body, which holds the slot and the connection until it ends.
-pub(super) struct OpenResponse {
-    pub status: StatusCode,
-    pub lease: Lease,
-    pub slot: Slot,
-    pub state: Arc<RequestState>,
-    pub on_disconnect: OnDisconnect,
-}
-
 impl ResponseBody {
     pub(super) fn new(content: Content, exchange: Box<Exchange>) -> Self {
-        Self { content, exchange: Some(exchange) }
+        Self { ahead: None, content, exchange: Some(exchange) }
     }
 
     /// Leaves an empty body, as the 101 has.
@@ -62,29 +61,59 @@ impl ResponseBody {
         Some(Box::new(Tunnel { app: *app, exchange }))
     }
 
-    fn broke_off(&mut self, error: &BodyError) {
-        let Some(exchange) = &mut self.exchange else { return };
-        let Content::App(open) = std::mem::replace(&mut self.content, Content::Gone) else { return };
-        if let BodyError::OutOfMemory = error {
-            exchange.record.outcome = Outcome::Overloaded;
-            return warn!("a response was cut, since its client reads slowly and the memory budget is full");
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        if self.ahead.is_some()
+            && !self.is_given_up()
+            && let Some(frame) = ready!(self.poll_ahead(cx))?
+        {
+            return Poll::Ready(Ok(Some(frame)));
         }
-        if open.state.upload_fault().is_none() {
-            exchange.record.outcome = Outcome::BadGateway;
+        match &mut self.content {
+            Content::Own(body) => body.poll_frame(cx),
+            Content::App(app) => app.poll_frame(cx).map_err(|error| self.broke_off(error)),
+            ended => Poll::Ready(ended.take_error().map_or(Ok(None), Err)),
+        }
+    }
+
+    fn poll_ahead(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        let Some(ahead) = &mut self.ahead else { return Poll::Ready(Ok(None)) };
+        let Poll::Ready(read) = ahead.spool.poll_frame(cx) else {
+            self.drive(cx);
+            return Poll::Pending;
+        };
+        Poll::Ready(read.map_err(|error| {
+            warn!("a response was cut, since its buffer cannot be read back: {error}");
+            self.set_outcome(Outcome::Overloaded);
+            BodyError::broken(error)
+        }))
+    }
+
+    /// Frees the slot, and returns the error.
+    fn broke_off(&mut self, error: BodyError) -> BodyError {
+        let Content::App(app) = std::mem::replace(&mut self.content, Content::Gone) else { return error };
+        if let BodyError::OutOfMemory = error {
+            self.set_outcome(Outcome::Overloaded);
+            warn!("a response was cut, since its client reads slowly and the memory budget is full");
+            return error;
+        }
+        if app.state.upload_fault().is_none() {
+            self.set_outcome(Outcome::BadGateway);
             warn!("the app's response broke off: {error}");
         }
-        open.slot.release_after_check();
+        app.release_broken();
+        error
+    }
+
+    fn set_outcome(&mut self, outcome: Outcome) {
+        if let Some(exchange) = &mut self.exchange {
+            exchange.record.outcome = outcome;
+        }
     }
 }
 
 impl Body for ResponseBody {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
-        let polled = match &mut self.content {
-            Content::Own(body) => body.poll_frame(cx),
-            Content::App(open) => open.lease.poll_frame(cx),
-            Content::Tunnel(_) | Content::Gone => Poll::Ready(Ok(None)),
-        };
-        let frame = ready!(polled).inspect_err(|error| self.broke_off(error))?;
+        let frame = ready!(self.poll_next(cx))?;
         if let Some(exchange) = &mut self.exchange {
             exchange.state.activity();
             exchange.record.response_bytes += frame.as_ref().map_or(0, Frame::data_len) as u64;
@@ -92,78 +121,73 @@ impl Body for ResponseBody {
         Poll::Ready(Ok(frame))
     }
 
+    /// A response is buffered only here, while its client takes no more. So a client that keeps up gets each byte at once.
     fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Content::App(open) = &mut self.content {
-            open.lease.drive(cx);
+        let Content::App(app) = &mut self.content else { return };
+        let Some(buffers) = app.buffers else { return app.drive(cx) };
+        let ahead = self.ahead.get_or_insert_with(|| Box::new(ReadAhead { spool: buffers.spool(), _delivery: None }));
+        let filled = ahead.spool.poll_fill(cx, &mut **app);
+        if app.is_end() || matches!(filled, Poll::Ready(Err(_))) {
+            ahead._delivery = Some(buffers.begin_delivery());
+            match filled {
+                Poll::Ready(Err(error)) => self.content = Content::Broken(self.broke_off(error)),
+                _ => std::mem::replace(&mut self.content, Content::Ended).abandon(),
+            }
         }
     }
 
     fn is_given_up(&self) -> bool {
-        matches!(&self.content, Content::App(open) if open.lease.is_given_up())
+        match &self.content {
+            Content::App(app) => app.is_given_up(),
+            content => matches!(content, Content::Broken(BodyError::OutOfMemory)),
+        }
     }
 
     fn is_end(&self) -> bool {
-        match &self.content {
+        let has_ended = match &self.content {
             Content::Own(body) => body.is_end(),
-            Content::App(open) => open.lease.is_end(),
-            Content::Tunnel(_) | Content::Gone => true,
-        }
+            Content::App(app) => app.is_end(),
+            Content::Broken(_) => false,
+            Content::Tunnel(_) | Content::Ended | Content::Gone => true,
+        };
+        has_ended && self.ahead.as_ref().is_none_or(|ahead| ahead.spool.is_empty())
     }
 
     fn length(&self) -> Option<u64> {
-        match &self.content {
+        let unread = match &self.content {
             Content::Own(body) => body.length(),
-            Content::App(open) => open.lease.length(),
-            Content::Tunnel(_) | Content::Gone => Some(0),
-        }
+            Content::App(app) => app.length(),
+            Content::Broken(_) => None,
+            Content::Tunnel(_) | Content::Ended | Content::Gone => Some(0),
+        };
+        unread?.checked_add(self.ahead.as_ref().map_or(0, |ahead| ahead.spool.len()))
     }
 }
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
-        let content = std::mem::replace(&mut self.content, Content::Gone);
-        if let (Content::App(open), Some(exchange)) = (&content, &mut self.exchange)
-            && open.lease.is_end()
-        {
-            exchange.record.outcome = Outcome::Proxied;
+        if matches!(self.content, Content::App(_) | Content::Ended) && self.is_end() {
+            self.set_outcome(Outcome::Proxied);
         }
-        content.abandon();
+        std::mem::replace(&mut self.content, Content::Gone).abandon();
     }
 }
 
 impl Content {
     /// The client takes no more of it, because it has ended or because the client has left.
     pub fn abandon(self) {
-        match self {
-            Self::App(open) if open.lease.is_end() => open.close(),
-            Self::App(open) if open.on_disconnect == OnDisconnect::Finish => drop(tokio::spawn(open.discard())),
-            _ => {}
+        if let Self::App(app) = self {
+            app.abandon();
         }
     }
-}
 
-impl OpenResponse {
-    /// The connection goes back first, so that whoever gets the slot finds it.
-    fn close(self) {
-        self.slot.replica().recycle(self.lease, self.status);
-    }
-
-    /// Lets the app finish after its client has left, within the request's timeouts.
-    async fn discard(mut self: Box<Self>) {
-        let Self { lease, state, .. } = &mut *self;
-        let reading = async {
-            while poll_fn(|cx| lease.poll_frame(cx)).await?.is_some() {
-                state.activity();
+    fn take_error(&mut self) -> Option<BodyError> {
+        match std::mem::replace(self, Self::Gone) {
+            Self::Broken(error) => Some(error),
+            other => {
+                *self = other;
+                None
             }
-            Ok::<_, BodyError>(())
-        };
-        match state.within_deadlines(reading).await {
-            Ok(Ok(())) => self.close(),
-            Ok(Err(error)) => {
-                debug!("a response that nobody waits for broke off: {error}");
-                self.slot.release_after_check();
-            }
-            Err(timeout) => debug!("a response that nobody waits for ran into {timeout}"),
         }
     }
 }

@@ -21,6 +21,8 @@ pub enum Timeout {
     Total,
     ResponseStart,
     Idle,
+    /// The client's fault, and no deadline: `stall` watches for it.
+    Stall,
 }
 
 impl fmt::Display for Timeout {
@@ -29,6 +31,7 @@ impl fmt::Display for Timeout {
             Self::Total => "the request timeout",
             Self::ResponseStart => "the response start timeout",
             Self::Idle => "the idle timeout",
+            Self::Stall => "the stall timeout",
         })
     }
 }

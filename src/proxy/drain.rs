@@ -9,6 +9,7 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep_until, timeout, timeout_at},
 };
+use tracing::warn;
 
 use super::{ProxyRequest, Stage, Step};
 use crate::upstream::{Class, Intake, Router};
@@ -64,12 +65,20 @@ pub struct Drain {
     /// Spares requests the lock until the first hook or signal.
     touched: AtomicBool,
     quiet_period: Duration,
+    /// How long open requests are waited for after that.
+    timeout: Duration,
     router: &'static Router,
 }
 
 impl Drain {
-    pub fn new(quiet_period: Duration, router: &'static Router) -> &'static Self {
-        crate::forever(Self { state: watch::Sender::default(), touched: AtomicBool::new(false), quiet_period, router })
+    pub fn new(quiet_period: Duration, timeout: Duration, router: &'static Router) -> &'static Self {
+        crate::forever(Self {
+            state: watch::Sender::default(),
+            touched: AtomicBool::new(false),
+            quiet_period,
+            timeout,
+            router,
+        })
     }
 
     pub fn is_draining(&self) -> bool {
@@ -90,8 +99,8 @@ impl Drain {
         let _ = self.state.subscribe().wait_for(|state| state.is_draining(Instant::now())).await;
     }
 
-    /// The preStop hook: resolves when the app may be signalled. Tunnels and streams are not waited for, since they
-    /// may end only when the app is told to stop.
+    /// The preStop hook: resolves when the app may be signalled. What ends only when the app is told to stop, such as
+    /// a tunnel, is not waited for.
     pub async fn hook(&self) {
         self.touched.store(true, Relaxed);
         let mut released = Instant::now();
@@ -100,7 +109,7 @@ impl Drain {
         let signalled = async { state.wait_for(|state| state.signalled).await.is_ok() };
         if timeout_at(released, signalled).await.is_ok() {
             self.quiet().await;
-            self.router.drained(Class::Ordinary).await;
+            self.wait_for_requests().await;
         }
     }
 
@@ -108,7 +117,13 @@ impl Drain {
     /// would put the stop off for ever.
     pub async fn finish(&self) {
         self.router.restrict(Intake::Closed);
-        self.router.drained(Class::Ordinary).await;
+        self.wait_for_requests().await;
+    }
+
+    async fn wait_for_requests(&self) {
+        if timeout(self.timeout, self.router.drained(Class::Ordinary)).await.is_err() {
+            warn!("stopping with requests that have not finished within {:?} (--drain-timeout)", self.timeout);
+        }
     }
 
     /// After the signal: serves as usual, and resolves when no request has arrived for the quiet period.

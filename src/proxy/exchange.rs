@@ -7,7 +7,7 @@ use http::{Response, StatusCode};
 use tokio::time::Instant;
 
 use super::{
-    ProxyError, ProxyResponse, Timeouts,
+    ProxyError, ProxyResponse, StallTimeouts, Timeout, Timeouts,
     body::{Content, ResponseBody},
     state::{Progress, RequestState},
 };
@@ -24,6 +24,14 @@ const EXCHANGE_BYTES: usize = 1792;
 /// What it takes beside its head until the response begins, mostly for the future that serves it.
 const ATTEMPT_BYTES: usize = 1536;
 
+/// What a port allows each of its requests.
+#[derive(Clone, Copy)]
+pub struct RequestLimits {
+    pub timeouts: Timeouts,
+    pub stall_timeouts: &'static StallTimeouts,
+    pub budget: &'static Budget,
+}
+
 pub struct ProxyRequest {
     /// Both are boxed, because they move through every stage.
     pub request: Box<Request>,
@@ -31,12 +39,17 @@ pub struct ProxyRequest {
 }
 
 impl ProxyRequest {
-    pub fn begin(request: Request, peer: &Arc<Peer>, timeouts: Timeouts, budget: &'static Budget) -> Self {
+    pub fn begin(
+        request: Request,
+        peer: &Arc<Peer>,
+        RequestLimits { timeouts, stall_timeouts, budget }: RequestLimits,
+    ) -> Self {
         let started = Instant::now();
-        let state = RequestState::new(timeouts, request.body.progress().cloned(), budget, started);
+        let state = RequestState::new(timeouts, stall_timeouts, request.body.progress().cloned(), budget, started);
         let request_bytes = ATTEMPT_BYTES + request.head.headers.footprint();
         let record = Record {
             started,
+            received: Some(started),
             ready: started,
             admitted: None,
             responded: None,
@@ -76,7 +89,9 @@ impl ProxyRequest {
 /// What became of a request.
 pub struct Record {
     pub started: Instant,
-    /// When it stopped waiting for readiness; `started` if it never did.
+    /// When its body had been buffered; `started` if it was not, and `None` if that never ended.
+    pub received: Option<Instant>,
+    /// When it stopped waiting for readiness; `received` if it never did.
     pub ready: Instant,
     /// When it got its slot.
     pub admitted: Option<Instant>,
@@ -95,6 +110,11 @@ pub struct Record {
 impl Record {
     pub fn duration(&self) -> Duration {
         self.ended - self.started
+    }
+
+    /// For readiness and for a slot.
+    pub fn waited(&self) -> Duration {
+        self.admitted.unwrap_or(self.ended) - self.received.unwrap_or(self.ended)
     }
 
     /// With nginx's 499 for a client that left before any response.
@@ -151,9 +171,8 @@ impl Exchange {
     }
 
     pub(super) fn count_as_traffic(&mut self) {
-        if !std::mem::replace(&mut self.is_traffic, true) {
-            self.state.expect_outcome();
-        }
+        self.is_traffic = true;
+        self.state.advance(Progress::Receiving);
     }
 
     pub fn observe(&mut self, observer: impl Observer + 'static) {
@@ -172,7 +191,10 @@ impl Exchange {
     pub(super) fn fail(mut self: Box<Self>, error: &ProxyError, response: Response<Bytes>) -> ProxyResponse {
         tracing::debug!("{}: answering {}: {}", self.peer.address, response.status().as_u16(), error.text());
         self.count_as_traffic();
-        self.record.outcome = error.outcome();
+        error.count_overload();
+        // A client that has closed in the middle of its body has left, though it is answered in case it still listens.
+        let has_left = *error == ProxyError::BODY_BROKEN && self.peer.socket.as_ref().is_some_and(|it| !it.is_open());
+        self.record.outcome = if has_left { Outcome::ClientLeft } else { error.outcome() };
         ProxyResponse { is_unprocessed: *error == ProxyError::NotProcessed, ..self.stream(response) }
     }
 
@@ -195,23 +217,44 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let Self { peer, state, record, .. } = self;
         state.advance(Progress::Finished);
-        peer.request_ended();
         record.ended = Instant::now();
+        peer.request_ended(record.ended);
         record.request_bytes = state.uploaded_bytes();
         if record.admitted.is_none() && self.waits_at.is_some_and(|router| !router.is_serving()) {
             record.ready = record.ended;
         }
-        if let Some(timeout) = state.timed_out() {
-            record.outcome = Outcome::Timeout;
-            tracing::warn!("a request ran into {timeout} after {:.1?}", record.duration());
+        match state.timed_out() {
+            None => {}
+            Some(Timeout::Stall) => {
+                record.outcome = Outcome::ClientStalled;
+                tracing::warn!("a request was cut after {:.1?}, since its client has stalled", record.duration());
+            }
+            Some(timeout) => {
+                record.outcome = Outcome::Timeout;
+                tracing::warn!("a request ran into {timeout} after {:.1?}", record.duration());
+            }
         }
         if self.is_traffic {
-            let waited = record.admitted.unwrap_or(record.ended) - record.started;
-            state.count_outcome(record.outcome);
-            metrics().request(record.status, waited, record.duration());
+            count(record, self.waits_at.is_some());
         }
         for observer in self.observers.drain(..) {
             observer.finished(record);
         }
+    }
+}
+
+/// Refusals are quick and come in floods, so they would hide the latency of the requests that are served.
+fn count(record: &Record, has_queued: bool) {
+    use Outcome::{BadRequest, NotReady, Overloaded, QueueFull};
+    let metrics = metrics();
+    metrics.outcome(record.outcome);
+    if let Some(status) = record.status {
+        metrics.response(status);
+    }
+    if has_queued || record.admitted.is_some() {
+        metrics.waited(record.waited());
+    }
+    if record.responded.is_some() || !matches!(record.outcome, QueueFull | NotReady | Overloaded | BadRequest) {
+        metrics.took(record.duration());
     }
 }

@@ -1,10 +1,13 @@
 //! A request's way to the app and back.
 //!
 //! `server` turns each request into a [`ProxyRequest`]. Optional [`Stage`]s may answer or annotate it. `service` then
-//! admits it, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
+//! has it buffered and admitted, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
 
 pub mod access_log;
+mod app_body;
 mod body;
+mod buffer;
+mod cancel;
 mod deadline;
 pub mod drain;
 mod error;
@@ -17,19 +20,23 @@ mod response;
 mod retry;
 mod service;
 mod stage;
+mod stall;
 mod state;
+mod streams;
 mod trust;
 mod tunnel;
 
 pub use body::{ProxyResponse, ResponseBody};
-pub use deadline::{Alarm, Timeouts};
+pub use buffer::{BufferMode, BufferSettings, Buffers, StreamPrefix};
+pub use deadline::{Alarm, Timeout, Timeouts};
 pub use error::ProxyError;
-pub use exchange::{Exchange, Observer, ProxyRequest, Record};
+pub use exchange::{Exchange, Observer, ProxyRequest, Record, RequestLimits};
 pub use locality::looks_local;
 pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Subject};
 pub use response::{document, not_found, plain_text};
 pub use service::{BypassPath, OnDisconnect, Proxy, ProxySettings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};
+pub use stall::{DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, StallTimeouts, StallWatch};
 pub use state::{Progress, RequestState};
 pub use trust::{TrustedProxies, TrustedProxy};
 pub use tunnel::Tunnel;

@@ -1,8 +1,8 @@
 //! Sending a request that has its slot, and the rule for sending it again.
 //!
 //! A request that the app provably did not act on is always sent again. One that it may have acted on is sent again only
-//! if it is idempotent and has no body, and only once: at once after a reused connection closed, or to the next process
-//! after anteroom has stopped a hung one.
+//! if it is idempotent and has no body: once, right away, after a reused connection closed. And it is sent to the next
+//! process once, after anteroom has stopped a hung one, or after one has died with the request unread.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -10,13 +10,13 @@ use http::{StatusCode, Version};
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use super::{ProxyError, state::RequestState};
+use super::{ProxyError, cancel::CancelGuard, state::RequestState};
 use crate::{
-    health::Reason,
+    health::{Epoch, Reason},
     message::{Body, Headers, ResponseHead, names::HOST},
     net::{DialError, Socket},
     platform,
-    upstream::{ConnectError, Interim, Lease, Replica, Request, SendError},
+    upstream::{ConnectError, Interim, Lease, Replica, Request, SendError, Slot},
 };
 
 /// An app that sends GOAWAY every few requests can turn one of a crowd away many times. The pause grows by a millisecond
@@ -27,19 +27,24 @@ const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request's attempts at one replica.
 pub struct Attempts<'a> {
+    slot: &'a Slot,
     replica: &'a Arc<Replica>,
     request: &'a mut Request,
-    state: &'a RequestState,
+    state: &'a Arc<RequestState>,
     /// A browser's: how long the app may leave its connection unaccepted.
     accept_timeout: Option<Duration>,
     version: Version,
     has_repeated: bool,
+    /// Set if the first sending was reset, and so was probably never read.
+    reset_in: Option<Epoch>,
     refusals: u64,
 }
 
 /// Why the attempts have ended, each with the cause for the log.
 enum Failure {
     NotReached(anyhow::Error),
+    /// The process has gone, and the request is probably not why.
+    Outlived(anyhow::Error),
     /// A new connection brought no HTTP at all, as from an app that speaks TLS.
     Unanswered(ProxyError, anyhow::Error),
     Final(ProxyError, anyhow::Error),
@@ -49,13 +54,23 @@ enum Failure {
 
 impl<'a> Attempts<'a> {
     pub fn new(
-        replica: &'a Arc<Replica>,
+        slot: &'a Slot,
         request: &'a mut Request,
-        state: &'a RequestState,
+        state: &'a Arc<RequestState>,
         accept_timeout: Option<Duration>,
     ) -> Self {
-        let version = replica.version_for(&request.head);
-        Self { replica, request, state, accept_timeout, version, has_repeated: false, refusals: 0 }
+        let (replica, version) = (slot.replica(), slot.replica().version_for(&request.head));
+        Self {
+            slot,
+            replica,
+            request,
+            state,
+            accept_timeout,
+            version,
+            has_repeated: false,
+            reset_in: None,
+            refusals: 0,
+        }
     }
 
     /// `None` means that the request never reached the app, which may be gone. It is as it was, to wait again.
@@ -81,11 +96,16 @@ impl<'a> Attempts<'a> {
             if self.version != Version::HTTP_2 && !self.request.head.headers.contains(HOST) {
                 self.request.head.set_host(self.replica.dialer.address().to_string().as_bytes());
             }
+            let guard = CancelGuard::new(&lease, self.slot, self.state);
             let sent = if self.accept_timeout.is_some() || self.awaits_continue() {
                 Box::pin(self.send_with_timers(&mut lease)).await?
             } else {
-                lease.send(self.request, self.state).await
+                lease.send(self.request, &**self.state).await
             };
+            // A body that breaks off cancels its request, as a client that leaves does.
+            if sent.is_ok() || self.state.upload_fault().is_none() {
+                guard.disarm();
+            }
             if !lease.is_reused() {
                 self.learn_from(sent.is_ok());
             }
@@ -138,7 +158,7 @@ impl<'a> Attempts<'a> {
                 Err(ConnectError::Dial(error @ DialError::TimedOut(_))) => {
                     Failure::Final(ProxyError::ConnectTimeout, error.into())
                 }
-                Err(ConnectError::Dial(DialError::Exhausted)) => Failure::Ours(ProxyError::Overloaded("sockets")),
+                Err(ConnectError::Dial(DialError::Exhausted)) => Failure::Ours(ProxyError::OUT_OF_SOCKETS),
                 Err(ConnectError::NotHttp2(cause)) => {
                     Failure::Unanswered(ProxyError::BadResponse("it is not HTTP/2"), cause)
                 }
@@ -147,7 +167,7 @@ impl<'a> Attempts<'a> {
     }
 
     async fn send_with_timers(&mut self, lease: &mut Lease) -> Result<Result<ResponseHead, SendError>, ProxyError> {
-        let (state, awaits_continue) = (self.state, self.awaits_continue());
+        let (state, awaits_continue) = (&**self.state, self.awaits_continue());
         // Few HTTP/2 servers ever say it.
         let continue_timeout = if self.version == Version::HTTP_2 { Duration::ZERO } else { CONTINUE_TIMEOUT };
         let continuing = async {
@@ -184,6 +204,15 @@ impl<'a> Attempts<'a> {
             return Err(Failure::Ours(fault));
         }
         let has_hung = || self.replica.monitor.health().reason() == Some(Reason::LivenessProbeFailed);
+        let was_reset = matches!(error, SendError::Broken(_)) && lease.was_reset();
+        if was_reset && self.may_repeat() {
+            self.reset_in = Some(self.replica.monitor.health().epoch());
+        }
+        // A process that is killed closes its connections and only then its listener, so it can reset new ones too.
+        let has_met_a_dying_app = match self.reset_in {
+            Some(epoch) if was_reset && !lease.is_reused() => self.replica.has_died_since(epoch).await,
+            _ => false,
+        };
         Err(match error {
             SendError::Unsent(cause) if lease.is_reused() => return Ok(cause),
             SendError::Unsent(cause) => Failure::NotReached(cause),
@@ -199,15 +228,12 @@ impl<'a> Attempts<'a> {
             SendError::Refused(cause) | SendError::RefusedLate(cause) if !self.has_repeated => {
                 Failure::Final(ProxyError::NotProcessed, cause)
             }
-            // Only once, since it may be this request that hangs the app.
-            SendError::Broken(cause) if self.may_repeat() && has_hung() => match self.state.outlive_process() {
-                true => Failure::NotReached(cause),
-                false => Failure::Final(ProxyError::AppClosed, cause),
-            },
+            SendError::Broken(cause) if self.may_repeat() && has_hung() => Failure::Outlived(cause),
             SendError::Broken(cause) if self.may_repeat() && lease.is_reused() => {
                 self.has_repeated = true;
                 return Ok(cause);
             }
+            SendError::Broken(cause) if has_met_a_dying_app => Failure::Outlived(cause),
             SendError::Broken(cause) if !lease.is_reused() && lease.exclusive_socket().is_some() => {
                 Failure::Unanswered(ProxyError::AppClosed, cause)
             }
@@ -231,12 +257,18 @@ impl<'a> Attempts<'a> {
     async fn give_up(&mut self, failure: Failure) -> Result<(), ProxyError> {
         let (error, cause) = match failure {
             Failure::Ours(error) => return Err(error),
-            // The first sending may be what killed the app, so it does not wait for the next process.
-            Failure::NotReached(cause) if self.has_repeated => (ProxyError::AppClosed, cause),
-            Failure::NotReached(cause) => {
+            Failure::NotReached(cause) if !self.has_repeated => {
                 debug!("a request did not reach the app, and waits again: {cause:#}");
                 return Ok(());
             }
+            // A first sending that the app has read may be what killed it, so that does not wait for the next process.
+            Failure::NotReached(cause) if self.reset_in.is_none() => (ProxyError::AppClosed, cause),
+            // Only once, since it may be this request after all that hangs or kills the app.
+            Failure::NotReached(cause) | Failure::Outlived(cause) if self.state.outlive_process() => {
+                debug!("a request waits for the app's next process: {cause:#}");
+                return Ok(());
+            }
+            Failure::NotReached(cause) | Failure::Outlived(cause) => (ProxyError::AppClosed, cause),
             Failure::Unanswered(_, cause) if self.replica.speaks_tls().await => (ProxyError::APP_SPEAKS_TLS, cause),
             Failure::Unanswered(error, cause) | Failure::Final(error, cause) => (error, cause),
         };

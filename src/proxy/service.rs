@@ -1,4 +1,4 @@
-//! One request, from top to bottom: admit it, send it, perhaps wait and send it again, and respond.
+//! One request, from top to bottom: buffer it, admit it, send it, perhaps wait and send it again, and respond.
 
 use std::{
     convert::Infallible,
@@ -10,21 +10,23 @@ use std::{
     time::Duration,
 };
 
-use http::{Method, StatusCode, uri::PathAndQuery};
+use http::{StatusCode, uri::PathAndQuery};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, TrustedProxies,
-    body::{Content, OpenResponse},
+    Buffers, Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, TrustedProxies,
+    app_body::AppBody,
+    body::Content,
     headers::{self, Offer},
     page::Visitor,
     retry::Attempts,
     state::{Progress, RequestState},
+    streams::{StreamKind, is_rpc},
     tunnel::AppEnd,
 };
 use crate::{
-    message::{Body, ResponseHead, names::CONTENT_TYPE},
-    upstream::{Arrival, Class, Lease, Queueing, Request, RequestBody, Router, Slot, Waiter},
+    message::{Body, RequestHead, ResponseHead},
+    upstream::{Arrival, Class, Lease, Queueing, Receiving, Request, RequestBody, Router, Slot, Waiter},
 };
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
@@ -32,15 +34,16 @@ const MAX_RETURNS: u32 = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum OnDisconnect {
-    /// Cancel the request and free its slot
+    /// Tell the app, and free the slot when it has answered or closed
     #[default]
     Cancel,
-    /// Keep the slot until the app is done
+    /// Do not tell the app, and keep the slot until it is done
     Finish,
 }
 
 pub struct ProxySettings {
     pub on_disconnect: OnDisconnect,
+    pub buffers: &'static Buffers,
     pub pages: Option<&'static Pages>,
     pub bypass: Vec<BypassPath>,
     /// `None` in a sidecar, whose ingress answers for the forwarding headers.
@@ -127,6 +130,7 @@ impl Proxy {
         if !exchange.fits(request) {
             return Err(ProxyError::OUT_OF_MEMORY);
         }
+        let receiving = self.receive(request, exchange).await?;
         if let Some(visitor) = visitor {
             visitor.await_edit().await?;
         }
@@ -135,43 +139,39 @@ impl Proxy {
             self.settings.bypass.iter().any(|BypassPath(path)| path.path().as_bytes() == request.head.path());
         let queueing = if bypasses { Queueing::Bypass } else { Queueing::InTurn };
 
-        let mut arrival = self.router.arrive(queueing, exchange.record.started);
+        let received = exchange.record.ready;
+        let mut arrival = match receiving {
+            Some(receiving) => receiving.arrive(queueing, received),
+            None => self.router.arrive(queueing, received),
+        };
         for _ in 0..MAX_RETURNS {
             let (mut slot, admitted) = match arrival {
-                Arrival::Admitted(slot) => (slot, exchange.record.started),
+                Arrival::Admitted(slot) => (slot, received),
                 Arrival::Refused(refusal) => return Err(ProxyError::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
+                    exchange.state.advance(Progress::Waiting);
                     (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
                     (Box::pin(self.wait(waiter, &mut request.body, page_timeout)).await?, Instant::now())
                 }
             };
-            exchange.state.advance(Progress::Sending);
+            exchange.state.send_to(slot.replica());
             exchange.record.admitted = Some(admitted);
-            exchange.record.ready = slot.ready_since().max(exchange.record.started);
+            exchange.record.ready = slot.ready_since().max(received);
             exchange.record.revision = Some(slot.replica().revision);
             exchange.record.app = Some(slot.replica().dialer.address());
 
             let sent = match self.settings.on_disconnect {
-                OnDisconnect::Cancel => {
-                    Attempts::new(slot.replica(), request, &exchange.state, page_timeout).send().await
-                }
+                OnDisconnect::Cancel => Attempts::new(&slot, request, &exchange.state, page_timeout).send().await,
                 OnDisconnect::Finish => {
                     let sent;
-                    (sent, slot) = Box::pin(send_detached(slot, request, exchange.shared_state())).await?;
+                    (sent, slot) = Box::pin(self.send_detached(slot, request, exchange.shared_state())).await?;
                     sent
                 }
             };
             match sent {
                 Ok(Some((head, lease))) => {
                     exchange.record.responded = Some(Instant::now());
-                    let open = OpenResponse {
-                        status: head.status,
-                        lease,
-                        slot,
-                        state: exchange.shared_state(),
-                        on_disconnect: self.settings.on_disconnect,
-                    };
-                    return respond(head, open, &request.head.method, offer.as_ref());
+                    return self.respond((head, lease), slot, exchange.shared_state(), &request.head, offer.as_ref());
                 }
                 Ok(None) => {}
                 Err(ProxyError::AppClosed) => {
@@ -184,6 +184,26 @@ impl Proxy {
         }
         tracing::warn!("502: the app closed {MAX_RETURNS} connections in a row before a request could be sent");
         Err(ProxyError::AppClosed)
+    }
+
+    /// Buffers the body, if it is one to buffer.
+    async fn receive(&self, request: &mut Request, exchange: &mut Exchange) -> Result<Option<Receiving>, ProxyError> {
+        let (buffers, Exchange { state, record, .. }) = (self.settings.buffers, exchange);
+        if request.body.is_absent() {
+            return Ok(None);
+        }
+        buffers.limit(request)?;
+        if request.body.length().is_none() && is_rpc(&request.head.headers) {
+            state.allow_pauses();
+        }
+        if !buffers.holds_request(request) {
+            return Ok(None);
+        }
+        let receiving = self.router.receive(record.started).map_err(ProxyError::Refused)?;
+        record.received = None;
+        buffers.receive(request, state).await?;
+        record.ready = *record.received.insert(Instant::now());
+        Ok(Some(receiving))
     }
 
     /// `page_timeout` is a browser's: how long it waits for readiness before it gets a page instead.
@@ -203,92 +223,71 @@ impl Proxy {
             Some(()) = wants_page => Err(ProxyError::Slow),
         }
     }
+
+    /// Sends from a task of its own, which outlives a client that leaves, but not the request's timeouts.
+    async fn send_detached(
+        &'static self,
+        slot: Slot,
+        request: &mut Request,
+        state: Arc<RequestState>,
+    ) -> Result<(Sent, Slot), ProxyError> {
+        let (mut moved, (mut answer, answered)) = (Box::new(std::mem::take(request)), tokio::sync::oneshot::channel());
+        tokio::spawn(async move {
+            let has_stalled = async {
+                answer.closed().await;
+                state.timed_out()
+            };
+            let sending = async { Attempts::new(&slot, &mut moved, &state, None).send().await };
+            let sent = tokio::select! {
+                biased;
+                sent = state.within_deadlines(sending) => sent.unwrap_or_else(|timeout| Err(ProxyError::Timeout(timeout))),
+                Some(timeout) = has_stalled => Err(ProxyError::Timeout(timeout)),
+            };
+            // What nobody waits for any more ends as it would have for the client.
+            match answer.send((sent, slot, moved)) {
+                Err((Ok(Some(answered)), slot, moved)) => {
+                    if let Ok((_, content)) = self.respond(answered, slot, state, &moved.head, None) {
+                        content.abandon();
+                    }
+                }
+                Err((Err(ProxyError::AppClosed), slot, _)) => slot.release_after_check(),
+                _ => {}
+            }
+        });
+        let (sent, slot, moved) = answered.await.map_err(|_| ProxyError::AppClosed)?;
+        *request = *moved;
+        Ok((sent, slot))
+    }
+
+    fn respond(
+        &self,
+        (mut head, lease): (ResponseHead, Lease),
+        mut slot: Slot,
+        state: Arc<RequestState>,
+        request: &RequestHead,
+        offer: Option<&Offer>,
+    ) -> Result<(ResponseHead, Content), ProxyError> {
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            headers::prepare_switch(&mut head.headers, offer)?;
+            slot.reclassify(Class::Endless);
+            let connection = lease.into_upgraded().ok_or(ProxyError::BadResponse("HTTP/2 has no status 101"))?;
+            return Ok((head, Content::Tunnel(Box::new(AppEnd { connection, _slot: slot }))));
+        }
+        headers::prepare_response(&mut head);
+        // An upload without a length that the response has overtaken is one half of a conversation.
+        if state.is_uploading() && request.headers.stated_length() == Ok(None) {
+            state.allow_pauses();
+        }
+        let ProxySettings { buffers, on_disconnect, .. } = self.settings;
+        let buffers = buffers.holds_response(request, &head).then_some(buffers);
+        let mut body =
+            Box::new(AppBody { status: head.status, lease, slot, state, on_disconnect, buffers, watch: None });
+        if body.length().is_none() {
+            body.follow(StreamKind::of(request, body.state.is_uploading(), &head.headers));
+        }
+        Ok((head, Content::App(body)))
+    }
 }
 
 /// `None` if the request provably never reached the app.
 type Sent = Result<Option<(ResponseHead, Lease)>, ProxyError>;
-
-/// Sends from a task of its own, which outlives a client that leaves, but not the request's timeouts.
-async fn send_detached(
-    slot: Slot,
-    request: &mut Request,
-    state: Arc<RequestState>,
-) -> Result<(Sent, Slot), ProxyError> {
-    let (mut moved, (answer, answered)) = (Box::new(std::mem::take(request)), tokio::sync::oneshot::channel());
-    tokio::spawn(async move {
-        let sent = state.within_deadlines(Attempts::new(slot.replica(), &mut moved, &state, None).send()).await;
-        let sent = sent.unwrap_or_else(|timeout| Err(ProxyError::Timeout(timeout)));
-        // What nobody waits for any more ends as it would have for the client.
-        match answer.send((sent, slot, moved)) {
-            Err((Ok(Some((head, lease))), slot, moved)) => {
-                let open =
-                    OpenResponse { status: head.status, lease, slot, state, on_disconnect: OnDisconnect::Finish };
-                respond(head, open, &moved.head.method, None).into_iter().for_each(|(_, content)| content.abandon());
-            }
-            Err((Err(ProxyError::AppClosed), slot, _)) => slot.release_after_check(),
-            _ => {}
-        }
-    });
-    let (sent, slot, moved) = answered.await.map_err(|_| ProxyError::AppClosed)?;
-    *request = *moved;
-    Ok((sent, slot))
-}
-
-fn respond(
-    mut head: ResponseHead,
-    mut open: OpenResponse,
-    method: &Method,
-    offer: Option<&Offer>,
-) -> Result<(ResponseHead, Content), ProxyError> {
-    if head.status == StatusCode::SWITCHING_PROTOCOLS {
-        headers::prepare_switch(&mut head.headers, offer)?;
-        open.slot.reclassify(Class::Endless);
-        let connection = open.lease.into_upgraded().ok_or(ProxyError::BadResponse("HTTP/2 has no status 101"))?;
-        return Ok((head, Content::Tunnel(Box::new(AppEnd { connection, _slot: open.slot }))));
-    }
-    headers::prepare_response(&mut head);
-    if open.lease.length().is_none() {
-        let kind = StreamKind::of(head.headers.get(CONTENT_TYPE).unwrap_or_default());
-        let class = kind.class(method, open.state.is_uploading());
-        open.slot.reclassify(class);
-        // Such a stream is done only when its client is, so it would keep its slot for ever.
-        if class == Class::Endless || kind == StreamKind::Rpc {
-            open.on_disconnect = OnDisconnect::Cancel;
-            open.state.advance(Progress::Subscribed);
-        }
-    }
-    Ok((head, Content::App(Box::new(open))))
-}
-
-/// What a response of unknown length carries.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum StreamKind {
-    Events,
-    Rpc,
-    Other,
-}
-
-impl StreamKind {
-    fn of(media_type: &[u8]) -> Self {
-        let is =
-            |prefix: &str| media_type.get(..prefix.len()).is_some_and(|it| it.eq_ignore_ascii_case(prefix.as_bytes()));
-        if is("text/event-stream") {
-            Self::Events
-        } else if is("application/grpc") || is("application/connect+") {
-            Self::Rpc
-        } else {
-            Self::Other
-        }
-    }
-
-    /// A browser subscribes with a GET. The answer to a POST, such as a model's tokens, is a result and has an end. An RPC
-    /// is always a POST, so there the method says nothing.
-    fn class(self, method: &Method, is_uploading: bool) -> Class {
-        match (self, method == Method::GET) {
-            (Self::Events, true) => Class::Endless,
-            (Self::Events, false) => Class::Ordinary,
-            (Self::Other, false) if !is_uploading => Class::Ordinary,
-            _ => Class::Streaming,
-        }
-    }
-}

@@ -15,14 +15,13 @@ use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
 use super::{
-    ProxyError,
+    ProxyError, StallTimeouts, StallWatch,
     deadline::{Alarm, Deadlines, Timeout, Timeouts},
 };
 use crate::{
     budget::{Budget, Charge},
     message::ResponseHead,
-    telemetry::metrics::{Outcome, metrics},
-    upstream::{UploadFault, UploadProgress},
+    upstream::{Replica, UploadProgress},
 };
 
 /// All of a request's interim responses together. An app could send any number, and h2 would queue them all for a
@@ -32,6 +31,7 @@ const MAX_INTERIM_BYTES: usize = 256 * 1024;
 pub struct RequestState {
     upload: Option<Arc<UploadProgress>>,
     minds_activity: bool,
+    pub(super) stall_timeouts: &'static StallTimeouts,
     pub(super) budget: &'static Budget,
     inner: Mutex<Inner>,
 }
@@ -40,7 +40,10 @@ struct Inner {
     deadlines: Deadlines,
     progress: Progress,
     timed_out: Option<Timeout>,
-    owes_outcome: bool,
+    /// While the request holds a slot there.
+    replica: Option<Arc<Replica>>,
+    /// The client may be silent for as long as it likes, as in a call that streams both ways.
+    may_pause: bool,
     has_outlived_process: bool,
     interim: Option<Box<InterimResponses>>,
     /// Of the task that writes to the client.
@@ -58,6 +61,8 @@ struct InterimResponses {
 pub enum Progress {
     /// With the stages. What they answer themselves has no deadline until its response begins.
     Arrived,
+    /// With the proxy, which may be buffering its body.
+    Receiving,
     Waiting,
     Sending,
     /// The final head is on its way, so the only honest way left to fail is to abort.
@@ -67,9 +72,21 @@ pub enum Progress {
     Finished,
 }
 
+impl Inner {
+    fn poll_cut(&mut self, cx: &mut Context<'_>, timeout: Timeout) -> Poll<()> {
+        self.timed_out.get_or_insert(timeout);
+        if self.progress >= Progress::Responding {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
 impl RequestState {
     pub fn new(
         timeouts: Timeouts,
+        stall_timeouts: &'static StallTimeouts,
         upload: Option<Arc<UploadProgress>>,
         budget: &'static Budget,
         now: Instant,
@@ -78,13 +95,14 @@ impl RequestState {
             deadlines: Deadlines::start(timeouts, now),
             progress: Progress::Arrived,
             timed_out: None,
-            owes_outcome: false,
+            replica: None,
+            may_pause: false,
             has_outlived_process: false,
             interim: None,
             writer: None,
         };
         let minds_activity = timeouts.response_start.is_some() || timeouts.idle.is_some();
-        Arc::new(Self { upload, minds_activity, budget, inner: Mutex::new(inner) })
+        Arc::new(Self { upload, minds_activity, stall_timeouts, budget, inner: Mutex::new(inner) })
     }
 
     /// Whether there is a body that has not been read to its end.
@@ -92,15 +110,21 @@ impl RequestState {
         self.upload.as_ref().is_some_and(|upload| !upload.is_finished())
     }
 
+    /// Whether there is a body whose end has not gone to the app.
+    pub fn has_body_to_send(&self) -> bool {
+        self.upload.as_ref().is_some_and(|upload| !upload.is_passed_on())
+    }
+
+    pub(super) fn allow_pauses(&self) {
+        self.inner.lock().may_pause = true;
+    }
+
     pub(super) fn uploaded_bytes(&self) -> u64 {
         self.upload.as_ref().map_or(0, |upload| upload.bytes())
     }
 
     pub(super) fn upload_fault(&self) -> Option<ProxyError> {
-        Some(match self.upload.as_ref()?.fault()? {
-            UploadFault::Broken => ProxyError::BODY_BROKEN,
-            UploadFault::OutOfMemory => ProxyError::OUT_OF_MEMORY,
-        })
+        self.upload.as_ref()?.fault().map(ProxyError::from)
     }
 
     /// A client gets one 100 at most.
@@ -141,16 +165,13 @@ impl RequestState {
         inner.progress = inner.progress.max(progress);
     }
 
-    pub(super) fn expect_outcome(&self) {
+    pub(super) fn send_to(&self, replica: &Arc<Replica>) {
         let mut inner = self.inner.lock();
-        (inner.owes_outcome, inner.progress) = (true, inner.progress.max(Progress::Waiting));
+        (inner.replica, inner.progress) = (Some(Arc::clone(replica)), inner.progress.max(Progress::Sending));
     }
 
-    /// Only the first outcome counts, and none for a probe or a scrape.
-    pub fn count_outcome(&self, outcome: Outcome) {
-        if std::mem::take(&mut self.inner.lock().owes_outcome) {
-            metrics().outcome(outcome);
-        }
+    pub(super) fn leave_replica(&self) {
+        self.inner.lock().replica = None;
     }
 
     /// Notes that the process which had this request was stopped. Returns whether that is the first time.
@@ -169,15 +190,28 @@ impl RequestState {
     /// proxy to answer 504, which then still has to go out.
     pub fn poll_overdue(&self, cx: &mut Context<'_>, alarm: &mut Alarm) -> Poll<()> {
         let mut inner = self.inner.lock();
-        let is_timed = inner.progress >= Progress::Waiting && inner.timed_out.is_none();
+        let is_timed = inner.progress >= Progress::Receiving && inner.timed_out.is_none();
         let Some((deadline, timeout)) = inner.deadlines.next().filter(|_| is_timed) else { return Poll::Pending };
         ready!(alarm.poll_until(cx, deadline));
-        inner.timed_out = Some(timeout);
-        if inner.progress >= Progress::Responding {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
+        inner.poll_cut(cx, timeout)
+    }
+
+    /// The same for a client that has stalled, who gets a 408 where that is still possible. `is_blocked` says that bytes
+    /// wait for the client, and `moved` counts those that it has sent or taken, as far as the caller can see them.
+    pub fn poll_stalled(
+        &self,
+        cx: &mut Context<'_>,
+        watch: &mut StallWatch,
+        is_blocked: bool,
+        moved: impl Fn() -> u64,
+    ) -> Poll<()> {
+        // Another task may be reading the body, so it is sampled for as long as it lasts.
+        let may_owe = self.is_uploading() && !self.inner.lock().may_pause;
+        let owes = || may_owe && self.upload.as_ref().is_some_and(|upload| upload.is_awaited());
+        let timeout = || self.stall_timeouts.now(self.inner.lock().replica.as_ref().is_some_and(|it| it.is_retiring()));
+        let moved = || (is_blocked || owes()).then(|| self.uploaded_bytes() + moved());
+        ready!(watch.poll(cx, is_blocked || may_owe, timeout, moved));
+        self.inner.lock().poll_cut(cx, Timeout::Stall)
     }
 
     fn next_deadline(&self) -> Option<(Instant, Timeout)> {

@@ -14,7 +14,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{Exchange, deadline::Alarm};
+use super::{Exchange, StallWatch, deadline::Alarm};
 use crate::{
     net::{self, Buffered, Stream},
     telemetry::metrics::Outcome,
@@ -40,6 +40,7 @@ impl Tunnel {
         let (app, exchange) = (&mut self.app.connection.io, &mut self.exchange);
         let (mut up, mut down) = (Pump::default(), Pump::default());
         let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
+        let mut stall = StallWatch::default();
         exchange.record.outcome = Outcome::Proxied;
         let (state, peer) = (&exchange.state, exchange.peer());
 
@@ -59,6 +60,9 @@ impl Tunnel {
             if (up.moved, down.moved, up.ended, down.ended) != before {
                 state.activity();
                 last_moved = Instant::now();
+            }
+            if state.poll_stalled(cx, &mut stall, down.is_blocked, || peer.bytes_moved()).is_ready() {
+                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
             match results {
                 [Poll::Ready(()), Poll::Ready(())] => Poll::Ready(io::Result::Ok(())),
@@ -85,6 +89,8 @@ struct Pump {
     moved: u64,
     ended: bool,
     closed: bool,
+    /// It waits for its reader.
+    is_blocked: bool,
 }
 
 impl Pump {
@@ -94,6 +100,7 @@ impl Pump {
         from: &mut Buffered<impl AsyncRead + Unpin>,
         to: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<io::Result<()>> {
+        self.is_blocked = true;
         while !self.closed {
             if !from.unread.is_empty() {
                 let written = ready!(Pin::new(&mut *to).poll_write(cx, &from.unread))?;
@@ -106,9 +113,11 @@ impl Pump {
                 self.ended = !is_open;
             } else {
                 ready!(Pin::new(&mut *to).poll_flush(cx))?;
+                self.is_blocked = false;
                 return Poll::Pending;
             }
         }
+        self.is_blocked = false;
         Poll::Ready(Ok(()))
     }
 }

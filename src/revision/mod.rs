@@ -25,6 +25,8 @@ pub struct RevisionSettings {
     pub upstream: upstream::UpstreamSettings,
     /// How long ordinary requests may keep a revision from making room for the next, while new ones wait.
     pub displace_timeout: Duration,
+    /// How long they may keep any other revision from stopping.
+    pub drain_timeout: Duration,
     pub scale: Scale,
     pub keep_warm: Duration,
     pub strategy: Strategy,

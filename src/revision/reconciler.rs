@@ -49,7 +49,7 @@ impl Reconciler {
     ) -> (Self, Control) {
         let (rollout, scaler) = (Rollout::new(settings.keep_warm), Scaler::new(settings.scale));
         let ((control, commands), (end, endings)) = (mpsc::channel(16), mpsc::channel(1));
-        let (changed, draining, management_ports) = Default::default();
+        let (changed, draining, stopping, management_ports) = Default::default();
         let shared = crate::forever(Shared {
             settings: supervisors,
             audience,
@@ -59,6 +59,7 @@ impl Reconciler {
             changed,
             end,
             draining,
+            stopping,
             management_ports,
         });
         let (records, routed, told_of_restarts) = Default::default();
@@ -116,6 +117,7 @@ impl Reconciler {
     /// Resolves when every process is gone.
     pub async fn stop(&mut self) {
         self.begin_draining();
+        self.shared.stopping.cancel();
         self.rollout.shut_down();
         self.reconcile();
         while self.records.values().any(|record| record.summary().is_alive) {

@@ -1,14 +1,11 @@
 //! The replicas of a revision that runs: starting them, giving up spare ones, and retiring them all.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{
-    sync::broadcast,
-    time::{Instant, timeout},
-};
+use tokio::{sync::broadcast, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
@@ -21,9 +18,6 @@ use crate::{
     supervisor::{KnownPort, MainProcess, Shared, Supervisor},
     upstream::{Class, Replica, RevisionId},
 };
-
-/// How long a retired revision may go on with ordinary requests. Streams and tunnels get `--stop-timeout`.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Running {
     settings: &'static RevisionSettings,
@@ -199,34 +193,35 @@ impl Running {
             return false;
         }
         let replicas: Vec<_> = self.members.iter().map(|member| Arc::clone(&member.replica)).collect();
-        let (shared, stop, displace_timeout) = (self.shared, self.stop.clone(), self.settings.displace_timeout);
+        let (settings, shared, stop) = (self.settings, self.shared, self.stop.clone());
         self.spawn(async move {
-            finish_requests(shared, &replicas, outcome, displace_timeout).await;
+            // A shutdown has had its own wait for requests.
+            shared.stopping.run_until_cancelled(finish_requests(settings, shared, &replicas, outcome)).await;
             stop.cancel();
         });
         true
     }
 }
 
-async fn finish_requests(shared: &Shared, replicas: &[Arc<Replica>], outcome: Outcome, displace_timeout: Duration) {
-    let stop_timeout = shared.settings.stop_timeout;
-    let (began, vacated) = (Instant::now(), |class| shared.router.vacated(replicas, class));
-    let limit = match outcome {
-        // A shutdown has had its own wait for requests.
-        Outcome::Displaced if shared.draining.is_cancelled() => stop_timeout,
-        Outcome::Displaced => displace_timeout.min(REQUEST_TIMEOUT).max(stop_timeout),
-        _ => REQUEST_TIMEOUT,
-    };
-    // These first, since a slow request may turn into a stream only now.
-    if timeout(limit, vacated(Class::Ordinary)).await.is_err() {
-        warn!("stopping a revision whose requests have not finished within {limit:?}");
+async fn finish_requests(settings: &RevisionSettings, shared: &Shared, replicas: &[Arc<Replica>], outcome: Outcome) {
+    for replica in replicas {
+        replica.begin_retiring();
     }
-    let (class, limit) = match outcome {
-        // Somebody waits for it to go, and a hot-reload socket would never let it.
-        Outcome::Displaced => (Class::Streaming, stop_timeout.saturating_sub(began.elapsed())),
-        _ => (Class::Endless, stop_timeout),
+    let (stop_timeout, vacated) = (shared.settings.stop_timeout, |class| shared.router.vacated(replicas, class));
+    let limit = match outcome {
+        Outcome::Displaced => settings.displace_timeout.max(stop_timeout).min(settings.drain_timeout),
+        _ => settings.drain_timeout,
     };
-    if timeout(limit, vacated(class)).await.is_err() {
-        debug!("a retired revision still has streams");
+    let finished = async {
+        vacated(Class::Ordinary).await;
+        // Somebody waits for a displaced revision to go, and a hot-reload socket would never let it.
+        if outcome != Outcome::Displaced && timeout(stop_timeout, vacated(Class::Endless)).await.is_err() {
+            debug!("a retired revision still has streams");
+            // A stream may have begun to deliver again.
+            vacated(Class::Ordinary).await;
+        }
+    };
+    if timeout(limit, finished).await.is_err() {
+        warn!("stopping a revision whose requests have not finished within {limit:?}");
     }
 }

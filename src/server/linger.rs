@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A client that neither takes nor sends a byte for this long is given up on.
-const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client that keeps reading may take over a finished response.
 pub const MAX_DELIVERY: Duration = Duration::from_secs(300);
 /// How long the rest of a refused upload is read. Many clients look at the response only when they have sent it all.
@@ -61,7 +61,7 @@ pub async fn close(mut io: Buffered<Stream>, peer: &Peer, input: Input) {
     tokio::select! {
         biased;
         result = discarding => result.unwrap_or_else(|error| debug!("{}: while closing: {error}", peer.address)),
-        () = abandoned(peer, if input == Input::Request { MAX_DISCARD } else { MAX_DELIVERY }) => {
+        () = abandoned(peer, STALL_TIMEOUT, if input == Input::Request { MAX_DISCARD } else { MAX_DELIVERY }) => {
             debug!("{}: closing, though the client has not", peer.address);
         }
     }
@@ -86,19 +86,24 @@ async fn delivered(peer: &Peer) {
 }
 
 /// Resolves when the connection has no request, and has either stalled or been without one for `limit`.
-pub async fn abandoned(peer: &Peer, limit: Duration) {
+pub async fn abandoned(peer: &Peer, stall_timeout: Duration, limit: Duration) {
     let progress = || {
         let socket = peer.socket.as_ref()?;
         Some((socket.bytes_read(), socket.bytes_written(), platform::unacknowledged_bytes(socket)))
     };
     let (mut seen, mut last_moved, mut last_busy) = (progress(), Instant::now(), Instant::now());
-    while last_moved.elapsed() < STALL_TIMEOUT && last_busy.elapsed() < limit {
+    loop {
         sleep(Duration::from_secs(1)).await;
         if peer.has_requests() {
             last_busy = Instant::now();
         }
         if std::mem::replace(&mut seen, progress()) != seen || peer.has_requests() {
             last_moved = Instant::now();
+        } else if last_moved.elapsed() >= stall_timeout {
+            return;
+        }
+        if last_busy.elapsed() >= limit {
+            return;
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Accepting connections and serving HTTP/1 and HTTP/2 on them. Every port of anteroom runs on this.
 
+mod connections;
 mod http1;
 mod http2;
 mod linger;
@@ -18,6 +19,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
 use self::{
+    connections::{Candidates, Connections, Place},
     http1::ClientConnection,
     linger::Input,
     phase::{Generation, Phase, Phases},
@@ -28,7 +30,10 @@ use crate::{
     message::HeaderCase,
     net::{Descriptor, Descriptors, Peer, Socket, Stream},
     platform::memory,
-    proxy::{Handler, OnDisconnect, Timeouts, Tunnel},
+    proxy::{
+        DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, Handler, OnDisconnect, RequestLimits, StallTimeouts, Timeouts,
+        Tunnel,
+    },
 };
 
 /// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
@@ -40,6 +45,7 @@ const CONNECTION_BYTES: usize = 1536;
 #[derive(Clone, Copy)]
 pub struct ServerSettings {
     pub timeouts: Timeouts,
+    pub stall_timeouts: &'static StallTimeouts,
     pub head_timeout: Duration,
     pub header_case: HeaderCase,
     pub on_disconnect: OnDisconnect,
@@ -51,11 +57,16 @@ impl ServerSettings {
     pub fn plain(budget: &'static Budget) -> Self {
         Self {
             timeouts: Timeouts::default(),
+            stall_timeouts: StallTimeouts::new(Some(DEFAULT_STALL_TIMEOUT), DEFAULT_STOP_TIMEOUT),
             head_timeout: DEFAULT_HEAD_TIMEOUT,
             header_case: HeaderCase::Title,
             on_disconnect: OnDisconnect::Cancel,
             budget,
         }
+    }
+
+    fn request_limits(&self) -> RequestLimits {
+        RequestLimits { timeouts: self.timeouts, stall_timeouts: self.stall_timeouts, budget: self.budget }
     }
 }
 
@@ -63,7 +74,15 @@ pub struct Server {
     handler: Handler,
     settings: ServerSettings,
     phases: Phases,
+    connections: Connections,
     tasks: TaskTracker,
+}
+
+/// What a connection holds for as long as it is open. The last two are for those over the limit.
+enum Claim {
+    Place { _place: Place },
+    Borrowed { _descriptor: Descriptor },
+    Reserve,
 }
 
 /// What follows when a protocol is done with a connection.
@@ -77,11 +96,18 @@ enum Next {
 
 impl Server {
     pub fn new(handler: Handler, settings: ServerSettings) -> &'static Self {
-        crate::forever(Self { handler, settings, phases: Phases::default(), tasks: TaskTracker::new() })
+        // Connections may take half of the memory budget, or they could leave none for their requests.
+        let connections = Connections::new(settings.budget.limit() / 2 / CONNECTION_BYTES);
+        crate::forever(Self { handler, settings, phases: Phases::default(), connections, tasks: TaskTracker::new() })
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
         self.tasks.spawn(self.accept(listener, tls.map(crate::forever)));
+    }
+
+    /// From now on a stalled client gets only the stop timeout.
+    pub fn begin_draining(&self) {
+        self.settings.stall_timeouts.begin_draining();
     }
 
     /// Asks the clients of the connections that are open now not to reuse them. New connections are served as usual.
@@ -115,7 +141,7 @@ impl Server {
             Ok(address) => address,
             Err(error) => return warn!("cannot serve on a port: {error}"),
         };
-        let (mut surplus, mut phase) = (Surplus::default(), self.phases.watch());
+        let (mut surplus, mut candidates, mut phase) = (Surplus::default(), Candidates::default(), self.phases.watch());
         // The earliest that the next connection can have come: it may have been in the kernel's queue since then.
         let mut queue_was_empty = Instant::now();
         loop {
@@ -143,19 +169,19 @@ impl Server {
                     continue;
                 }
             };
-            // Connections may take half of the memory budget, or they could leave none for their requests.
-            let is_affordable = self.tasks.len() * CONNECTION_BYTES <= self.settings.budget.limit() / 2;
-            let descriptor = is_affordable.then(|| Descriptors::get().for_client()).flatten();
+            let descriptor = self.connections.make_room(&mut candidates, queue_was_empty).await;
             let mut peer = Peer::new(client, address, Some(Socket::new(stream)));
             (peer.is_tls, peer.is_surplus) = (tls.is_some(), descriptor.is_none());
             let peer = Arc::new(peer);
-            if peer.is_surplus {
-                let limit = if is_affordable { "the limit on open files" } else { "--memory-budget" };
-                warn!("there are too many connections, so new requests get 503; raise {limit}");
-            }
-            let descriptor = descriptor.or_else(|| is_affordable.then(|| Descriptors::get().for_surplus()).flatten());
-            let on_reserve = descriptor.is_none().then(|| Arc::downgrade(&peer));
-            let task = self.tasks.spawn(self.connection(peer, self.phases.generation(), tls, descriptor));
+            let claim = match descriptor {
+                Some(descriptor) => Claim::Place { _place: self.connections.add(&peer, descriptor) },
+                None if self.connections.is_full() => Claim::Reserve,
+                None => Descriptors::get()
+                    .for_surplus()
+                    .map_or(Claim::Reserve, |_descriptor| Claim::Borrowed { _descriptor }),
+            };
+            let on_reserve = matches!(claim, Claim::Reserve).then(|| Arc::downgrade(&peer));
+            let task = self.tasks.spawn(self.connection(peer, self.phases.generation(), tls, claim));
             if let Some(peer) = on_reserve {
                 surplus.add(peer, task, queue_was_empty).await;
             }
@@ -163,31 +189,35 @@ impl Server {
     }
 
     /// What is rare or brief is boxed, so that an idle connection's task stays small.
-    async fn connection(
+    fn connection(
         &'static self,
         peer: Arc<Peer>,
         generation: Generation,
         tls: Option<&'static TlsAcceptor>,
-        _: Option<Descriptor>,
-    ) {
-        let _charge = self.settings.budget.charge(CONNECTION_BYTES);
-        let stream = match tls {
-            None => peer.socket.clone().map(|socket| Box::new(socket) as Stream),
-            Some(tls) => Box::pin(surplus::stay(&peer, self.handshake(tls, &peer))).await.flatten(),
-        };
-        if let Some(client) = stream.map(|stream| ClientConnection::new(stream, self.settings.budget)) {
-            if peer.is_surplus {
-                let written = peer.bytes_written();
-                if Box::pin(surplus::stay(&peer, self.serve_connection(&client, &peer, generation))).await.is_none()
-                    && peer.bytes_written() == written
-                {
-                    surplus::refuse_unasked(&client, &peer);
-                }
-            } else {
-                self.serve_connection(&client, &peer, generation).await;
+        claim: Claim,
+    ) -> impl Future<Output = ()> {
+        let charge = self.settings.budget.charge(CONNECTION_BYTES);
+        async move {
+            let stream = match tls {
+                None => peer.socket.clone().map(|socket| Box::new(socket) as Stream),
+                Some(tls) => Box::pin(surplus::stay(&peer, self.handshake(tls, &peer))).await.flatten(),
+            };
+            match stream.map(|stream| ClientConnection::new(stream, self.settings.budget)) {
+                Some(client) if peer.is_surplus => Box::pin(self.serve_surplus(&client, &peer, generation)).await,
+                Some(client) => self.serve_connection(&client, &peer, generation).await,
+                None => {}
             }
+            drop((peer, charge, claim));
+            memory::note_activity();
         }
-        memory::note_activity();
+    }
+
+    async fn serve_surplus(&'static self, client: &ClientConnection, peer: &Arc<Peer>, generation: Generation) {
+        let written = peer.bytes_written();
+        let served = surplus::stay(peer, self.serve_connection(client, peer, generation)).await;
+        if served.is_none() && peer.bytes_written() == written {
+            surplus::refuse_unasked(client, peer);
+        }
     }
 
     async fn handshake(&'static self, tls: &TlsAcceptor, peer: &Peer) -> Option<Stream> {
@@ -209,7 +239,8 @@ impl Server {
         };
         let holds_up_the_shutdown = async {
             self.phases.watch().reaches(Phase::Closing).await;
-            Box::pin(linger::abandoned(peer, linger::MAX_DELIVERY)).await;
+            let stall_timeout = self.settings.stall_timeouts.stop.min(linger::STALL_TIMEOUT);
+            Box::pin(linger::abandoned(peer, stall_timeout, linger::MAX_DELIVERY)).await;
         };
         tokio::select! {
             biased;

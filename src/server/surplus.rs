@@ -85,6 +85,7 @@ pub async fn stay<T>(peer: &Peer, serving: impl Future<Output = T>) -> Option<T>
 /// A client that has been told nothing yet gets its 503 now, and finds it when it has sent its request. Its socket is
 /// empty, so there is nothing to wait for.
 pub fn refuse_unasked(mut stream: &ClientConnection, peer: &Peer) {
+    ProxyError::OUT_OF_CONNECTIONS.count_overload();
     let refusing = async {
         stream.write_all(&ProxyError::OUT_OF_CONNECTIONS.to_http1()).await?;
         stream.shutdown().await

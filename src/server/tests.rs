@@ -139,7 +139,7 @@ async fn an_http2_client_that_ignores_the_goaway_has_its_later_streams_refused()
 async fn an_idle_connection_and_a_quiet_stream_are_small() {
     let (server, address) = (connect().0, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
     let (peer, generation) = (Arc::new(Peer::new(address, address, None)), server.phases.generation());
-    let idle = size_of_val(&server.connection(Arc::clone(&peer), generation, None, None));
+    let idle = size_of_val(&server.connection(Arc::clone(&peer), generation, None, Claim::Reserve));
     let client = ClientConnection::new(Box::new(tokio::io::empty()), server.settings.budget);
     let mut connection = http1::Connection::new(server, &peer, generation, &client);
     let Ok(Some(Opening::Request(request))) = RequestParser::default().read(&mut &b"GET / HTTP/1.1\r\n\r\n"[..]) else {

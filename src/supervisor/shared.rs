@@ -56,6 +56,8 @@ pub struct Shared {
     pub end: mpsc::Sender<Ending>,
     /// Cancelled when anteroom begins to shut down, after which no process is started again.
     pub draining: CancellationToken,
+    /// Cancelled when the shutdown waits for requests no longer.
+    pub stopping: CancellationToken,
     pub management_ports: ManagementPorts,
 }
 

@@ -39,6 +39,7 @@ label! {
         BadGateway = "bad_gateway",
         Timeout = "timeout",
         ClientLeft = "client_left",
+        ClientStalled = "client_stalled",
     }
 }
 
@@ -69,12 +70,24 @@ label! {
     }
 }
 
+/// The requests that are open now.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub buffering: usize,
+    pub waiting: usize,
+    pub running: usize,
+    /// Of their bodies' temporary files.
+    pub file_bytes: u64,
+}
+
 pub struct Metrics {
     registry: Registry,
     requests: Vec<IntCounter>,
     responses: Vec<IntCounter>,
     duration: Histogram,
     wait: Histogram,
+    buffering: IntGauge,
+    file_bytes: IntGauge,
     queue_length: IntGauge,
     in_flight: IntGauge,
     tasks: IntGauge,
@@ -113,8 +126,13 @@ impl Metrics {
         Ok(Self {
             requests: counters("requests_total", "Requests proxied or refused.", "outcome", Outcome::VALUES)?,
             responses: counters("responses_total", "Responses sent, by class of status.", "class", &classes)?,
-            duration: histogram("request_duration_seconds", "From a request's head to the end of its response.")?,
+            duration: histogram(
+                "request_duration_seconds",
+                "From a request's head to the end of its response, without refusals.",
+            )?,
             wait: histogram("request_wait_seconds", "Time that a request waited for readiness and for a slot.")?,
+            buffering: gauge("requests_buffering", "Requests whose bodies are being buffered.")?,
+            file_bytes: gauge("buffer_file_bytes", "What buffered bodies take in temporary files.")?,
             queue_length: gauge("queue_length", "Requests waiting for readiness or for a slot.")?,
             in_flight: gauge("requests_in_flight", "Requests that hold a slot.")?,
             tasks: gauge("tasks", "Tasks alive in the runtime, which shows a leak.")?,
@@ -138,12 +156,18 @@ impl Metrics {
         self.requests[outcome as usize].inc();
     }
 
-    pub fn request(&self, status: Option<StatusCode>, waited: Duration, took: Duration) {
-        if let Some(class) = status.and_then(|status| self.responses.get(usize::from(status.as_u16() / 100 - 1))) {
+    pub fn response(&self, status: StatusCode) {
+        if let Some(class) = self.responses.get(usize::from(status.as_u16() / 100 - 1)) {
             class.inc();
         }
-        self.wait.observe(waited.as_secs_f64());
-        self.duration.observe(took.as_secs_f64());
+    }
+
+    pub fn waited(&self, time: Duration) {
+        self.wait.observe(time.as_secs_f64());
+    }
+
+    pub fn took(&self, time: Duration) {
+        self.duration.observe(time.as_secs_f64());
     }
 
     pub fn probe(&self, result: ProbeResult) {
@@ -169,15 +193,11 @@ impl Metrics {
     }
 
     /// Gauges are read from their owners at each scrape, so they cannot drift and cost requests nothing.
-    pub fn gather(
-        &self,
-        waiting: usize,
-        in_flight: usize,
-        budget: &Budget,
-        conditions: &Conditions,
-    ) -> Vec<MetricFamily> {
-        self.queue_length.set(waiting as i64);
-        self.in_flight.set(in_flight as i64);
+    pub fn gather(&self, load: Load, budget: &Budget, conditions: &Conditions) -> Vec<MetricFamily> {
+        self.buffering.set(load.buffering as i64);
+        self.queue_length.set(load.waiting as i64);
+        self.in_flight.set(load.running as i64);
+        self.file_bytes.set(load.file_bytes as i64);
         self.memory_reserved.set(budget.used() as i64);
         self.memory_budget.set(budget.limit() as i64);
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);

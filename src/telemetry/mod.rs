@@ -3,6 +3,7 @@
 pub mod logs;
 pub mod metrics;
 pub mod otlp;
+pub mod overload;
 mod rate_limit;
 mod sink;
 

@@ -6,7 +6,10 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        atomic::{
+            AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     task::{Context, Poll, ready},
 };
@@ -169,6 +172,8 @@ pub struct Sending {
 struct Unwritten {
     bytes: AtomicUsize,
     written: AtomicWaker,
+    /// Since the start of the body.
+    bytes_written: AtomicU64,
 }
 
 impl Sending {
@@ -215,6 +220,14 @@ impl Sending {
         self.unwritten.bytes.load(SeqCst) >= MAX_UNWRITTEN
     }
 
+    pub fn has_unwritten(&self) -> bool {
+        self.unwritten.bytes.load(SeqCst) > 0
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.unwritten.bytes_written.load(Relaxed)
+    }
+
     /// Ready once every chunk so far is written.
     pub fn poll_written(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.poll_below(cx, 1)
@@ -253,6 +266,9 @@ impl Buf for Chunk {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
+        if let Some(unwritten) = &self.owner {
+            unwritten.bytes_written.fetch_add(count as u64, Relaxed);
+        }
     }
 }
 

@@ -51,11 +51,9 @@ pub enum Intake {
 /// How likely a running request is to end without being told to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
-    /// No response yet, one of known length, or a stream that is the result of a finished request, such as tokens.
+    /// It has no response yet, or one that will end.
     Ordinary,
-    /// Any other response of unknown length.
-    Streaming,
-    /// A tunnel, or an event stream that answers a GET.
+    /// A tunnel, a subscription, a stream that has stopped delivering data, or a request that nobody waits for.
     Endless,
 }
 
@@ -85,7 +83,7 @@ pub enum Decision<R> {
 struct Load<R> {
     replica: R,
     routed: bool,
-    by_class: [usize; 3],
+    by_class: [usize; 2],
     /// Those of them that take no slot.
     bypassing: usize,
 }
@@ -121,6 +119,8 @@ pub struct Admission<R, W> {
     intake: Intake,
     /// By `Queueing`.
     waiters: [BTreeMap<Ticket, W>; 2],
+    /// Requests whose bodies are being buffered. They are in no line yet.
+    receiving: usize,
     tickets: u64,
     turn: usize,
 }
@@ -134,9 +134,31 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
             outage,
             intake: Intake::Open,
             waiters: Default::default(),
+            receiving: 0,
             tickets: 0,
             turn: 0,
         }
+    }
+
+    /// For a request whose body has to come first. It is refused now if it could not even wait.
+    pub fn begin_receiving(&mut self, now: Instant) -> Result<(), Refusal> {
+        self.check_intake(now)?;
+        self.receiving += 1;
+        Ok(())
+    }
+
+    pub fn end_receiving(&mut self) {
+        self.receiving -= 1;
+    }
+
+    pub fn receiving(&self) -> usize {
+        self.receiving
+    }
+
+    /// Whether a new request is taken at all. One that was taken before its body had come need not ask again.
+    pub fn check_intake(&self, now: Instant) -> Result<(), Refusal> {
+        let closed = (self.intake == Intake::Closed).then_some(Refusal::ShuttingDown);
+        self.refusal(now, now).or(closed).map_or(Ok(()), Err)
     }
 
     /// After `Wait`, the caller has to `enqueue` the ticket before any other call.
@@ -144,9 +166,8 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         self.tickets += 1;
         let ticket = Ticket { number: self.tickets, arrived: now, queueing };
         let waiting = self.waiting();
-        let decision = match (self.refusal(ticket, now), self.outage) {
+        let decision = match (self.refusal(now, now), self.outage) {
             (Some(refusal), _) => Decision::Refuse(refusal),
-            _ if self.intake == Intake::Closed => Decision::Refuse(Refusal::ShuttingDown),
             (None, Some(outage)) if waiting >= self.limits.hold_limit => {
                 Decision::Refuse(Refusal::HoldLimit(outage.reason))
             }
@@ -176,7 +197,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         let (ticket, result) = match self.outage {
             Some(_) => {
                 let oldest = self.first_waiters().min()?;
-                (oldest, Err(self.refusal(oldest, now())?))
+                (oldest, Err(self.refusal(oldest.arrived, now())?))
             }
             None => {
                 let first = self.first_waiters().max_by_key(|ticket| ticket.queueing)?;
@@ -193,22 +214,22 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
     /// When `next` will have a waiter to refuse, if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
         let outage = self.outage?;
-        self.hold_ends(self.first_waiters().min()?, outage)
+        self.hold_ends(self.first_waiters().min()?.arrived, outage)
     }
 
-    fn hold_ends(&self, ticket: Ticket, outage: Outage) -> Option<Instant> {
+    fn hold_ends(&self, arrived: Instant, outage: Outage) -> Option<Instant> {
         let start = match self.limits.hold_clock {
-            HoldClock::PerRequest => outage.since.max(ticket.arrived),
+            HoldClock::PerRequest => outage.since.max(arrived),
             HoldClock::PerOutage => outage.since,
         };
         start.checked_add(self.limits.hold_timeout)
     }
 
-    fn refusal(&self, ticket: Ticket, now: Instant) -> Option<Refusal> {
+    fn refusal(&self, arrived: Instant, now: Instant) -> Option<Refusal> {
         match self.outage? {
             Outage { hopeless: true, reason, .. } => Some(Refusal::Failed(reason)),
             _ if self.intake != Intake::Open => Some(Refusal::ShuttingDown),
-            outage => (self.hold_ends(ticket, outage)? <= now).then_some(Refusal::HoldTimeout(outage.reason)),
+            outage => (self.hold_ends(arrived, outage)? <= now).then_some(Refusal::HoldTimeout(outage.reason)),
         }
     }
 
@@ -226,6 +247,14 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         load.by_class[Class::Ordinary as usize] += 1;
         load.bypassing += usize::from(queueing == Queueing::Bypass);
         Some(load.replica.clone())
+    }
+
+    /// Takes a second slot beside one that is about to be released, whatever the limit.
+    pub fn prolong(&mut self, replica: &R, class: Class, queueing: Queueing) {
+        if let Some(load) = self.loads.iter_mut().find(|load| load.replica == *replica) {
+            load.by_class[class as usize] += 1;
+            load.bypassing += usize::from(queueing == Queueing::Bypass);
+        }
     }
 
     pub fn reclassify(&mut self, replica: &R, from: Class, to: Class) {
@@ -259,7 +288,7 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         });
         for replica in replicas {
             if !self.loads.iter().any(|load| load.replica == replica) {
-                self.loads.push(Load { replica, routed: true, by_class: [0; 3], bypassing: 0 });
+                self.loads.push(Load { replica, routed: true, by_class: [0; 2], bypassing: 0 });
             }
         }
     }
@@ -280,12 +309,12 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         self.waiters.iter().map(BTreeMap::len).sum()
     }
 
-    /// The slots that the routed revision would need to let nobody wait. Requests that bypass the limit need only a
-    /// replica, so together they count as one.
+    /// The slots that the routed revision would need to let nobody wait. Requests that bypass the limit, or are still
+    /// being received, need only a replica, so together they count as one.
     pub fn demand(&self) -> usize {
         let routed = || self.loads.iter().filter(|load| load.routed);
         let in_turn = routed().map(Load::slots_taken).sum::<usize>() + self.waiters[Queueing::InTurn as usize].len();
-        in_turn.max(usize::from(self.waiting() > 0 || routed().any(|load| load.bypassing > 0)))
+        in_turn.max(usize::from(self.waiting() + self.receiving > 0 || routed().any(|load| load.bypassing > 0)))
     }
 
     /// Running requests of this class and the classes before it, on the replicas that `which` picks.

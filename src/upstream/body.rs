@@ -1,19 +1,20 @@
-//! A request on its way to the app. Its body can be sent again from a bounded copy.
+//! A request on its way to the app. Its body can be sent again: whole if it was buffered, or else from a bounded copy.
 
 use std::{
     collections::VecDeque,
     future::poll_fn,
     pin::pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
+use tracing::warn;
+
+use super::upload::{ClientBody, UploadFault, UploadProgress};
 use crate::{
     budget::{Budget, Charge, USUAL_READ},
     message::{Body, BodyError, Frame, RequestHead},
+    spool::Spool,
     transport::http2::STREAM_WINDOW,
 };
 
@@ -33,43 +34,18 @@ pub struct Request {
 #[derive(Default)]
 pub struct RequestBody(Option<Box<Inner>>);
 
+/// The frames come from `returned`, then from `spool`, and then from `upload`.
 struct Inner {
-    source: Box<dyn Body>,
-    progress: Arc<UploadProgress>,
+    upload: ClientBody,
+    /// Whether the client stated it. Trailers then do not make the length unknown.
+    has_length: bool,
     budget: &'static Budget,
+    spool: Option<Spool>,
+    /// Whether all of the body was in the spool before any was sent.
+    is_complete: bool,
     /// What `rewind` has put back.
     returned: VecDeque<Frame>,
     copy: Option<Copy>,
-}
-
-/// What the rest of a request can see of its body, which another task may be reading.
-#[derive(Default)]
-pub struct UploadProgress {
-    bytes: AtomicU64,
-    is_finished: AtomicBool,
-    fault: OnceLock<UploadFault>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum UploadFault {
-    /// The client cut it or framed it wrongly.
-    Broken,
-    OutOfMemory,
-}
-
-impl UploadProgress {
-    pub fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
-    }
-
-    /// Whether it has been read to its end.
-    pub fn is_finished(&self) -> bool {
-        self.is_finished.load(Relaxed)
-    }
-
-    pub fn fault(&self) -> Option<UploadFault> {
-        self.fault.get().copied()
-    }
 }
 
 /// All that has been read since `keep_copy`. It shares the buffers of what was sent.
@@ -104,8 +80,8 @@ impl Copy {
 impl RequestBody {
     pub fn new(source: impl Body + 'static, budget: &'static Budget) -> Self {
         Self((!source.is_end()).then(|| {
-            let (progress, returned, copy) = Default::default();
-            Box::new(Inner { source: Box::new(source), progress, budget, returned, copy })
+            let (has_length, (spool, is_complete, returned, copy)) = (source.length().is_some(), Default::default());
+            Box::new(Inner { upload: ClientBody::new(source), has_length, budget, spool, is_complete, returned, copy })
         }))
     }
 
@@ -119,7 +95,31 @@ impl RequestBody {
     }
 
     pub fn progress(&self) -> Option<&Arc<UploadProgress>> {
-        self.0.as_ref().map(|inner| &inner.progress)
+        self.0.as_ref().map(|inner| &inner.upload.progress)
+    }
+
+    pub fn limit_to(&mut self, max_bytes: u64) {
+        if let Some(inner) = &mut self.0 {
+            inner.upload.max_bytes = Some(max_bytes);
+        }
+    }
+
+    pub fn buffer_in(&mut self, spool: Spool) {
+        if let Some(inner) = &mut self.0 {
+            inner.spool = Some(spool);
+        }
+    }
+
+    /// After `buffer_in`: ready when the body is complete, or when there is no room for more of it.
+    pub fn poll_buffered(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), UploadFault>> {
+        let Some(Inner { upload, spool: Some(spool), is_complete, .. }) = self.0.as_deref_mut() else {
+            return Poll::Ready(Ok(()));
+        };
+        if let Err(error) = ready!(spool.poll_fill(cx, upload)) {
+            tracing::debug!("a request body broke off while it was being buffered: {error}");
+        }
+        *is_complete = upload.is_end();
+        Poll::Ready(upload.progress.fault().map_or(Ok(()), Err))
     }
 
     /// Waits for something, and meanwhile takes in what an HTTP/2 client sends.
@@ -134,45 +134,74 @@ impl RequestBody {
 
     pub(super) fn keep_copy(&mut self, bound: CopyBound) {
         let is_small = self.is_small();
-        if let Some(inner) = &mut self.0 {
-            inner.copy = Some(Copy { frames: Vec::new(), bytes: 0, is_small, bound, charge: inner.budget.charge(0) });
+        let Some(inner) = &mut self.0 else { return };
+        match inner.complete() {
+            Some(spool) => spool.mark(),
+            None => {
+                inner.copy =
+                    Some(Copy { frames: Vec::new(), bytes: 0, is_small, bound, charge: inner.budget.charge(0) })
+            }
         }
     }
 
     pub(super) fn drop_copy(&mut self) {
-        self.0.iter_mut().for_each(|inner| inner.copy = None);
+        let Some(inner) = &mut self.0 else { return };
+        match inner.complete() {
+            Some(spool) => spool.unmark(),
+            None => inner.copy = None,
+        }
     }
 
     /// Goes back to where `keep_copy` was called. Returns false if the copy has outgrown its bound.
     pub(super) fn rewind(&mut self) -> bool {
         let Some(inner) = &mut self.0 else { return true };
+        inner.upload.progress.note_passed_on(false);
+        if let Some(spool) = inner.complete() {
+            return spool.rewind();
+        }
         let Some(copy) = inner.copy.take() else { return false };
-        copy.frames.into_iter().rev().for_each(|frame| inner.returned.push_front(frame));
+        for frame in copy.frames.into_iter().rev() {
+            inner.returned.push_front(frame);
+        }
         true
     }
 }
 
 impl Inner {
-    fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
-        let frame = ready!(self.source.poll_frame(cx)).inspect_err(|error| {
-            let is_ours = matches!(error, BodyError::OutOfMemory);
-            self.progress.fault.get_or_init(|| if is_ours { UploadFault::OutOfMemory } else { UploadFault::Broken });
-        })?;
-        if let Some(Frame::Data(data)) = &frame {
-            self.progress.bytes.fetch_add(data.len() as u64, Relaxed);
+    fn complete(&mut self) -> Option<&mut Spool> {
+        self.spool.as_mut().filter(|_| self.is_complete)
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
+        if self.upload.is_given_up() {
+            return self.upload.poll_frame(cx);
         }
-        self.progress.is_finished.store(self.source.is_end(), Relaxed);
-        Poll::Ready(Ok(frame))
+        if let Some(frame) = self.returned.pop_front() {
+            return Poll::Ready(Ok(Some(frame)));
+        }
+        if let Some(spool) = &mut self.spool {
+            let buffered = ready!(spool.poll_frame(cx)).map_err(|error| {
+                warn!("cannot read a buffered request body back: {error}");
+                self.upload.progress.note_fault(UploadFault::Unreadable);
+                BodyError::broken(error)
+            })?;
+            if buffered.is_some() || self.is_complete {
+                return Poll::Ready(Ok(buffered));
+            }
+            self.spool = None;
+        }
+        self.upload.poll_frame(cx)
+    }
+
+    fn is_end(&self) -> bool {
+        self.returned.is_empty() && self.spool.as_ref().is_none_or(Spool::is_empty) && self.upload.is_end()
     }
 }
 
 impl Body for RequestBody {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
         let Some(inner) = &mut self.0 else { return Poll::Ready(Ok(None)) };
-        let mut next = match inner.returned.pop_front() {
-            Some(frame) => Some(frame),
-            None => ready!(inner.poll_source(cx))?,
-        };
+        let mut next = ready!(inner.poll_next(cx))?;
         // One large read would outgrow the copy, though no more than a window of it can go out.
         if let (Some(Frame::Data(data)), Some(Copy { bound: CopyBound::Window, .. })) = (&mut next, &inner.copy)
             && data.len() > USUAL_READ
@@ -182,31 +211,33 @@ impl Body for RequestBody {
         if let Some(frame) = &next {
             inner.copy.take_if(|copy| !copy.add(frame));
         }
+        inner.upload.progress.note_passed_on(inner.is_end());
         Poll::Ready(Ok(next))
     }
 
     fn drive(&mut self, cx: &mut Context<'_>) {
-        let Some(inner) = &mut self.0 else { return };
-        inner.source.drive(cx);
-        // The error is the next frame, and the request has to learn of it even while it waits.
-        if inner.source.is_given_up() && inner.progress.fault().is_none() {
-            let _error = inner.poll_source(cx);
+        if let Some(inner) = &mut self.0 {
+            inner.upload.drive(cx);
         }
     }
 
     fn is_given_up(&self) -> bool {
-        self.0.as_ref().is_some_and(|inner| inner.source.is_given_up())
+        self.0.as_ref().is_some_and(|inner| inner.upload.is_given_up())
     }
 
-    /// By what was read, so that whoever stops at the end has also let the progress show it.
     fn is_end(&self) -> bool {
-        self.0.as_ref().is_none_or(|inner| inner.returned.is_empty() && inner.progress.is_finished())
+        self.0.as_ref().is_none_or(|inner| inner.is_end())
     }
 
     fn length(&self) -> Option<u64> {
         let Some(inner) = &self.0 else { return Some(0) };
-        let returned = inner.returned.iter().map(Frame::data_len);
-        inner.source.length()?.checked_add(returned.sum::<usize>() as u64)
+        let unread = match &inner.spool {
+            // HTTP/1 can carry trailers only behind chunks.
+            Some(spool) if inner.is_complete => (inner.has_length || !spool.has_trailers()).then_some(0),
+            _ => inner.upload.length(),
+        };
+        let returned = inner.returned.iter().map(Frame::data_len).sum::<usize>() as u64;
+        unread?.checked_add(returned + inner.spool.as_ref().map_or(0, Spool::len))
     }
 }
 

@@ -125,6 +125,7 @@ impl H2Connection {
             sending: Sending::new(stream),
             blocked: Arc::clone(&self.blocked),
             is_blocked: false,
+            written: 0,
         });
         let response = poll_fn(|cx| {
             if let Some(Poll::Ready(sent)) = upload.as_mut().map(|upload| upload.poll(cx, body)) {
@@ -200,8 +201,9 @@ impl AsyncWrite for AppWriter {
         Pin::new(&mut self.0).poll_flush(cx)
     }
 
+    /// Answering the app's close would make it look like a reset. The socket closes with the last lease.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        if self.0.is_open() { Pin::new(&mut self.0).poll_shutdown(cx) } else { Poll::Ready(Ok(())) }
     }
 }
 
@@ -260,15 +262,16 @@ struct Upload {
     sending: Sending,
     blocked: Arc<Mutex<BlockedUploads>>,
     is_blocked: bool,
+    /// As of the last poll.
+    written: u64,
 }
 
 impl Upload {
     /// An app that takes no more is no error here: its response, or its reset, says why.
     fn poll(&mut self, cx: &mut Context<'_>, body: &mut RequestBody) -> Poll<Result<(), BodyError>> {
-        let moved = |body: &RequestBody| body.progress().map(|progress| progress.bytes());
-        let before = moved(body);
         let sent = self.sending.poll_send(cx, body);
-        if self.is_blocked && moved(body) != before {
+        let written = self.sending.bytes_written();
+        if std::mem::replace(&mut self.written, written) != written && self.is_blocked {
             self.blocked.lock().last_moved = Instant::now();
         }
         self.set_blocked(self.sending.is_blocked());

@@ -70,6 +70,15 @@ impl Lease {
         }
     }
 
+    /// After a failure: whether the app's kernel has reset the connection. It does that when a process dies with bytes
+    /// unread, or when they come later. One that had read them all closes the connection in the usual way.
+    pub fn was_reset(&self) -> bool {
+        match &self.connection {
+            Connection::Http1(connection) => connection.io.stream.was_reset(),
+            Connection::Http2(shared, _) => shared.socket.was_reset(),
+        }
+    }
+
     /// Before a request that cannot be sent again: asks the kernel whether the app has ended the connection.
     pub fn confirm(&self) -> bool {
         match &self.connection {

@@ -9,12 +9,14 @@ mod pool;
 mod replica;
 mod revision_id;
 mod router;
+mod upload;
 
 pub use admission::{Class, HoldClock, Intake, Limits, Queueing, Refusal, Route};
-pub use body::{Request, RequestBody, UploadFault, UploadProgress};
+pub use body::{Request, RequestBody};
 pub use http1::H1Connection;
 pub use lease::{Interim, Lease, SendError};
 pub use pool::ConnectError;
 pub use replica::{Protocol, Replica, UpstreamSettings};
 pub use revision_id::RevisionId;
-pub use router::{Arrival, Router, Slot, Waiter};
+pub use router::{Arrival, Receiving, Router, Slot, Waiter};
+pub use upload::{UploadFault, UploadProgress};

@@ -18,7 +18,7 @@ use tokio::{
 use super::{RevisionId, pool::Pool};
 use crate::{
     budget::Budget,
-    health::{Availability, Event},
+    health::{Availability, Epoch, Event},
     message::{
         HeaderCase, RequestHead,
         names::{CONTENT_TYPE, UPGRADE},
@@ -52,6 +52,8 @@ pub enum Protocol {
 pub struct UpstreamSettings {
     pub protocol: Protocol,
     pub header_case: HeaderCase,
+    /// How long a request waits for a place in the app's backlog.
+    pub connect_timeout: Duration,
     pub budget: &'static Budget,
 }
 
@@ -65,6 +67,7 @@ pub struct Replica {
     speaks_http2: Mutex<Option<bool>>,
     tls: tls::Detector,
     is_checking: AtomicBool,
+    is_retiring: AtomicBool,
     first_use: OnceLock<SystemTime>,
 }
 
@@ -77,8 +80,28 @@ impl PartialEq for Replica {
 impl Replica {
     pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
         let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
-        let (pool, speaks_http2, tls, is_checking, first_use) = Default::default();
-        Arc::new(Self { revision, dialer, monitor, settings, pool, speaks_http2, tls, is_checking, first_use })
+        let (pool, speaks_http2, tls, is_checking, is_retiring, first_use) = Default::default();
+        Arc::new(Self {
+            revision,
+            dialer,
+            monitor,
+            settings,
+            pool,
+            speaks_http2,
+            tls,
+            is_checking,
+            is_retiring,
+            first_use,
+        })
+    }
+
+    /// From now on its stop waits only for its requests.
+    pub fn begin_retiring(&self) {
+        self.is_retiring.store(true, Relaxed);
+    }
+
+    pub fn is_retiring(&self) -> bool {
+        self.is_retiring.load(Relaxed)
     }
 
     /// When it was first dialled for a request.
@@ -125,7 +148,7 @@ impl Replica {
     pub(super) async fn dial(&self) -> Result<TcpStream, DialError> {
         self.first_use.get_or_init(SystemTime::now);
         let epoch = self.monitor.health().epoch();
-        let result = self.dialer.connect().await;
+        let result = self.dialer.connect_within(self.settings.connect_timeout).await;
         if let Err(error @ DialError::Closed(_)) = result {
             self.close_idle_connections();
             self.monitor.report(Event::PortClosed(epoch, error.to_string()));
@@ -147,6 +170,16 @@ impl Replica {
             }
             self.is_checking.store(false, Relaxed);
         }
+    }
+
+    /// After a reset connection: whether the process that had it has gone. `epoch` is from before the request.
+    pub async fn has_died_since(&self, epoch: Epoch) -> bool {
+        sleep(CHECK_DELAY).await;
+        let has_died = || {
+            let health = self.monitor.health();
+            health.epoch() != epoch || health.availability() == Availability::Absent
+        };
+        has_died() || matches!(timeout(CHECK_TIMEOUT, self.dial()).await, Ok(Err(DialError::Closed(_)))) || has_died()
     }
 
     /// For when the process has gone or moved. The next one may speak another protocol.
@@ -178,7 +211,12 @@ mod tests {
             RevisionId::FIRST,
             Dialer::new(vec![address]),
             monitor,
-            UpstreamSettings { protocol: Protocol::Auto, header_case: HeaderCase::Title, budget: Budget::new(1 << 20) },
+            UpstreamSettings {
+                protocol: Protocol::Auto,
+                header_case: HeaderCase::Title,
+                connect_timeout: Duration::from_secs(60),
+                budget: Budget::new(1 << 20),
+            },
         );
         for _ in 0..2 {
             replica.monitor.report(Event::Spawned);

@@ -21,6 +21,7 @@ type Wake = oneshot::Sender<Result<Slot, Refusal>>;
 
 pub struct Router {
     state: Mutex<State>,
+    has_limit: bool,
     /// Whether requests are waiting for readiness, which makes probers hurry.
     holding: watch::Sender<bool>,
     deadline_moved: Notify,
@@ -64,6 +65,7 @@ impl Router {
         };
         let router: &Self = crate::forever(Self {
             state: Mutex::new(state),
+            has_limit: limits.concurrency.is_some(),
             holding: watch::Sender::new(false),
             deadline_moved: Notify::new(),
             load_changed: Notify::new(),
@@ -74,11 +76,23 @@ impl Router {
     }
 
     pub fn arrive(&'static self, queueing: Queueing, now: Instant) -> Arrival {
-        self.change(|state| match state.admission.arrive(queueing, now) {
+        self.change(|state| match state.admission.check_intake(now) {
+            Ok(()) => self.decide(state, queueing, now),
+            Err(refusal) => Arrival::Refused(refusal),
+        })
+    }
+
+    /// For a request that arrives only once its body has.
+    pub fn receive(&'static self, now: Instant) -> Result<Receiving, Refusal> {
+        self.change(|state| state.admission.begin_receiving(now)).map(|()| Receiving(self))
+    }
+
+    fn decide(&'static self, state: &mut State, queueing: Queueing, now: Instant) -> Arrival {
+        match state.admission.arrive(queueing, now) {
             (ticket, Decision::Go(replica)) => Arrival::Admitted(self.slot(state, replica, ticket)),
             (ticket, Decision::Wait) => Arrival::Waiting(self.enqueue(state, ticket)),
             (_, Decision::Refuse(refusal)) => Arrival::Refused(refusal),
-        })
+        }
     }
 
     /// The only way in which the route table changes. `revision` is its one caller.
@@ -107,6 +121,10 @@ impl Router {
 
     pub fn waiting(&self) -> usize {
         self.state.lock().admission.waiting()
+    }
+
+    pub fn receiving(&self) -> usize {
+        self.state.lock().admission.receiving()
     }
 
     pub fn running(&self) -> usize {
@@ -138,9 +156,10 @@ impl Router {
         }
     }
 
-    /// Resolves when nobody waits and no request up to this class runs.
+    /// Resolves when no request is being received or waits, and none up to this class runs.
     pub async fn drained(&self, up_to: Class) {
-        self.until(|State { admission, .. }| admission.waiting() == 0 && admission.running(up_to, |_| true) == 0).await;
+        let open = |it: &Admission<_, _>| it.receiving() + it.waiting() + it.running(up_to, |_| true);
+        self.until(|state| open(&state.admission) == 0).await;
     }
 
     /// Resolves when these replicas run no request up to this class.
@@ -217,6 +236,21 @@ impl Router {
     }
 }
 
+/// Counts a request whose body is being buffered, until dropped.
+pub struct Receiving(&'static Router);
+
+impl Receiving {
+    pub fn arrive(self, queueing: Queueing, now: Instant) -> Arrival {
+        self.0.change(|state| self.0.decide(state, queueing, now))
+    }
+}
+
+impl Drop for Receiving {
+    fn drop(&mut self) {
+        self.0.change(|state| state.admission.end_receiving());
+    }
+}
+
 /// The right to be at one replica, until dropped.
 pub struct Slot {
     router: &'static Router,
@@ -234,6 +268,22 @@ impl Slot {
     /// When the last outage ended, which splits a wait into its hold and its time in the queue.
     pub fn ready_since(&self) -> Instant {
         self.ready_since
+    }
+
+    /// Whether it counts against a concurrency limit.
+    pub fn is_limited(&self) -> bool {
+        self.router.has_limit && self.ticket.queueing == Queueing::InTurn
+    }
+
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// For work that outlasts its request: a slot that stays taken when this one is dropped.
+    pub fn prolong(&self) -> Self {
+        let (replica, class) = (Arc::clone(&self.replica), Class::Endless);
+        self.router.change(|state| state.admission.prolong(&replica, class, self.ticket.queueing));
+        Self { replica, class, ..*self }
     }
 
     pub fn reclassify(&mut self, class: Class) {

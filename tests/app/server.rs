@@ -163,6 +163,13 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
                 (0..argument.parse().unwrap()).map(|_: u32| Ok(Frame::data(Bytes::from_static(b"ten bytes!"))));
             return Response::new(StreamBody::new(stream::iter(messages)).boxed_unsync());
         }
+        "/rows" => {
+            let rows = stream::iter(0..argument.parse().unwrap()).then(async |_: u32| {
+                sleep(Duration::from_millis(50)).await;
+                Ok(Frame::data("a,b\n".into()))
+            });
+            return Response::new(StreamBody::new(rows).boxed_unsync());
+        }
         "/tokens" => {
             request.into_body().collect().await.unwrap();
             let tokens = stream::iter(0..20).then(async |_| {

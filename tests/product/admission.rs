@@ -61,9 +61,10 @@ async fn a_waiter_that_leaves_never_reaches_the_app() {
     let large = format!("Content-Length: 50000\r\n\r\n{}", "x".repeat(50_000));
     for rest in ["\r\n", "Content-Length: 2\r\n\r\nhi", "Content-Length: 2\r\nExpect: 100-continue\r\n\r\n", &large] {
         let client = anteroom.raw(&format!("POST /left HTTP/1.1\r\nHost: h\r\n{rest}")).await;
-        anteroom.until_metric("queue_length", 1).await;
+        let gauge = if rest.contains("Expect") { "requests_buffering" } else { "queue_length" };
+        anteroom.until_metric(gauge, 1).await;
         drop(client);
-        anteroom.until_metric("queue_length", 0).await;
+        anteroom.until_metric(gauge, 0).await;
     }
     let cancelled = anteroom.send(Version::HTTP_2, post("/left", text(vec![0; 100_000])));
     anteroom.until_metric("queue_length", 1).await;
@@ -129,4 +130,52 @@ async fn the_hold_ends_with_a_503_that_names_the_reason() {
     let got = anteroom.get("/").await;
     assert!(got.said().starts_with("503 the app did not become ready in time: Deploying\n"), "{got:?}");
     assert_eq!(got.headers["proxy-status"], r#"anteroom; error=destination_unavailable; details="Deploying""#);
+}
+
+#[tokio::test]
+async fn overload_is_in_the_log_and_the_status_and_not_in_the_latency() {
+    let mut app = App::start();
+    let anteroom = Setup::upstream(app.port, "--concurrency 1 --queue-depth 1").ready().await;
+    let (running, seen, _queued) = (anteroom.begin("/"), app.next().await, anteroom.begin("/"));
+    anteroom.until_metric("queue_length", 1).await;
+    for _ in 0..30 {
+        assert_eq!(anteroom.get("/").await.status, 503);
+    }
+    let printed = anteroom.succeed("status").await;
+    assert!(printed.contains("1 in flight, 1 queued") && printed.contains("30, the last at"), "{printed}");
+    anteroom.until_logged("request(s) with 503 in the last 1s, since the queue was full").await;
+    assert!(anteroom.log().matches("overloaded").count() < 5);
+
+    seen.answer(200, "");
+    running.await.unwrap();
+    anteroom.until_metric("requests_total", 31).await;
+    for histogram in ["request_duration_seconds_count", "request_wait_seconds_count"] {
+        anteroom.until_metric(histogram, 1).await;
+    }
+}
+
+#[tokio::test]
+async fn a_request_waits_for_a_place_in_the_apps_backlog_for_the_hold_timeout() {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], free_port()).into()).unwrap();
+    let listener = socket.listen(1).unwrap();
+    let start = |flags| Setup::upstream(listener.local_addr().unwrap().port(), flags).args(&["--probe", "tcp"]).ready();
+    let (patient, hasty) = tokio::join!(start("--hold-timeout 1h"), start("--hold-timeout 100ms"));
+    let mut posts: Vec<_> = (0..8).map(|_| patient.send(Version::HTTP_11, post("/", text("once")))).collect();
+    patient.until_metric("requests_in_flight", 8).await;
+    assert_eq!(hasty.get("/").await.said(), "503 the app did not take the connection\n");
+
+    let serving = async {
+        loop {
+            let mut server = Raw(listener.accept().await.unwrap().0);
+            if server.0.peek(&mut [0]).await.is_ok_and(|count| count > 0) {
+                server.through("once").await;
+                server.write("HTTP/1.0 204 No Content\r\n\r\n").await;
+            }
+        }
+    };
+    tokio::select! {
+        answers = futures_util::future::join_all(&mut posts) => assert!(answers.into_iter().all(|got| got.unwrap().status == 204)),
+        () = serving => {}
+    }
 }

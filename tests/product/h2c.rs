@@ -27,7 +27,7 @@ async fn a_stream_that_the_app_did_not_process_is_sent_again_whole() {
         (Version::HTTP_11, 60_000, GOAWAY),
     ] {
         let mut app = RawApp::start();
-        let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c").ready().await;
+        let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c --buffer off").ready().await;
         let got = anteroom.send(version, post("/", text(vec![1; size])));
         let mut connection = accept(&mut app, 65_535).await;
         let mut stream = 0;
@@ -54,7 +54,7 @@ async fn a_stream_that_the_app_did_not_process_is_sent_again_whole() {
 async fn past_the_copys_bound_the_client_is_told_that_it_may_retry() {
     for version in VERSIONS {
         let mut app = RawApp::start();
-        let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c").ready().await;
+        let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c --buffer off").ready().await;
         let mut client = anteroom.client(version).await;
         let (response, _connection) = tokio::join!(client.send(post("/", text(vec![1; 200_000]))), async {
             let mut connection = accept(&mut app, LARGE_WINDOW).await;
@@ -264,7 +264,7 @@ async fn either_protocol_can_be_sent_on_as_the_other() {
     for (protocol, client, expected) in
         [("http1", Version::HTTP_2, Version::HTTP_11), ("h2c", Version::HTTP_11, Version::HTTP_2)]
     {
-        let anteroom = Setup::upstream(app.port, &format!("--upstream-protocol {protocol}")).ready().await;
+        let anteroom = Setup::upstream(app.port, &format!("--upstream-protocol {protocol} --buffer off")).ready().await;
         let (mut upload, body) = channel();
         let got = anteroom.send(client, post("/path?query", body));
         let mut seen = app.next().await;
@@ -389,7 +389,7 @@ async fn a_connection_on_which_the_app_stays_silent_holds_up_only_its_own_reques
 #[tokio::test]
 async fn the_window_of_an_upload_grows_while_the_app_reads_and_shrinks_afterwards() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1 --buffer off").ready().await;
     let (mut sender, connection) = h2::client::handshake(Raw::connect(anteroom.address).await.0).await.unwrap();
     tokio::spawn(connection);
     let mut open = async || {

@@ -223,7 +223,7 @@ async fn connections_that_went_idle_while_memory_was_ample_give_way_later() {
 #[tokio::test]
 async fn new_clients_are_served_beside_stalled_uploads_and_told_when_the_budget_is_full() {
     let (pair, mut app) = (pair(), App::start());
-    let anteroom = secured_upstream(&app, "--memory-budget 2Mi", &pair).ready().await;
+    let anteroom = secured_upstream(&app, "--memory-budget 2Mi --buffer off", &pair).ready().await;
     let (mut held, mut small) = (Vec::new(), Vec::new());
     let mut hold = async |app: &mut App, head: &str| {
         let mut client = soon("a handshake", secure(&anteroom, &pair, Version::HTTP_11)).await.unwrap();
@@ -278,8 +278,10 @@ async fn a_client_that_is_evicted_over_the_connection_limit_finds_its_503() {
     let pair = pair();
     let anteroom = secured("", &pair.certificate, &pair.key).through("prlimit", &["--nofile=200"]).ready().await;
     let mut clients = Vec::new();
-    for _ in 0..150 {
-        clients.push(secure(&anteroom, &pair, Version::HTTP_11).await.unwrap());
+    for opening in [[BODY_TO_COME; 100].as_slice(), &[""; 50]].concat() {
+        let mut client = secure(&anteroom, &pair, Version::HTTP_11).await.unwrap();
+        client.write_all(opening.as_bytes()).await.unwrap();
+        clients.push(client);
     }
     let mut answer = String::new();
     clients[100].write_all(b"GET / HTTP/1.1\r\nHost: h\r\n\r\n").await.unwrap();

@@ -167,7 +167,7 @@ async fn waiters_hold_a_bounded_number_of_bytes() {
 #[tokio::test]
 async fn a_slow_reader_holds_the_writer_back_in_both_directions() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     for version in VERSIONS {
         let ((upload, request_body), (download, response_body)) = (channel(), channel());
         let mut client = anteroom.client(version).await;
@@ -194,8 +194,8 @@ async fn a_slow_reader_holds_the_writer_back_in_both_directions() {
 async fn with_no_descriptors_left_probes_and_scrapes_are_still_answered() {
     let mut app = App::start();
     let anteroom = Setup::sidecar(app.port, "").through("prlimit", &["--nofile=200"]).ready().await;
-    let mut hogs = Vec::new();
-    for _ in 0..400 {
+    let mut hogs = busy_connections(&anteroom, 100).await;
+    for _ in 0..300 {
         hogs.push(anteroom.raw("GET / HT").await);
     }
     assert_eq!(anteroom.send(Version::HTTP_11, get("/", &CHECK)).await.unwrap().said(), "200 queue");

@@ -19,6 +19,10 @@ mod admin;
 #[cfg(target_os = "linux")]
 mod admission;
 #[cfg(target_os = "linux")]
+mod buffering;
+#[cfg(target_os = "linux")]
+mod clients;
+#[cfg(target_os = "linux")]
 mod command_line;
 #[cfg(target_os = "linux")]
 mod h2c;

@@ -58,15 +58,16 @@ async fn a_burst_that_does_not_fit_at_once_waits_and_is_served() {
 
 #[tokio::test]
 async fn idle_connections_are_counted_and_may_take_half_of_the_budget() {
-    let mut app = App::start();
+    let app = App::start();
     let anteroom = Setup::upstream(app.port, "--memory-budget 1Mi").ready().await;
-    let mut idle = join_all((0..400).map(|_| anteroom.raw(""))).await;
-    assert_eq!(anteroom.get("/").await.said(), "503 anteroom has reached its limit of connections\n");
-    assert!((524e3..600e3).contains(&anteroom.metric("memory_reserved_bytes").await));
-    anteroom.until_logged("raise --memory-budget").await;
-    idle[0].write(GET).await;
-    app.next().await.answer(200, "");
-    assert!(idle[0].head().await.starts_with("HTTP/1.1 200"));
+    let mut idle = Vec::new();
+    for _ in 0..400 {
+        idle.push(anteroom.raw("").await);
+    }
+    // The 342nd is the first that does not fit.
+    assert_eq!(idle[400 - 342].rest().await.0, "");
+    until("half of the budget", async || (523e3..525e3).contains(&anteroom.metric("memory_reserved_bytes").await))
+        .await;
 }
 
 #[tokio::test]

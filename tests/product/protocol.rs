@@ -41,7 +41,7 @@ async fn a_request_that_could_be_read_two_ways_is_refused() {
 #[tokio::test]
 async fn framing_is_made_unambiguous_for_the_app() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     for (headers, body, framing) in [
         ("Content-Length: 4\r\nTransfer-Encoding: chunked", "2\r\nhi\r\n0\r\n\r\n", "transfer-encoding: chunked"),
         ("Transfer-Encoding: chunked\r\nContent-Length: 4", "2\r\nhi\r\n0\r\n\r\n", "transfer-encoding: chunked"),
@@ -181,7 +181,7 @@ async fn a_cut_response_never_looks_complete() {
 #[tokio::test]
 async fn a_cut_request_never_looks_complete() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "--on-disconnect finish").ready().await;
+    let anteroom = Setup::upstream(app.port, "--on-disconnect finish --buffer off").ready().await;
     for ending in ["", "zz\r\n"] {
         let mut client =
             anteroom.raw("POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n").await;
@@ -205,7 +205,7 @@ async fn a_cut_request_never_looks_complete() {
 #[tokio::test]
 async fn a_response_says_close_unless_the_next_request_will_be_read() {
     let mut app = RawApp::start();
-    let anteroom = Setup::sidecar(app.port, "").ready().await;
+    let anteroom = Setup::sidecar(app.port, "--buffer off").ready().await;
     let next = "GET / HTTP/1.1\r\nHost: h\r\nK-Network-Probe: probe\r\nK-Network-Hash: next\r\n\r\n";
     for (headers, status, closes) in [
         ("", Some("401 No"), true),
@@ -298,7 +298,7 @@ async fn an_http2_client_gets_a_length_only_once_and_only_where_it_belongs() {
 async fn nothing_from_http2_can_reframe_a_request_for_an_http1_app() {
     use crate::support::frames::*;
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1 --buffer off").ready().await;
     let literal = |name: &str, value: &str| {
         [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
     };

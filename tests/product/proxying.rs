@@ -97,7 +97,7 @@ async fn http_10_goes_on_as_11_and_either_side_may_end_by_closing() {
 #[tokio::test]
 async fn both_bodies_stream_at_once_and_end_with_their_trailers() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     for version in VERSIONS {
         let ((mut upload, request_body), (mut download, response_body)) = (channel(), channel());
         let mut request = post("/", request_body);
@@ -163,7 +163,7 @@ async fn the_final_status_survives_informational_ones() {
 #[tokio::test]
 async fn a_client_that_expects_100_gets_it_with_or_without_the_apps() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     for apps_own in ["HTTP/1.1 100 Continue\r\n\r\n", ""] {
         let mut client =
             anteroom.raw("PUT / HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n").await;
@@ -257,7 +257,7 @@ async fn a_head_or_a_preface_may_come_a_byte_at_a_time() {
 #[tokio::test]
 async fn an_upload_goes_on_while_its_client_does_not_read_the_response() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     let mut client = anteroom.raw("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nhead").await;
     let mut connection = app.next().await;
     connection.through("head").await;

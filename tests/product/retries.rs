@@ -169,7 +169,7 @@ async fn a_post_is_not_written_to_a_connection_that_the_app_ended_while_it_was_i
 async fn a_body_of_unknown_length_arrives_after_an_answer_in_http10() {
     for setup in [Setup::upstream, Setup::sidecar] {
         let mut app = RawApp::start();
-        let anteroom = setup(app.port, "").ready().await;
+        let anteroom = setup(app.port, "--buffer off").ready().await;
         let (first, mut kept) = (anteroom.begin("/"), app.next().await);
         kept.head().await;
         kept.write("HTTP/1.0 200 OK\r\nConnection: keep-alive\r\nContent-Length: 2\r\n\r\nok").await;
@@ -182,5 +182,28 @@ async fn a_body_of_unknown_length_arrives_after_an_answer_in_http10() {
         let head = connection.head().await.to_lowercase();
         assert!(head.starts_with("post / http/1.1") && head.contains("transfer-encoding: chunked"), "{head}");
         assert_eq!(connection.head().await, "5\r\nhello\r\n0\r\n\r\n");
+    }
+}
+
+#[tokio::test]
+async fn a_get_that_a_killed_app_never_read_waits_for_the_next_one() {
+    use rustix::process::Signal;
+    for (version, is_pooled) in VERSIONS.into_iter().flat_map(|version| [(version, true), (version, false)]) {
+        let anteroom = Setup::app("", "ok").ready().await;
+        if is_pooled {
+            anteroom.send(version, get("/", &[])).await.unwrap();
+        }
+        // Frozen, it takes the request into its socket and reads nothing, as a process does that is being killed.
+        let victim = anteroom.apps().remove(0);
+        kill(&victim, Signal::STOP);
+        until("the app to freeze", async || {
+            std::fs::read_to_string(format!("/proc/{victim}/stat")).unwrap().contains(") T")
+        })
+        .await;
+        let got = anteroom.send(version, get("/", &[]));
+        anteroom.until_metric("requests_in_flight", 1).await;
+        kill(&victim, Signal::KILL);
+        let got = got.await.unwrap();
+        assert!(got.status == 200 && !got.text().contains(&victim), "{version:?} {is_pooled}: {got:?}");
     }
 }

@@ -143,7 +143,7 @@ async fn a_stream_that_a_client_had_queued_behind_its_answer_to_the_goaway_is_se
 #[tokio::test]
 async fn the_hook_waits_for_ordinary_requests_and_the_exit_for_everything() {
     let mut app = App::start();
-    let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;
+    let mut anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0 --stop-timeout 100ms").ready().await;
     let (stream, (mut events, body)) = (anteroom.send(Version::HTTP_2, get("/", &[])), channel());
     app.next().await.respond(http::Response::new(body));
     let (ordinary, seen) = (anteroom.begin("/"), app.next().await);
@@ -269,23 +269,60 @@ async fn an_app_that_cannot_run_twice_finishes_its_requests_while_new_ones_can_w
 }
 
 #[tokio::test]
-async fn the_hook_waits_for_an_event_stream_only_if_it_does_not_answer_a_get() {
+async fn the_hook_waits_for_a_slow_first_token_and_for_no_subscription() {
     let mut app = App::start();
-    let anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0").ready().await;
+    let anteroom = Setup::sidecar(app.port, "--drain-quiet-period 0 --stop-timeout 100ms").ready().await;
+    let listen = http::Request::post("/").header("mcp-method", "subscriptions/listen").body(text("{}")).unwrap();
     let mut streams = Vec::new();
-    for request in [get("/", &[]), post("/", text("prompt"))] {
-        let (mut client, (events, body)) = (anteroom.client(Version::HTTP_11).await, channel());
+    for (request, first) in [
+        (get("/", &[("accept", "text/event-stream")]), ""),
+        (listen, ""),
+        (get("/", &[]), "data: 1\n\n"),
+        (post("/", text("subscribe")), "data: 1\n\n: keep-alive\n\n"),
+        (post("/", text("prompt")), ""),
+    ] {
+        let (mut client, (mut events, body)) = (anteroom.client(Version::HTTP_11).await, channel());
         let head = http::Response::builder().header("content-type", "Text/Event-Stream; charset=utf-8");
         let (response, ()) =
             tokio::join!(client.send(request), async { app.next().await.respond(head.body(body).unwrap()) });
+        events.send_data(first.into()).await.unwrap();
         streams.push((response.unwrap(), events));
     }
+    // A stalled client is cut after the stop timeout, which shows that the silence has lasted as long.
+    let mut stalled = anteroom.raw(BODY_TO_COME).await;
+    anteroom.until_metric("requests_buffering", 1).await;
     terminate(&anteroom).await;
     let hook = hook(&anteroom);
+    stalled.head().await;
     for _ in 0..20 {
         anteroom.status().await;
     }
     assert!(!hook.is_finished());
     streams.pop();
     assert_eq!(hook.await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn a_download_that_still_delivers_outlasts_the_stop_timeout_but_not_the_drain_timeout() {
+    for (command, drain_timeout, is_whole) in
+        [("deploy", "5m", true), ("stop", "5m", true), ("deploy", "100ms", false), ("stop", "100ms", false)]
+    {
+        let flags = format!("--stop-timeout 1s --keep-warm 0 --drain-timeout {drain_timeout}");
+        let anteroom = Setup::app(&flags, "ok").ready().await;
+        let mut client = anteroom.client(Version::HTTP_11).await;
+        let rows = client.send(get(if is_whole { "/rows?60" } else { "/rows?100000" }, &[])).await.unwrap();
+        let (_, got) = tokio::join!(anteroom.succeed(command), Got::read(rows));
+        assert_eq!(got.ok().map(|got| got.text()), is_whole.then(|| "a,b\n".repeat(60)), "{command}");
+    }
+}
+
+#[tokio::test]
+async fn a_sidecars_drain_ends_at_the_revisions_timeout() {
+    let mut app = App::start();
+    let setup = Setup::sidecar(app.port, "--drain-quiet-period 0 --timeout 0");
+    let mut anteroom = setup.env("REVISION_TIMEOUT_SECONDS", "2").ready().await;
+    let (_client, _seen) = (anteroom.raw("GET / HTTP/1.1\r\nHost: h\r\n\r\n").await, app.next().await);
+    let hook = hook(&anteroom);
+    terminate(&anteroom).await;
+    assert_eq!((hook.await.unwrap().status, anteroom.exit_code().await), (200, Some(0)));
 }

@@ -40,7 +40,7 @@ async fn assert_healthy(anteroom: &Anteroom, app: &mut App, sizes: &[usize]) {
 async fn stalled_http1_bodies_take_no_more_than_in_haproxy() {
     for is_upload in [true, false] {
         let mut app = RawApp::start();
-        let anteroom = Setup::upstream(app.port, "").ready().await;
+        let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
         let (mut clients, mut servers) = (Vec::new(), Vec::new());
         for _ in 0..150 {
             clients.push(anteroom.raw(if is_upload { UPLOAD } else { "GET / HTTP/1.1\r\nHost: h\r\n\r\n" }).await);
@@ -80,7 +80,7 @@ async fn three_connections_of_stalled_uploads_fit_in_128_mib_with_healthy_traffi
 #[tokio::test]
 async fn a_body_does_not_join_uploads_that_have_used_up_the_apps_connection_window() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     let (_uploads, mut stalled) = (upload_on_each_stream(&anteroom, 20).await, Vec::new());
     for _ in 0..20 {
         stalled.push(app.next().await);
@@ -100,7 +100,7 @@ async fn a_body_does_not_join_uploads_that_have_used_up_the_apps_connection_wind
 #[tokio::test]
 async fn an_uploader_that_resets_frees_its_slot_though_the_app_does_not_read() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "--concurrency 1").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     let upgrade = "GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n";
     let switch = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n";
     for (request, response) in [(UPLOAD, ""), (upgrade, switch)] {
@@ -137,7 +137,7 @@ async fn both_hops_have_tcp_keep_alive() {
 #[tokio::test]
 async fn an_answer_to_an_upload_that_the_app_does_not_read_is_passed_on() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1").ready().await;
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol http1 --buffer off").ready().await;
     for (round, version) in VERSIONS.repeat(20).into_iter().enumerate() {
         let got = anteroom.send(version, post("/", text(&ZEROS[..])));
         let mut server = app.next().await;
@@ -149,7 +149,7 @@ async fn an_answer_to_an_upload_that_the_app_does_not_read_is_passed_on() {
     }
 
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     for _ in 0..20 {
         let got = anteroom.send(Version::HTTP_2, post("/", text(&ZEROS[..])));
         app.next().await.answer(413, "too large");
@@ -160,7 +160,7 @@ async fn an_answer_to_an_upload_that_the_app_does_not_read_is_passed_on() {
 #[tokio::test]
 async fn a_client_that_reads_only_after_its_whole_upload_gets_an_early_answer() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer off").ready().await;
     let mut client =
         anteroom.raw(&format!("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: {}\r\n\r\n", 4 * ZEROS.len())).await;
     let mut server = app.next().await;
@@ -176,10 +176,11 @@ async fn with_finish_a_client_that_half_closes_is_answered_whether_it_waits_or_r
     let mut app = App::start();
     let anteroom = Setup::upstream(app.port, "--concurrency 1 --on-disconnect finish").ready().await;
     let mut clients = Vec::new();
-    for (count, rest) in [(1, "\r\n"), (2, "Content-Length: 2\r\n\r\nhi")] {
+    for rest in ["\r\n", "Content-Length: 2\r\n\r\nhi"] {
         let mut client = anteroom.raw(&format!("POST / HTTP/1.1\r\nHost: h\r\n{rest}")).await;
         client.0.shutdown().await.unwrap();
-        anteroom.until_metric(r#"requests_total{outcome="client_left"}"#, count).await;
+        // With that byte anteroom has asked whether it is still there.
+        soon("the first byte", client.0.peek(&mut [0])).await.unwrap();
         clients.push(client);
     }
     for mut client in clients {
@@ -187,15 +188,16 @@ async fn with_finish_a_client_that_half_closes_is_answered_whether_it_waits_or_r
         let (answer, end) = client.rest().await;
         assert!(answer.starts_with("HTTP/1.1 200") && answer.ends_with("late") && end.is_ok(), "{answer}");
     }
-    assert_eq!(anteroom.metric("requests_total").await, 2.);
+    assert_eq!(anteroom.metric(r#"requests_total{outcome="proxied"}"#).await, 2.);
 }
 
 #[tokio::test]
 async fn clients_over_the_connection_limit_get_a_503_though_they_are_not_instant() {
     let app = App::start();
     let anteroom = Setup::sidecar(app.port, "").through("prlimit", &["--nofile=200"]).ready().await;
-    let mut idle = Vec::new();
-    for _ in 0..150 {
+    let (_busy, mut idle) = (busy_connections(&anteroom, 91).await, Vec::new());
+    until("the limit", async || anteroom.status().await["requests"]["buffering"].as_u64() > Some(80)).await;
+    for _ in 0..60 {
         idle.push(anteroom.raw("").await);
     }
     let address = anteroom.address;
@@ -213,7 +215,7 @@ async fn clients_over_the_connection_limit_get_a_503_though_they_are_not_instant
     let got = anteroom.send(Version::HTTP_2, get("/", &[])).await.unwrap();
     assert_eq!(got.said(), "503 anteroom has reached its limit of connections\n");
     // One that was closed to make room finds its answer too.
-    assert!(idle[100].head().await.starts_with("HTTP/1.1 503"));
+    assert!(idle[10].head().await.starts_with("HTTP/1.1 503"));
 }
 
 #[tokio::test]

@@ -184,8 +184,8 @@ impl Traced {
         let proxy = span("kn.queueproxy.proxy", SpanKind::Internal, &server.span_id, record.started, record.ended);
 
         let mut spans = Vec::new();
-        if record.ready > record.started {
-            spans.push(span("anteroom.hold", SpanKind::Internal, &proxy.span_id, record.started, record.ready));
+        if let Some(received) = record.received.filter(|&received| record.ready > received) {
+            spans.push(span("anteroom.hold", SpanKind::Internal, &proxy.span_id, received, record.ready));
         }
         let mut innermost = proxy.span_id.clone();
         if self.tracer.has_breaker {

@@ -28,6 +28,10 @@ pub struct ClientConnection(Arc<Mutex<Inner>>);
 pub struct Inner {
     pub io: Buffered<Stream>,
     reading: Reading,
+    /// The last write had to wait for the client.
+    is_blocked: bool,
+    /// The first byte of the next write has been sent already.
+    is_ahead: bool,
 }
 
 enum Reading {
@@ -41,7 +45,12 @@ enum Reading {
 
 impl ClientConnection {
     pub fn new(stream: Stream, budget: &'static Budget) -> Self {
-        Self(Arc::new(Mutex::new(Inner { io: Buffered::new(stream, budget), reading: Reading::Heads })))
+        Self(Arc::new(Mutex::new(Inner {
+            io: Buffered::new(stream, budget),
+            reading: Reading::Heads,
+            is_blocked: false,
+            is_ahead: false,
+        })))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Inner> {
@@ -66,7 +75,7 @@ impl ClientConnection {
 /// The lock is held for one write only, since polling a response's body may read its request's.
 impl AsyncWrite for &ClientConnection {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.lock().io).poll_write(cx, buf)
+        self.lock().write(|io| io.poll_write(cx, buf))
     }
 
     fn poll_write_vectored(
@@ -74,7 +83,7 @@ impl AsyncWrite for &ClientConnection {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.lock().io).poll_write_vectored(cx, bufs)
+        self.lock().write(|io| io.poll_write_vectored(cx, bufs))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -82,7 +91,7 @@ impl AsyncWrite for &ClientConnection {
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.lock().io).poll_flush(cx)
+        self.lock().watch(|io| io.poll_flush(cx))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -91,6 +100,33 @@ impl AsyncWrite for &ClientConnection {
 }
 
 impl Inner {
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    /// Sends the `H` with which every response begins. A client that has only closed its sending side notices nothing,
+    /// and the kernel of one that has left answers with a reset. No response may be partly written.
+    pub fn send_ahead(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        if !self.is_blocked && !self.is_ahead {
+            self.is_ahead = Pin::new(&mut self.io).poll_write(cx, b"H")? == Poll::Ready(1);
+            let _is_flushed = Pin::new(&mut self.io).poll_flush(cx)?;
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        write: impl FnOnce(Pin<&mut Buffered<Stream>>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        if std::mem::take(&mut self.is_ahead) { Poll::Ready(Ok(1)) } else { self.watch(write) }
+    }
+
+    fn watch<T>(&mut self, operation: impl FnOnce(Pin<&mut Buffered<Stream>>) -> Poll<T>) -> Poll<T> {
+        let polled = operation(Pin::new(&mut self.io));
+        self.is_blocked = polled.is_pending();
+        polled
+    }
+
     /// Whether some of a request's body has not been read.
     pub fn is_mid_request(&self) -> bool {
         !matches!(self.reading, Reading::Heads)

@@ -216,6 +216,7 @@ impl<'a> Connection<'a> {
 
     async fn refuse(&mut self, error: ProxyError) -> Next {
         debug!("{}: answering {}: {}", self.peer.address, error.status().as_u16(), error.text());
+        error.count_overload();
         let written = timeout(self.server.settings.head_timeout, self.client.write_all(&error.to_http1())).await;
         if matches!(written, Ok(Ok(()))) { Next::Close(Input::Request) } else { Next::Abort }
     }

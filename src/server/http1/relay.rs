@@ -21,13 +21,14 @@ use crate::{
     http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
     message::{Body, BodyError, ResponseHead, names::UPGRADE},
     net::Peer,
-    proxy::{Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture},
+    proxy::{
+        Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture, StallWatch, Timeout,
+    },
     server::{
         Next, Server,
         linger::{Input, MAX_DISCARD},
-        phase::{Generation, Phase, PhaseWatch},
+        phase::{Generation, Phase},
     },
-    telemetry::metrics::Outcome,
     transport::{SendBodyError, http1::Writer},
     upstream::Request,
 };
@@ -51,28 +52,29 @@ struct Responder<'a> {
 impl Connection<'_> {
     /// An error ends the connection.
     pub(super) async fn relay(&mut self, parsed: Box<ParsedRequest>) -> Result<(), End> {
-        let Self { server, peer, generation, client: connection, alarm, phase } = self;
-        let (server, settings) = (*server, &server.settings);
+        let Self { server, peer, generation, client: connection, .. } = *self;
+        let settings = &server.settings;
         let ParsedRequest { head, framing, client } = *parsed;
         let (expects_continue, offers_upgrade) = (head.expects_continue(), head.headers.contains(UPGRADE));
         let request = Request { head, body: connection.lend(framing, settings.budget) };
-        let call = ProxyRequest::begin(request, peer, settings.timeouts, settings.budget);
+        let call = ProxyRequest::begin(request, peer, settings.request_limits());
         let state = &*call.exchange.shared_state();
         let answering = (server.handler)(call);
 
-        let (generation, writer) = (*generation, Writer::new(settings.budget));
+        let writer = Writer::new(settings.budget);
         let mut responder =
             Responder { server, peer, generation, connection, state, client, expects_continue, offers_upgrade, writer };
         {
             let mut responding = pin!(responder.respond(answering));
             let mut departure = pin!(departure(peer, connection, state, settings.on_disconnect));
+            let mut stall = StallWatch::default();
             let responded = poll_fn(|cx| {
                 if let Poll::Ready(result) = responding.as_mut().poll(cx) {
                     return Poll::Ready(result);
                 }
                 let cause = match departure.as_mut().poll(cx) {
                     Poll::Ready(()) => "the client has left",
-                    Poll::Pending => ready!(poll_overdue(cx, state, phase, alarm)),
+                    Poll::Pending => ready!(self.poll_cut(cx, state, &mut stall)),
                 };
                 Poll::Ready(Err(End::Aborted(anyhow!(cause))))
             });
@@ -82,7 +84,25 @@ impl Connection<'_> {
         if persistence == Persistence::KeepAlive && !connection.lock().is_mid_request() {
             return Ok(());
         }
+        // A client that has stalled is not waited for a second time.
+        if state.timed_out() == Some(Timeout::Stall) {
+            return Err(End::Next(Next::Close(Input::Nothing)));
+        }
         Box::pin(finish_request(connection, persistence)).await
+    }
+
+    /// Ready with the reason when the request has to be cut.
+    fn poll_cut(&mut self, cx: &mut Context<'_>, state: &RequestState, stall: &mut StallWatch) -> Poll<&'static str> {
+        if self.phase.poll(cx) == Phase::Aborting && state.progress() != Progress::Finished {
+            return Poll::Ready("anteroom is shutting down");
+        }
+        let is_blocked = self.client.lock().is_blocked();
+        if state.poll_stalled(cx, stall, is_blocked, || self.peer.bytes_moved()).is_ready() {
+            // Or the kernel would go on holding what the client does not take.
+            reset_on_close(self.peer, true);
+            return Poll::Ready("the client has stalled");
+        }
+        state.poll_overdue(cx, &mut self.alarm).map(|()| "a timeout has passed")
     }
 }
 
@@ -165,11 +185,15 @@ impl Responder<'_> {
 
     /// Where the close ends the body, any other end has to be a reset. The kernel sends that even if anteroom is killed.
     fn reset_on_close(&self, framing: Framing, resets: bool) {
-        if framing == Framing::UntilClose
-            && let Some(Err(error)) = self.peer.socket.as_ref().map(|socket| socket.reset_on_close(resets))
-        {
-            debug!("{}: cannot set how the connection closes: {error}", self.peer.address);
+        if framing == Framing::UntilClose {
+            reset_on_close(self.peer, resets);
         }
+    }
+}
+
+fn reset_on_close(peer: &Peer, resets: bool) {
+    if let Some(Err(error)) = peer.socket.as_ref().map(|socket| socket.reset_on_close(resets)) {
+        debug!("{}: cannot set how the connection closes: {error}", peer.address);
     }
 }
 
@@ -191,41 +215,26 @@ async fn finish_request(mut connection: &ClientConnection, persistence: Persiste
     Err(End::Next(Next::Close(if has_input { Input::Request } else { Input::Nothing })))
 }
 
-fn poll_overdue(
-    cx: &mut Context<'_>,
-    state: &RequestState,
-    phase: &mut PhaseWatch,
-    alarm: &mut Alarm,
-) -> Poll<&'static str> {
-    if phase.poll(cx) == Phase::Aborting && state.progress() != Progress::Finished {
-        return Poll::Ready("anteroom is shutting down");
-    }
-    state.poll_overdue(cx, alarm).map(|()| "a timeout has passed")
-}
-
 /// Resolves when the client has left. It watches the socket, since nobody reads it while the app does not.
 async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestState, on_disconnect: OnDisconnect) {
     peer.hung_up().await;
-    if on_disconnect == OnDisconnect::Finish {
-        // It is still answered, but nearly every client that closes its side has gone.
-        state.count_outcome(Outcome::ClientLeft);
-    }
-    // A client that has closed its side may be gone, or may still wait for its answer. `None` takes it to be waiting.
-    let grace = || match state.progress() {
-        Progress::Finished => None,
-        Progress::Subscribed => Some(Duration::ZERO),
-        _ if on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request() => None,
-        Progress::Arrived | Progress::Waiting => Some(Duration::ZERO),
-        _ if state.is_uploading() => Some(UPLOAD_GRACE),
-        _ => Some(Duration::ZERO),
-    };
     let leaving = async {
         let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
         // The state changes only while this task polls the response, so it needs no waker.
-        let has_left = poll_fn(|cx| match grace() {
-            Some(Duration::ZERO) => Poll::Ready(()),
-            Some(grace) => alarm.poll_until(cx, hung_up + grace),
-            None => Poll::Pending,
+        let has_left = poll_fn(|cx| {
+            // A client that has closed its side may be gone, or may still wait for its answer.
+            let may_wait = on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request();
+            match state.progress() {
+                Progress::Finished => Poll::Pending,
+                Progress::Subscribed => Poll::Ready(()),
+                Progress::Responding if may_wait => Poll::Pending,
+                // The reset would take the rest of the body with it.
+                Progress::Receiving | Progress::Sending if may_wait && state.has_body_to_send() => Poll::Pending,
+                _ if may_wait => connection.lock().send_ahead(cx).map_or(Poll::Ready(()), |()| Poll::Pending),
+                Progress::Arrived | Progress::Waiting => Poll::Ready(()),
+                _ if state.has_body_to_send() => alarm.poll_until(cx, hung_up + UPLOAD_GRACE),
+                _ => Poll::Ready(()),
+            }
         });
         tokio::select! {
             () = peer.failed() => {}

@@ -113,6 +113,6 @@ async fn serve_streams(
     // The end of a finished response may still be ahead of the GOAWAY.
     tokio::select! {
         closed = poll_fn(|cx| connection.poll_closed(cx)) => Ok(closed?),
-        () = linger::abandoned(peer, linger::MAX_DELIVERY) => Err(anyhow!("the client takes no more")),
+        () = linger::abandoned(peer, linger::STALL_TIMEOUT, linger::MAX_DELIVERY) => Err(anyhow!("the client takes no more")),
     }
 }

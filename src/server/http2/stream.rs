@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use anyhow::anyhow;
@@ -16,8 +16,8 @@ use super::window::Window;
 use crate::{
     budget::USUAL_READ,
     message::{Body, BodyError, Headers, MAX_METHOD_BYTES, RequestHead},
-    net::Peer,
-    proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture},
+    net::{Peer, Socket},
+    proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture, StallWatch},
     server::Server,
     transport::{
         SendBodyError,
@@ -42,9 +42,9 @@ pub fn begin(
     let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
     let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);
     let head_bytes = head.headers.footprint();
-    let mut call = ProxyRequest::begin(Request { head, body }, peer, server.settings.timeouts, budget);
+    let mut call = ProxyRequest::begin(Request { head, body }, peer, server.settings.request_limits());
     call.exchange.charge_for(STREAM_BYTES);
-    let (state, client) = (call.exchange.shared_state(), peer.address);
+    let (state, client) = (call.exchange.shared_state(), Arc::clone(peer));
     // One read can bring hundreds of heads that are large only once decoded, so those cannot wait for their tasks.
     let refusal = match is_too_large {
         true => Some(ProxyError::HEAD_TOO_LARGE),
@@ -55,8 +55,8 @@ pub fn begin(
         Some(error) => Box::pin(std::future::ready(Ok(call.exchange.refuse(error)))),
     };
     async move {
-        if let Err(error) = serve(answering, respond, &state, method).await {
-            debug!("{client}: a stream has ended early: {error:#}");
+        if let Err(error) = serve(answering, respond, &state, &client, method).await {
+            debug!("{}: a stream has ended early: {error:#}", client.address);
         }
     }
 }
@@ -65,14 +65,15 @@ async fn serve(
     mut answering: ResponseFuture,
     mut respond: SendResponse<Chunk>,
     state: &RequestState,
+    peer: &Peer,
     method: Method,
 ) -> anyhow::Result<()> {
+    let mut timers = Timers { state, peer, alarm: Alarm::default(), stall: StallWatch::default() };
     let (mut sending, body) = {
-        let mut alarm = Alarm::default();
         let answer = poll_fn(|cx| {
             let answer = poll_answer(cx, &mut answering, &mut respond, state);
             // Before the response, the deadline only wakes this task.
-            let _is_overdue = answer.is_pending() && state.poll_overdue(cx, &mut alarm).is_ready();
+            let _is_overdue = answer.is_pending() && timers.poll(cx, None).is_ready();
             answer
         });
         let answer = answer.await?;
@@ -95,11 +96,44 @@ async fn serve(
         }
         (Sending::new(stream), body)
     };
-    let sent = state.within_deadlines(send_body(&mut sending, body, state)).await;
-    sent.unwrap_or_else(|timeout| {
-        sending.stream.send_reset(Reason::CANCEL);
-        Err(anyhow!("it ran into {timeout}"))
-    })
+    send_body(&mut sending, body, &mut timers).await
+}
+
+struct Timers<'a> {
+    state: &'a RequestState,
+    peer: &'a Peer,
+    alarm: Alarm,
+    stall: StallWatch,
+}
+
+impl Timers<'_> {
+    /// Ready when the response has to be cut.
+    fn poll(&mut self, cx: &mut Context<'_>, sending: Option<&Sending>) -> Poll<()> {
+        // Behind a backlog a stream waits for the whole connection, whose client may be reading slowly.
+        let backlogged = || self.peer.socket.as_ref().filter(|socket| socket.backlog() > USUAL_READ);
+        let moved = || sending.map_or(0, |it| it.bytes_written() + backlogged().map_or(0, Socket::bytes_delivered));
+        match self.state.poll_stalled(cx, &mut self.stall, sending.is_some_and(Sending::has_unwritten), moved) {
+            Poll::Ready(()) => Poll::Ready(()),
+            Poll::Pending => self.state.poll_overdue(cx, &mut self.alarm),
+        }
+    }
+
+    /// Runs a step of sending, and resets the stream at a timeout.
+    async fn bound<T>(
+        &mut self,
+        sending: &mut Sending,
+        mut step: impl FnMut(&mut Context<'_>, &mut Sending) -> Poll<T>,
+    ) -> anyhow::Result<T> {
+        poll_fn(|cx| {
+            if let Poll::Ready(done) = step(cx, sending) {
+                return Poll::Ready(Ok(done));
+            }
+            ready!(self.poll(cx, Some(sending)));
+            sending.stream.send_reset(Reason::CANCEL);
+            Poll::Ready(Err(anyhow!("a timeout has passed")))
+        })
+        .await
+    }
 }
 
 /// Meanwhile passes on the app's interim responses.
@@ -121,13 +155,12 @@ fn poll_answer(
     answer.map(|Ok(response)| Ok(response))
 }
 
-async fn send_body(sending: &mut Sending, mut body: ResponseBody, state: &RequestState) -> anyhow::Result<()> {
-    let sent = poll_fn(|cx| sending.poll_send(cx, &mut body)).await;
+async fn send_body(sending: &mut Sending, mut body: ResponseBody, timers: &mut Timers<'_>) -> anyhow::Result<()> {
+    let sent = timers.bound(sending, |cx, sending| sending.poll_send(cx, &mut body)).await?;
     // That frees the slot. The last chunk may still wait for window.
     drop(body);
-    // A 504 is past its deadline already, and still has to go out.
-    if state.timed_out().is_none() && !matches!(sent, Err(SendBodyError::Body(BodyError::OutOfMemory))) {
-        poll_fn(|cx| sending.poll_written(cx)).await;
+    if !matches!(sent, Err(SendBodyError::Body(BodyError::OutOfMemory))) {
+        timers.bound(sending, |cx, sending| sending.poll_written(cx)).await?;
     }
     if let Err(SendBodyError::Body(_)) = sent {
         // A reset drops what is queued. This gives the connection a turn to send the head.

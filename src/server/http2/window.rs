@@ -34,7 +34,8 @@ impl Window {
 
     /// `announce` fails while the client has not acknowledged the last size. That answer brings the next call.
     pub fn adjust(&mut self, streams: usize, budget: &Budget, announce: impl FnOnce(u32) -> Result<(), h2::Error>) {
-        let share = || 1 << (SHARED_BYTES / streams.max(1)).max(1).ilog2();
+        // A window can fill at any moment, so it has to be small beside the memory that is left.
+        let share = || 1 << (SHARED_BYTES.min(budget.free_of_half() / 4) / streams.max(1)).max(1).ilog2();
         let is_wanted = Arc::strong_count(&self.flowing) > 1 && budget.is_ample();
         let size =
             if is_wanted && share() > STREAM_WINDOW + 1 { share().min(MAX_STREAM_WINDOW) } else { STREAM_WINDOW };

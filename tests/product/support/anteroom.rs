@@ -110,6 +110,17 @@ impl Setup {
         self
     }
 
+    /// With its temporary files in the build folder, which is on a disk. The system's folder may be memory.
+    pub fn temporary_files(self) -> Self {
+        self.env("TMPDIR", env!("CARGO_TARGET_TMPDIR"))
+    }
+
+    /// With its temporary files on a file system of 2 MiB, which only it can see.
+    pub fn on_a_small_disk(self) -> Self {
+        let mount = r#"mkdir small && mount -t tmpfs -o size=2m small small && TMPDIR=$PWD/small exec "$0" "$@""#;
+        self.through("unshare", &["--mount", "--map-root-user", "sh", "-c", mount])
+    }
+
     /// The same command, started by a program that changes its own process and then becomes anteroom.
     pub fn through(mut self, launcher: &str, options: &[&str]) -> Self {
         let mut command = command_in(&self.folder, launcher.into());

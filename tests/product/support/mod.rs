@@ -18,6 +18,7 @@ pub use raw::Raw;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const OUT_OF_MEMORY: &str = "503 anteroom has reached its limit of memory for buffers\n";
+pub const BODY_TO_COME: &str = "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\n";
 pub const VERSIONS: [Version; 2] = [Version::HTTP_11, Version::HTTP_2];
 
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
@@ -75,4 +76,13 @@ pub async fn use_memory(anteroom: &Anteroom, app: &mut App, bytes: f64) -> Vec<i
         unanswered.push((got, app.next().await));
     }
     unanswered
+}
+
+/// Connections that each have a request, and take no connection to the app. Those over the limit are refused.
+pub async fn busy_connections(anteroom: &Anteroom, count: usize) -> Vec<Raw> {
+    let mut busy = Vec::new();
+    for _ in 0..count {
+        busy.push(anteroom.raw(BODY_TO_COME).await);
+    }
+    busy
 }
