@@ -1,7 +1,8 @@
 """Measures anteroom beside nginx and HAProxy: `python3 benches/compare`.
 
-Needs wrk, h2load, nginx, haproxy, openssl, taskset, unshare and ip, and two cores. GO_SIDECAR may name the binary of
-Knative's queue-proxy. Everything runs in a network namespace of its own, so nothing listens on a real interface.
+Needs wrk, h2load, nginx, haproxy, gunicorn with Django, openssl, taskset, unshare and ip, and two cores. GO_SIDECAR may
+name the binary of Knative's queue-proxy. Everything runs in a network namespace of its own, so nothing listens on a
+real interface.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import buffering
 import cpu
 import crowds
 import latency
@@ -27,6 +29,8 @@ ROOT = Path(__file__).resolve().parents[2]
 SECTIONS = {
     "requests": cpu.requests,
     "bodies": cpu.bodies,
+    "buffering": buffering.bodies,
+    "slow-clients": buffering.slow_clients,
     "h2c": cpu.h2c,
     "https": cpu.https,
     "latency": latency.percentiles,

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import time
@@ -209,11 +210,13 @@ class Bench:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             preexec_fn=confine,
+            process_group=0,
         )
         try:
             yield Running(process.pid, contender.ip)
         finally:
-            process.kill()
+            # With its workers, if it has any.
+            os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
     @contextmanager

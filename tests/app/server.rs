@@ -12,6 +12,8 @@
 //!
 //! With `$GOAWAY_AFTER` it ends each HTTP/2 connection after that many requests, and refuses those that come later.
 //!
+//! With `$WORKS_ON` it does not cancel an HTTP/1 request whose client has closed.
+//!
 //! It writes what it sees to the file `ledger`.
 
 use std::{
@@ -105,7 +107,8 @@ async fn connection(stream: TcpStream, name: &'static str) {
             if is_refused { Err(h2::Error::from(h2::Reason::REFUSED_STREAM)) } else { Ok(serve(request, name).await) }
         }
     });
-    let builder = Builder::new(TokioExecutor::new());
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().half_close(std::env::var_os("WORKS_ON").is_some());
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
@@ -148,7 +151,7 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
             Ok(body) => {
                 let busy = BUSY.fetch_add(1, SeqCst) + 1;
                 note(&format!("post {argument} {} {busy}", body.to_bytes().len()));
-                sleep(Duration::from_millis(2)).await;
+                sleep(Duration::from_millis(if argument.starts_with("slow") { 20 } else { 2 })).await;
                 BUSY.fetch_sub(1, SeqCst);
             }
             Err(_) => return Response::builder().status(400).body(text("")).unwrap(),

@@ -1,5 +1,6 @@
 //! Mixed traffic under kills, freezes, deploys, cold rollbacks, scaling and drains, with a ledger on both sides. anteroom
 //! has a cap on its memory, the app sends GOAWAY every few requests, and some clients keep their connections, stall or leave.
+//! Rounds differ in what is buffered, and one has a full disk and a crowd of silent connections at the limit.
 //!
 //! `SOAK_SECONDS` sets how long it runs and `SOAK_SEED` what it does, though not how that interleaves.
 
@@ -14,7 +15,7 @@ use futures_util::{SinkExt, StreamExt};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use rustix::process::Signal;
-use tokio::{net::TcpStream, time::sleep};
+use tokio::{io::AsyncWriteExt, net::TcpStream, time::sleep};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::sync::CancellationToken;
 
@@ -25,6 +26,22 @@ const CLIENTS: u64 = 12;
 /// So short a delay that replicas come and go all the time.
 const SCALING: &str = "--min-scale 0 --max-scale 3 --scale-down-delay 20ms";
 const ROUND: Duration = Duration::from_secs(3);
+/// Past what a body may keep in memory.
+const LARGE: usize = 1_500_000;
+
+struct Variation {
+    flags: &'static str,
+    /// With 2 MiB of disk, and more silent connections than there are descriptors.
+    is_cramped: bool,
+}
+
+const VARIATIONS: [Variation; 5] = [
+    Variation { flags: "", is_cramped: false },
+    Variation { flags: "--on-disconnect finish --buffer small", is_cramped: false },
+    Variation { flags: SCALING, is_cramped: false },
+    Variation { flags: "--buffer off", is_cramped: false },
+    Variation { flags: "", is_cramped: true },
+];
 
 #[derive(Debug, PartialEq)]
 enum Outcome {
@@ -32,6 +49,8 @@ enum Outcome {
     /// By a stated limit, or because anteroom had stopped.
     Refused,
     Left,
+    /// After it had sent all of its request.
+    LeftLate,
     Failed(String),
 }
 
@@ -77,11 +96,22 @@ async fn websocket(stream: TcpStream) -> Outcome {
     }
 }
 
+/// Says nothing more until anteroom has given up on it.
+async fn stall(stream: TcpStream, request: &str) -> Outcome {
+    let mut client = Raw(stream);
+    let _is_sent = client.0.write_all(request.as_bytes()).await;
+    match &client.rest().await.0 {
+        answer if answer.starts_with("HTTP/1.1 408") => Outcome::Left,
+        answer if answer.ends_with("pending request queue full\n") => Outcome::Refused,
+        answer => Outcome::Failed(answer.clone()),
+    }
+}
+
 async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng: &mut Rng) -> Entry {
     let (began, mut posted) = (Instant::now(), None);
     let outcome = async {
-        let kind = rng.u8(0..13);
-        let mut reused = kept.take().filter(|_| kind != 0);
+        let kind = if rng.u8(..) == 0 { u8::MAX } else { rng.u8(0..16) };
+        let mut reused = kept.take().filter(|_| ![0, 10, u8::MAX].contains(&kind));
         if let Some(client) = &mut reused
             && !client.is_ready().await
         {
@@ -92,6 +122,18 @@ async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng
             None => match TcpStream::connect(address).await {
                 Err(_) => return Ok(Outcome::Refused),
                 Ok(stream) if kind == 0 => return Ok(websocket(stream).await),
+                Ok(mut stream) if kind == 10 => {
+                    posted = Some((format!("slow{id}"), Some(2)));
+                    let request = format!("POST /post?slow{id} HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\nhi");
+                    let _is_sent = stream.write_all(request.as_bytes()).await;
+                    sleep(Duration::from_millis(rng.u64(0..10))).await;
+                    return Ok(Outcome::LeftLate);
+                }
+                Ok(stream) if kind == u8::MAX => {
+                    let request = format!("POST /post?{id} HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nhi");
+                    posted = Some((id, None));
+                    return Ok(stall(stream, &request).await);
+                }
                 Ok(stream) => Client::over(stream, VERSIONS[rng.usize(0..2)]).await?,
             },
         };
@@ -139,9 +181,15 @@ async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng
                 let body = BodyExt::boxed(StreamBody::new(messages));
                 judge(Got::read(client.send(post(&path, body)).await?).await, |got| got.text().starts_with("soak"))
             }
+            8 => {
+                let response = client.send(get(&format!("/kibibytes?{}", LARGE / 1000), &[])).await?;
+                sleep(Duration::from_millis(rng.u64(0..100))).await;
+                judge(Got::read(response).await, |got| got.bytes.len() == LARGE / 1000 * 1024)
+            }
             _ => {
-                posted = Some((id, Some(length * 100)));
-                judge(Got::read(client.send(post(&path, text(vec![0; length * 100]))).await?).await, |got| {
+                let length = length * 100 + if kind == 9 { LARGE } else { 0 };
+                posted = Some((id, Some(length)));
+                judge(Got::read(client.send(post(&path, text(vec![0; length]))).await?).await, |got| {
                     got.text().starts_with("soak")
                 })
             }
@@ -219,14 +267,14 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     let mut at_app = HashMap::new();
     for line in anteroom.ledger("post") {
         let [id, length, busy] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        assert!(busy.parse::<usize>().unwrap() <= CONCURRENCY, "the app had {busy} requests at once");
+        assert!(busy.parse::<usize>().unwrap() <= CONCURRENCY, "the app had {busy} requests at once: {line}");
         assert_eq!(at_app.insert(id.to_owned(), length.parse::<usize>().unwrap()), None, "a POST arrived twice");
     }
     assert!(anteroom.ledger("unprobed").is_empty(), "the app got a request before its probe passed");
     for entry in ledger {
         if let Some((id, length)) = &entry.post {
             match (&entry.outcome, at_app.get(id).copied()) {
-                (Outcome::Served, seen) | (Outcome::Failed(_), seen @ Some(_)) => {
+                (Outcome::Served, seen) | (Outcome::Failed(_) | Outcome::LeftLate, seen @ Some(_)) => {
                     assert_eq!(seen, *length, "{entry:?}")
                 }
                 (_, seen) => assert_eq!(seen, None, "a refused or cut POST looked whole to the app: {entry:?}"),
@@ -241,24 +289,32 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     }
 }
 
-async fn round(variation: &str, rng: &mut Rng) -> usize {
+async fn round(Variation { flags, is_cramped }: &Variation, rng: &mut Rng) -> usize {
     let flags = format!(
-        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {variation} --keep-warm 0 --threads {}",
+        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {flags} --keep-warm 0 --stall-timeout 3s --threads {}",
         rng.u8(1..=2)
     );
-    let setup = Setup::app(&flags, "ok soak").env("GOAWAY_AFTER", "20");
+    println!("a round with {flags}");
+    let setup = Setup::app(&flags, "ok soak").env("GOAWAY_AFTER", "20").env("WORKS_ON", "1");
+    let setup = if *is_cramped { setup.on_a_small_disk().through("prlimit", &["--nofile=300"]) } else { setup };
     let mut anteroom = setup.through("prlimit", &["--data=134217728"]).ready().await;
     let (descriptors, tasks, heap) = (anteroom.descriptors(), anteroom.metric("tasks").await, anteroom.heap_kib());
     let (mut excused, mut chaos, began) = (Vec::new(), rng.fork(), Instant::now());
     let disturbing = async {
+        let mut silent = Vec::new();
         while began.elapsed() < ROUND {
+            for _ in 0..if *is_cramped { 30 } else { 0 } {
+                silent.push(anteroom.raw("").await);
+            }
             sleep(Duration::from_millis(chaos.u64(20..150))).await;
             excused.extend(disturb(&anteroom, &mut chaos).await);
         }
     };
     let mut ledger = under_load(anteroom.address, rng, disturbing).await;
 
-    for gauge in ["queue_length", "requests_in_flight", "memory_reserved_bytes"] {
+    for gauge in
+        ["requests_buffering", "queue_length", "requests_in_flight", "buffer_file_bytes", "memory_reserved_bytes"]
+    {
         anteroom.until_metric(gauge, 0).await;
     }
     until(&format!("at most {tasks} tasks"), async || anteroom.metric("tasks").await <= tasks).await;
@@ -294,7 +350,7 @@ async fn the_promises_hold() {
     let setting = |name, default| std::env::var(name).map_or(default, |value: String| value.parse::<u64>().unwrap());
     let (mut rng, began, mut served) = (Rng::with_seed(setting("SOAK_SEED", 1)), Instant::now(), 0);
     while began.elapsed() < Duration::from_secs(setting("SOAK_SECONDS", 8)) {
-        for variation in ["--on-disconnect cancel", "--on-disconnect finish", SCALING] {
+        for variation in &VARIATIONS {
             served += round(variation, &mut rng).await;
         }
     }
