@@ -4,6 +4,7 @@
 //! allowance of small frames, so a slow peer could neither be held to a bound nor kept from failing its neighbours.
 
 use std::{
+    pin::Pin,
     sync::{
         Arc,
         atomic::{
@@ -12,12 +13,14 @@ use std::{
         },
     },
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
 use futures_util::task::AtomicWaker;
 use h2::{Reason, RecvStream, SendStream};
 use http::HeaderMap;
+use tokio::time::{Instant, Sleep, sleep};
 
 use super::SendBodyError;
 use crate::{
@@ -48,6 +51,8 @@ pub const STREAM_BYTES: usize = 1344;
 const MAX_UNWRITTEN: usize = 8 * 1024;
 /// Each chunk counts as at least this much, which bounds their number as well.
 const MIN_CHUNK_WEIGHT: usize = 1024;
+/// A sender that is silent this long may be waiting for window, though it has not used all of it for data.
+const MAX_WITHHELD: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sender {
@@ -65,10 +70,29 @@ pub struct Received {
     buffer: Option<Buffer>,
     /// Handed out, with the window not yet given back.
     taken: usize,
+    withheld: Option<Box<Withheld>>,
     remaining: Option<u64>,
     is_given_up: bool,
     /// The trailers, if any, or why there will be no more.
     end: Option<Result<Option<Box<Headers>>, BodyError>>,
+}
+
+/// Window that has been freed and not yet given back.
+struct Withheld {
+    bytes: usize,
+    silence: Pin<Box<Sleep>>,
+}
+
+impl Withheld {
+    /// How much to give back now.
+    fn add(&mut self, cx: &mut Context<'_>, bytes: usize) -> usize {
+        if bytes > 0 {
+            self.bytes += bytes;
+            self.silence.as_mut().reset(Instant::now() + MAX_WITHHELD);
+        }
+        let is_due = self.bytes >= STREAM_WINDOW as usize || self.silence.as_mut().poll(cx).is_ready();
+        if is_due { std::mem::take(&mut self.bytes) } else { 0 }
+    }
 }
 
 impl Received {
@@ -78,7 +102,28 @@ impl Received {
             true => (Some(0), Some(Ok(None))),
             false => (headers.stated_length().unwrap_or_default(), None),
         };
-        Self { stream, sender, charge: budget.charge(0), buffer: None, taken: 0, remaining, is_given_up: false, end }
+        Self {
+            stream,
+            sender,
+            charge: budget.charge(0),
+            buffer: None,
+            taken: 0,
+            withheld: None,
+            remaining,
+            is_given_up: false,
+            end,
+        }
+    }
+
+    /// Whether the next poll would give window back as usual.
+    pub fn is_returning_window(&self) -> bool {
+        self.taken > 0 && self.end.is_none() && self.withheld.is_none()
+    }
+
+    /// From now on the sender gets window only when it cannot go on without. That is for one which will close as soon as
+    /// it has written its last byte: its kernel answers any further frame with a reset, and drops what is still unsent.
+    pub fn withhold_window(&mut self) {
+        self.withheld = Some(Box::new(Withheld { bytes: 0, silence: Box::pin(sleep(MAX_WITHHELD)) }));
     }
 
     fn keep(&mut self, data: &[u8]) {
@@ -117,8 +162,11 @@ impl Received {
 
 impl Body for Received {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
-        let passed_on = std::mem::take(&mut self.taken);
+        let mut passed_on = std::mem::take(&mut self.taken);
         self.drive(cx);
+        if let Some(withheld) = &mut self.withheld {
+            passed_on = withheld.add(cx, passed_on);
+        }
         if passed_on > 0 && self.end.is_none() {
             self.stream.flow_control().release_capacity(passed_on).map_err(BodyError::broken)?;
         }

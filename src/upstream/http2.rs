@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
@@ -93,6 +93,11 @@ impl H2Connection {
 
     pub fn retire(&self) {
         self.is_retired.store(true, Relaxed);
+    }
+
+    /// Whether the app has sent GOAWAY. h2 tells that only by refusing new streams.
+    fn is_going_away(&self) -> bool {
+        matches!(self.sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
     }
 
     /// Uploads that the app does not read use up its window for the whole connection, and a body that joined them would
@@ -217,6 +222,13 @@ pub(super) struct OpenStream {
 impl OpenStream {
     pub fn is_uploading(&self) -> bool {
         self.upload.is_some()
+    }
+
+    /// Call it before each frame is asked for.
+    pub fn heed_go_away(&mut self, connection: &H2Connection) {
+        if self.download.is_returning_window() && connection.is_going_away() {
+            self.download.withhold_window();
+        }
     }
 
     /// Resolves when the rest of the request has been handed to h2, or cannot be.

@@ -109,7 +109,11 @@ impl Body for Lease {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
         match &mut self.connection {
             Connection::Http1(connection) => connection.poll_frame(cx),
-            Connection::Http2(_, open) => open.as_mut().map_or(Poll::Ready(Ok(None)), |open| open.poll_frame(cx)),
+            Connection::Http2(_, None) => Poll::Ready(Ok(None)),
+            Connection::Http2(shared, Some(open)) => {
+                open.heed_go_away(shared);
+                open.poll_frame(cx)
+            }
         }
     }
 

@@ -409,3 +409,30 @@ async fn the_window_of_an_upload_grows_while_the_app_reads_and_shrinks_afterward
     let (_response, unused, _seen) = open().await;
     until("the usual window", async || unused.capacity() == 65_535).await;
 }
+
+#[tokio::test]
+async fn an_app_that_is_going_away_gets_window_only_when_it_needs_it() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "--upstream-protocol h2c").ready().await;
+    let mut client = anteroom.raw("GET / HTTP/1.0\r\n\r\n").await;
+    let mut connection = accept(&mut app, 65_535).await;
+    connection.frame_of(HEADERS).await;
+    connection.send_frame(GOAWAY, 0, 0, &[0, 0, 0, 1, 0, 0, 0, 0]).await;
+    connection.send_frame(HEADERS, END_HEADERS, 1, OK).await;
+    client.head().await;
+    // The first time it uses all of its window, and the second time it wants more though some is left.
+    for pieces in [5, 4] {
+        let began = Instant::now();
+        for _ in 0..pieces {
+            connection.send_frame(DATA, 0, 1, &[0; 13_107]).await;
+            tokio::io::AsyncReadExt::read_exact(&mut client.0, &mut [0; 13_107]).await.unwrap();
+        }
+        let update = loop {
+            let frame = connection.frame_of(WINDOW_UPDATE).await;
+            if frame.stream == 1 {
+                break frame.payload;
+            }
+        };
+        assert!(update == 65_535u32.to_be_bytes() || began.elapsed() >= Duration::from_millis(50), "{update:?}");
+    }
+}
