@@ -236,8 +236,8 @@ pub struct Tuning {
     /// How long no request must arrive before a shutdown goes ahead
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub drain_quiet_period: Option<Duration>,
-    /// How long a shutdown or a deploy waits for requests that still make progress
-    #[arg(long, value_name = "TIME", value_parser = duration)]
+    /// How long a shutdown or a deploy waits for requests that still make progress; off is no limit
+    #[arg(long, value_name = "TIME", value_parser = duration_or_no_limit)]
     pub drain_timeout: Option<Duration>,
     /// How long they wait for a stalled client or a silent stream, and in run from SIGTERM to SIGKILL [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -291,9 +291,15 @@ fn threads(text: &str) -> Result<Threads, &'static str> {
     }
 }
 
+/// Adding anything longer to a point in time could overflow.
+const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// For a wait, where 0 means not to wait at all.
+fn duration_or_no_limit(text: &str) -> Result<Duration, &'static str> {
+    if text.trim() == "off" { Ok(LONGEST) } else { duration(text) }
+}
+
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    // Adding anything longer to a point in time could overflow.
-    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
     match humantime::parse_duration(text.trim()) {
         _ if text.trim() == "off" => Ok(Duration::ZERO),
         Ok(duration) if duration <= LONGEST => Ok(duration),

@@ -35,6 +35,8 @@ const BUFFER_LIMIT: u64 = 1 << 30;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(300);
 /// In `run`. A request waits this long for the app's backlog in a sidecar too, whose own default is for an outage.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(60);
+/// Even with no hold at all, an app may be far away or a packet lost.
+const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What both modes need to serve traffic.
 pub struct Traffic {
@@ -99,7 +101,7 @@ impl Tuning {
             upstream: upstream::UpstreamSettings {
                 protocol: self.upstream_protocol.unwrap_or_default(),
                 header_case: defaults.header_case,
-                connect_timeout: self.hold_timeout.unwrap_or(HOLD_TIMEOUT),
+                connect_timeout: self.hold_timeout.unwrap_or(HOLD_TIMEOUT).max(MIN_CONNECT_TIMEOUT),
                 budget,
             },
             buffers: self.buffers(defaults.buffer, budget),

@@ -4,7 +4,7 @@ use std::{
     future::pending,
     net::SocketAddr,
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
 };
@@ -28,11 +28,33 @@ pub struct Peer {
     /// What lies under the connection, unless that is not TCP. A departure is then noticed only by reading or writing.
     pub socket: Option<Socket>,
     requests: AtomicUsize,
-    /// When it was accepted, or its last request ended.
-    last_used: Mutex<Instant>,
+    usage: Mutex<Usage>,
     /// Tells a connection over the limit to make room for the next.
     pub evicted: Notify,
     is_reuse_discouraged: AtomicBool,
+}
+
+struct Usage {
+    count: u32,
+    /// When the connection was accepted, or its last use ended.
+    idle_since: Instant,
+    has_given_way: bool,
+}
+
+/// Keeps a connection from counting as idle. It lasts longer than a request: from its head to the last byte written.
+pub struct InUse(Arc<Peer>);
+
+impl InUse {
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.0
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        let mut usage = self.0.usage.lock();
+        (usage.count, usage.idle_since) = (usage.count - 1, Instant::now());
+    }
 }
 
 impl Peer {
@@ -41,7 +63,7 @@ impl Peer {
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = address.ip().to_string().into();
         let (is_tls, user, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
-        let last_used = Mutex::new(Instant::now());
+        let usage = Mutex::new(Usage { count: 0, idle_since: Instant::now(), has_given_way: false });
         Self {
             address,
             ip_text,
@@ -51,7 +73,7 @@ impl Peer {
             is_surplus,
             socket,
             requests,
-            last_used,
+            usage,
             evicted,
             is_reuse_discouraged,
         }
@@ -71,18 +93,31 @@ impl Peer {
         self.requests.fetch_add(1, Relaxed);
     }
 
-    pub fn request_ended(&self, now: Instant) {
-        self.restart_idle_time(now);
+    pub fn request_ended(&self) {
         self.requests.fetch_sub(1, Relaxed);
     }
 
-    pub fn restart_idle_time(&self, now: Instant) {
-        *self.last_used.lock() = now;
+    /// `None` once it has given way. A request that came just too late must not reach the app, as it gets no answer.
+    pub fn begin_use(self: &Arc<Self>) -> Option<InUse> {
+        let mut usage = self.usage.lock();
+        if usage.has_given_way {
+            return None;
+        }
+        usage.count += 1;
+        Some(InUse(Arc::clone(self)))
     }
 
-    /// `None` while it has a request.
+    /// `None` while it is in use or carries a tunnel, and once it has given way.
     pub fn idle_since(&self) -> Option<Instant> {
-        (!self.has_requests()).then(|| *self.last_used.lock())
+        let usage = self.usage.lock();
+        (usage.count == 0 && !usage.has_given_way && !self.has_requests()).then_some(usage.idle_since)
+    }
+
+    /// Returns false if it has been used since it was found idle.
+    pub fn give_way(&self, idle_since: Instant) -> bool {
+        let mut usage = self.usage.lock();
+        usage.has_given_way |= usage.count == 0 && usage.idle_since == idle_since;
+        usage.has_given_way
     }
 
     pub fn has_requests(&self) -> bool {

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     message::{Body, BodyError, Frame},
-    upstream::{Class, Lease, Slot},
+    upstream::{Lease, Slot},
 };
 
 pub(super) struct AppBody {
@@ -49,10 +49,11 @@ impl AppBody {
         if self.lease.is_end() {
             return self.close();
         }
-        match (self.slot.class(), self.on_disconnect) {
-            (Class::Endless, _) => {}
-            (Class::Ordinary, OnDisconnect::Finish) => drop(tokio::spawn(self.discard())),
-            (Class::Ordinary, OnDisconnect::Cancel) => CancelGuard::cancel_now(&self.lease, &self.slot, &self.state),
+        match self.on_disconnect {
+            OnDisconnect::Finish => drop(tokio::spawn(self.discard())),
+            // The app has no work in a subscription that the slot should wait for.
+            OnDisconnect::Cancel if self.state.progress() == Progress::Subscribed => {}
+            OnDisconnect::Cancel => CancelGuard::cancel_now(&self.lease, &self.slot, &self.state),
         }
     }
 

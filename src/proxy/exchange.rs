@@ -217,8 +217,8 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let Self { peer, state, record, .. } = self;
         state.advance(Progress::Finished);
+        peer.request_ended();
         record.ended = Instant::now();
-        peer.request_ended(record.ended);
         record.request_bytes = state.uploaded_bytes();
         if record.admitted.is_none() && self.waits_at.is_some_and(|router| !router.is_serving()) {
             record.ready = record.ended;

@@ -10,7 +10,7 @@ use http::{StatusCode, Version};
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
-use super::{ProxyError, cancel::CancelGuard, state::RequestState};
+use super::{ProxyError, cancel::CancelGuard, state::RequestState, streams::is_rpc};
 use crate::{
     health::{Epoch, Reason},
     message::{Body, Headers, ResponseHead, names::HOST},
@@ -95,6 +95,13 @@ impl<'a> Attempts<'a> {
             }
             if self.version != Version::HTTP_2 && !self.request.head.headers.contains(HOST) {
                 self.request.head.set_host(self.replica.dialer.address().to_string().as_bytes());
+            }
+            // Only an HTTP/2 app takes calls whose clients may be silent for hours. Any client could claim to make one.
+            if self.version == Version::HTTP_2
+                && self.request.body.length().is_none()
+                && is_rpc(&self.request.head.headers)
+            {
+                self.state.allow_pauses();
             }
             let guard = CancelGuard::new(&lease, self.slot, self.state);
             let sent = if self.accept_timeout.is_some() || self.awaits_continue() {

@@ -21,7 +21,7 @@ use super::{
     page::Visitor,
     retry::Attempts,
     state::{Progress, RequestState},
-    streams::{StreamKind, is_rpc},
+    streams::StreamKind,
     tunnel::AppEnd,
 };
 use crate::{
@@ -193,9 +193,6 @@ impl Proxy {
             return Ok(None);
         }
         buffers.limit(request)?;
-        if request.body.length().is_none() && is_rpc(&request.head.headers) {
-            state.allow_pauses();
-        }
         if !buffers.holds_request(request) {
             return Ok(None);
         }

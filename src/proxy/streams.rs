@@ -1,9 +1,6 @@
 //! Telling a response that will end from one that ends only with the app, which a shutdown or a deploy must not wait for.
 
-use std::{
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{task::Context, time::Duration};
 
 use http::Method;
 use tokio::time::Instant;
@@ -44,6 +41,7 @@ pub struct StreamKind {
     /// It answers a finished POST or the like. A silence in it is the app at work, as before a model's first token.
     is_result: bool,
     is_rpc: bool,
+    is_uploading: bool,
 }
 
 impl StreamKind {
@@ -51,7 +49,7 @@ impl StreamKind {
         let (is_events, is_rpc) = (has_type(response, EVENT_STREAM), is_rpc(response));
         let is_subscription = is_events && subscribes(request);
         let is_result = request.method != Method::GET && !is_rpc && !is_subscription && (is_events || !is_uploading);
-        Self { is_events, is_subscription, is_result, is_rpc }
+        Self { is_events, is_subscription, is_result, is_rpc, is_uploading }
     }
 
     /// Whether it is done only when its client is.
@@ -66,10 +64,10 @@ impl StreamKind {
     /// `None` if its class cannot change.
     pub fn watch(self, timeout: Duration) -> Option<Box<StreamWatch>> {
         let is_settled = self.is_subscription || (self.is_result && !self.is_events);
-        let (line, has_commented, alarm) = Default::default();
-        (!is_settled).then(|| {
-            Box::new(StreamWatch { kind: self, timeout, last_data: Instant::now(), line, has_commented, alarm })
-        })
+        // A call whose request is complete may be waiting for a first token too.
+        let awaits_first = self.is_rpc && !self.is_uploading;
+        let (last_data, (line, has_commented, alarm)) = ((!awaits_first).then(Instant::now), Default::default());
+        (!is_settled).then(|| Box::new(StreamWatch { kind: self, timeout, last_data, line, has_commented, alarm }))
     }
 }
 
@@ -77,7 +75,8 @@ impl StreamKind {
 pub struct StreamWatch {
     kind: StreamKind,
     timeout: Duration,
-    last_data: Instant,
+    /// `None` while no silence counts yet.
+    last_data: Option<Instant>,
     line: Line,
     /// Since the last data. A comment is how an event stream says that it has nothing to say.
     has_commented: bool,
@@ -96,7 +95,7 @@ enum Line {
 impl StreamWatch {
     pub fn note(&mut self, bytes: &[u8]) {
         if !self.kind.is_events || self.scan(bytes) {
-            self.last_data = Instant::now();
+            self.last_data = Some(Instant::now());
         }
     }
 
@@ -121,17 +120,17 @@ impl StreamWatch {
 
     /// The task is woken when the class changes by time alone.
     pub fn poll_class(&mut self, cx: &mut Context<'_>) -> Class {
-        let may_be_endless = self.has_commented || !self.kind.is_result;
-        match may_be_endless.then(|| self.alarm.poll_until(cx, self.last_data + self.timeout)) {
-            Some(Poll::Ready(())) => Class::Endless,
-            Some(Poll::Pending) | None => Class::Ordinary,
+        let silent_since = self.last_data.filter(|_| self.has_commented || !self.kind.is_result);
+        match silent_since {
+            Some(since) if self.alarm.poll_until(cx, since + self.timeout).is_ready() => Class::Endless,
+            _ => Class::Ordinary,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::future::poll_fn;
+    use std::{future::poll_fn, task::Poll};
 
     use http::Version;
 
@@ -162,7 +161,7 @@ mod tests {
         for (method, media_type, pieces, expected) in [
             (Method::GET, "text/csv", &["a", ":b", "", "", "c"][..], "oooEo"),
             (Method::GET, events, &["data: 1\n\n", "data: 2\n\n", "", ""], "oooE"),
-            (Method::POST, "application/grpc+proto", &["a", "", ""], "ooE"),
+            (Method::POST, "application/grpc+proto", &["", "", "a", "", ""], "ooooE"),
             (Method::POST, "application/x-ndjson", &["", "", "", "a"], "oooo"),
             (Method::POST, events, &["", "", "", "data: 1\n\n", "", "", ""], "ooooooo"),
             (Method::POST, events, &[": ping\r\n\r\n", "", "data: 1\n\n", "", ""], "oEooo"),

@@ -68,9 +68,12 @@ impl Connections {
             }
             let (since, peer) = self.longest_idle(candidates)?;
             if since + MIN_IDLE <= Instant::now() {
-                give_way(&peer);
-                drop(peer);
-                timeout(CLOSE_TIMEOUT, closed).await.unwrap_or_else(|_| debug!("an idle connection is slow to close"));
+                if peer.give_way(since) {
+                    close(peer);
+                    timeout(CLOSE_TIMEOUT, closed)
+                        .await
+                        .unwrap_or_else(|_| debug!("an idle connection is slow to close"));
+                }
             } else if since + MIN_IDLE <= arrived + MAX_WAIT {
                 drop(peer);
                 sleep_until(since + MIN_IDLE).await;
@@ -128,9 +131,8 @@ fn is_at_rest(peer: &Peer, idle_since: Instant) -> bool {
 }
 
 /// Whatever the connection is reading for finds the end of its input, and closes in its usual way.
-fn give_way(peer: &Peer) {
+fn close(peer: Arc<Peer>) {
     debug!("{}: an idle connection gives way to a new one", peer.address);
-    peer.restart_idle_time(Instant::now());
     if let Some(Err(error)) = peer.socket.as_ref().map(Socket::close_receiving_side) {
         debug!("{}: cannot close an idle connection: {error}", peer.address);
     }

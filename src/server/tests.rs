@@ -145,6 +145,6 @@ async fn an_idle_connection_and_a_quiet_stream_are_small() {
     let Ok(Some(Opening::Request(request))) = RequestParser::default().read(&mut &b"GET / HTTP/1.1\r\n\r\n"[..]) else {
         panic!("the head is whole");
     };
-    let relay = size_of_val(&connection.serve_request(request));
+    let relay = size_of_val(&connection.relay(request));
     assert!(idle <= 512 && relay <= 1024, "{idle} and {relay} bytes");
 }

@@ -48,7 +48,7 @@ impl Disk {
         self.used.load(Relaxed)
     }
 
-    /// It is created at its first write. `None` if descriptors are short, which connections need more.
+    /// It is created at its first write. `None` if there is no descriptor to spare.
     pub(super) fn file(&'static self) -> Option<TempFile> {
         let descriptor = Descriptors::get().for_file()?;
         let share = Share { disk: self, bytes: 0, memory: self.budget.map(|budget| budget.charge(0)) };

@@ -119,6 +119,7 @@ impl RequestBody {
             tracing::debug!("a request body broke off while it was being buffered: {error}");
         }
         *is_complete = upload.is_end();
+        upload.progress.note_passed_on(*is_complete && spool.is_empty());
         Poll::Ready(upload.progress.fault().map_or(Ok(()), Err))
     }
 

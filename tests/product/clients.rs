@@ -28,7 +28,10 @@ async fn an_upload_that_stalls_gets_a_408() {
         assert!(answer.starts_with("HTTP/1.1 408") && answer.ends_with("has stopped coming\n"), "{answer}");
         let (_upload, body) = channel();
         assert_eq!(anteroom.send(Version::HTTP_2, post("/post", body)).await.unwrap().status, 408);
-        anteroom.until_metric(STALLED, 2).await;
+        let no_call =
+            "POST /post HTTP/1.1\r\nHost: h\r\nContent-Type: application/grpc\r\nTransfer-Encoding: chunked\r\n\r\n";
+        assert!(anteroom.raw(no_call).await.head().await.starts_with("HTTP/1.1 408"));
+        anteroom.until_metric(STALLED, 3).await;
         assert_eq!(anteroom.get("/").await.status, 200);
     }
 }
@@ -122,7 +125,8 @@ async fn a_sidecars_hook_is_not_held_by_a_stalled_client() {
 #[tokio::test]
 async fn the_slot_of_a_client_that_left_is_kept_until_the_app_has_answered_or_closed() {
     let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "--concurrency 1 --buffer off --stall-timeout 1h").ready().await;
+    let anteroom =
+        Setup::upstream(app.port, "--concurrency 1 --buffer off --stall-timeout 1h --stop-timeout 0").ready().await;
     for (request, before, after) in [
         (GET, "", "HTTP/1.1 200 OK\r\n"),
         (GET, "", ""),
@@ -191,6 +195,11 @@ async fn at_the_connection_limit_the_longest_idle_gives_way_and_no_busy_one() {
         let (mut streaming, (mut events, body)) = (anteroom.client(Version::HTTP_11).await, channel());
         let (stream, ()) =
             tokio::join!(streaming.send(get("/", &[])), async { app.next().await.respond(Response::new(body)) });
+        let mut reading = anteroom.raw("").await;
+        reading.open_http2(1).await;
+        reading.send_frame(frames::HEADERS, frames::END_HEADERS | frames::END_STREAM, 1, frames::GET).await;
+        app.next().await.answer(200, "!the rest");
+        reading.frame_of(frames::DATA).await;
         let mut used = anteroom.client(Version::HTTP_2).await;
         tokio::join!(used.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
         let mut idle = Vec::new();
@@ -206,6 +215,8 @@ async fn at_the_connection_limit_the_longest_idle_gives_way_and_no_busy_one() {
         idle[398].write(GET).await;
         app.next().await.answer(200, "");
         assert!(idle[398].head().await.starts_with("HTTP/1.1 200"));
+        reading.send_frame(frames::WINDOW_UPDATE, 0, 1, &[0, 0, 0, 8]).await;
+        assert_eq!(reading.frame_of(frames::DATA).await.payload, b"the rest");
         events.send_data("still here".into()).await.unwrap();
         assert_eq!(stream.unwrap().frame().await.unwrap().unwrap().into_data().unwrap(), "still here");
     }

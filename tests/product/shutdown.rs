@@ -305,7 +305,7 @@ async fn the_hook_waits_for_a_slow_first_token_and_for_no_subscription() {
 #[tokio::test]
 async fn a_download_that_still_delivers_outlasts_the_stop_timeout_but_not_the_drain_timeout() {
     for (command, drain_timeout, is_whole) in
-        [("deploy", "5m", true), ("stop", "5m", true), ("deploy", "100ms", false), ("stop", "100ms", false)]
+        [("deploy", "5m", true), ("stop", "off", true), ("deploy", "100ms", false), ("stop", "100ms", false)]
     {
         let flags = format!("--stop-timeout 1s --keep-warm 0 --drain-timeout {drain_timeout}");
         let anteroom = Setup::app(&flags, "ok").ready().await;

@@ -104,7 +104,7 @@ impl<'a> Connection<'a> {
             drop(awaited);
             is_first = false;
             // Boxed, so that an idle connection does not carry the room for it.
-            if let Err(end) = Box::pin(self.serve_request(request)).await {
+            if let Err(end) = Box::pin(self.relay(request)).await {
                 break end;
             }
         };
@@ -118,15 +118,12 @@ impl<'a> Connection<'a> {
         }
     }
 
-    pub(super) async fn serve_request(&mut self, request: Box<ParsedRequest>) -> Result<(), End> {
+    async fn wait_for_room(&self, request: &ParsedRequest) {
         let budget = self.server.settings.budget;
-        if !budget.has_room() {
-            let _waiting = budget.charge(size_of::<ParsedRequest>() + request.head.headers.footprint());
-            if Box::pin(timeout(MAX_WAIT_WITH_HEAD, budget.wait_for_room())).await.is_err() {
-                debug!("{}: a request goes on, though there is still no room in the memory budget", self.peer.address);
-            }
+        let _waiting = budget.charge(size_of::<ParsedRequest>() + request.head.headers.footprint());
+        if timeout(MAX_WAIT_WITH_HEAD, budget.wait_for_room()).await.is_err() {
+            debug!("{}: a request goes on, though there is still no room in the memory budget", self.peer.address);
         }
-        self.relay(request).await
     }
 
     fn poll_head(

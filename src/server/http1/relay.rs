@@ -51,9 +51,13 @@ struct Responder<'a> {
 
 impl Connection<'_> {
     /// An error ends the connection.
-    pub(super) async fn relay(&mut self, parsed: Box<ParsedRequest>) -> Result<(), End> {
+    pub(in crate::server) async fn relay(&mut self, parsed: Box<ParsedRequest>) -> Result<(), End> {
         let Self { server, peer, generation, client: connection, .. } = *self;
         let settings = &server.settings;
+        let _in_use = peer.begin_use().ok_or(End::Next(Next::Close(Input::Nothing)))?;
+        if !settings.budget.has_room() {
+            Box::pin(self.wait_for_room(&parsed)).await;
+        }
         let ParsedRequest { head, framing, client } = *parsed;
         let (expects_continue, offers_upgrade) = (head.expects_continue(), head.headers.contains(UPGRADE));
         let request = Request { head, body: connection.lend(framing, settings.budget) };
@@ -220,7 +224,7 @@ async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestSt
     peer.hung_up().await;
     let leaving = async {
         let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
-        // The state changes only while this task polls the response, so it needs no waker.
+        // It looks again whenever this task polls the response, which is when the state changes in all ways that matter.
         let has_left = poll_fn(|cx| {
             // A client that has closed its side may be gone, or may still wait for its answer.
             let may_wait = on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request();
@@ -228,8 +232,8 @@ async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestSt
                 Progress::Finished => Poll::Pending,
                 Progress::Subscribed => Poll::Ready(()),
                 Progress::Responding if may_wait => Poll::Pending,
-                // The reset would take the rest of the body with it.
-                Progress::Receiving | Progress::Sending if may_wait && state.has_body_to_send() => Poll::Pending,
+                // The reset would take the unread rest of the body with it.
+                Progress::Receiving | Progress::Sending if may_wait && state.is_uploading() => Poll::Pending,
                 _ if may_wait => connection.lock().send_ahead(cx).map_or(Poll::Ready(()), |()| Poll::Pending),
                 Progress::Arrived | Progress::Waiting => Poll::Ready(()),
                 _ if state.has_body_to_send() => alarm.poll_until(cx, hung_up + UPLOAD_GRACE),

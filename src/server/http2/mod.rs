@@ -78,11 +78,11 @@ async fn serve_streams(
             let is_past_grace = go_away.as_mut().is_some_and(|go_away| go_away.poll_grace(cx).is_ready());
             if let Poll::Ready(accepted) = accepted {
                 let Some((request, mut respond)) = accepted.transpose()? else { return Poll::Ready(Ok(None)) };
-                if is_past_grace {
+                let Some(in_use) = peer.begin_use().filter(|_| !is_past_grace) else {
                     respond.send_reset(Reason::REFUSED_STREAM);
                     continue;
-                }
-                streams.spawn(stream::begin(server, peer, &window, request, respond));
+                };
+                streams.spawn(stream::begin(server, in_use, &window, request, respond));
                 limits.note_stream();
                 has_served = true;
                 continue;

@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -16,7 +15,7 @@ use super::window::Window;
 use crate::{
     budget::USUAL_READ,
     message::{Body, BodyError, Headers, MAX_METHOD_BYTES, RequestHead},
-    net::{Peer, Socket},
+    net::{InUse, Peer, Socket},
     proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture, StallWatch},
     server::Server,
     transport::{
@@ -29,7 +28,7 @@ use crate::{
 /// The request enters the stages here, so it is counted before its task first runs.
 pub fn begin(
     server: &'static Server,
-    peer: &Arc<Peer>,
+    in_use: InUse,
     window: &Window,
     request: http::Request<RecvStream>,
     respond: SendResponse<Chunk>,
@@ -42,9 +41,9 @@ pub fn begin(
     let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
     let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);
     let head_bytes = head.headers.footprint();
-    let mut call = ProxyRequest::begin(Request { head, body }, peer, server.settings.request_limits());
+    let mut call = ProxyRequest::begin(Request { head, body }, in_use.peer(), server.settings.request_limits());
     call.exchange.charge_for(STREAM_BYTES);
-    let (state, client) = (call.exchange.shared_state(), Arc::clone(peer));
+    let state = call.exchange.shared_state();
     // One read can bring hundreds of heads that are large only once decoded, so those cannot wait for their tasks.
     let refusal = match is_too_large {
         true => Some(ProxyError::HEAD_TOO_LARGE),
@@ -55,8 +54,8 @@ pub fn begin(
         Some(error) => Box::pin(std::future::ready(Ok(call.exchange.refuse(error)))),
     };
     async move {
-        if let Err(error) = serve(answering, respond, &state, &client, method).await {
-            debug!("{}: a stream has ended early: {error:#}", client.address);
+        if let Err(error) = serve(answering, respond, &state, in_use.peer(), method).await {
+            debug!("{}: a stream has ended early: {error:#}", in_use.peer().address);
         }
     }
 }
