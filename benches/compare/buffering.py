@@ -93,18 +93,17 @@ def upload_in_turns(proxy: Running) -> None:
             for client in clients:
                 client.sendall(bytes_to_send)
         for client in clients:
+            # They share the app, so all of them end late.
+            client.settimeout(300)
             assert (answer := client.recv(4096)).startswith(b"HTTP/1.1 200"), answer
 
 
 def crowd(bench: Bench) -> Figures:
     """Under a cap of 128 MiB, which gives a budget of 64. It fails unless the app gets every body whole."""
-    peaks = {}
-    for title, limit in {"1 GiB of files, then streamed": "1Gi", "all in files": "11Gi"}.items():
-        contender = anteroom(bench, "--buffer-limit", limit, app=SCRIPTED)
-        capped = replace(contender, command=["prlimit", f"--data={128 << 20}", *contender.command])
-        with ThreadPoolExecutor(CROWD + 1) as pool, scripted(SCRIPTED, partial(pool.submit, take_upload)), bench.start(capped) as proxy:
-            peaks[title] = peak_mib(proxy, partial(upload_in_turns, proxy))
-    return {f"Peak with {CROWD:,} slow uploads of 10 MiB (MiB)": peaks}
+    contender = anteroom(bench, "--probe", "tcp", app=SCRIPTED)
+    capped = replace(contender, command=["prlimit", f"--data={128 << 20}", *contender.command])
+    with ThreadPoolExecutor(CROWD + 1) as pool, scripted(SCRIPTED, partial(pool.submit, take_upload)), bench.start(capped) as proxy:
+        return {f"Peak with {CROWD:,} slow uploads of 10 MiB (MiB)": {"anteroom": peak_mib(proxy, partial(upload_in_turns, proxy))}}
 
 
 def slow_clients(bench: Bench) -> Figures:

@@ -137,8 +137,8 @@ def ask(connection: socket.socket) -> None:
     connection.sendall(GET)
     answer = b""
     while not answer.endswith(b"hello\n"):
-        answer += connection.recv(4096)
-        assert answer.startswith(b"HTTP/1.1 200"), answer
+        answer += (piece := connection.recv(4096))
+        assert piece and answer.startswith(b"HTTP/1.1 200"), answer
 
 
 @dataclass

@@ -28,7 +28,7 @@ use crate::{
     budget::{Charge, MIN_READ},
     http1::{self, Opening, ParsedRequest, RequestParser},
     net::Peer,
-    proxy::{Alarm, ProxyError},
+    proxy::{Alarm, ProxyError, StallWatch},
     upstream::Refusal,
 };
 
@@ -46,6 +46,7 @@ pub struct Connection<'a> {
     generation: Generation,
     client: &'a ClientConnection,
     alarm: Alarm,
+    stall: StallWatch,
     phase: PhaseWatch,
 }
 
@@ -89,7 +90,15 @@ impl<'a> Connection<'a> {
         generation: Generation,
         client: &'a ClientConnection,
     ) -> Self {
-        Self { server, peer, generation, client, alarm: Alarm::default(), phase: server.phases.watch() }
+        Self {
+            server,
+            peer,
+            generation,
+            client,
+            alarm: Alarm::default(),
+            stall: StallWatch::default(),
+            phase: server.phases.watch(),
+        }
     }
 
     pub async fn serve(&mut self) -> Next {

@@ -71,19 +71,19 @@ impl Connection<'_> {
         {
             let mut responding = pin!(responder.respond(answering));
             let mut departure = pin!(departure(peer, connection, state, settings.on_disconnect));
-            let mut stall = StallWatch::default();
             let responded = poll_fn(|cx| {
                 if let Poll::Ready(result) = responding.as_mut().poll(cx) {
                     return Poll::Ready(result);
                 }
                 let cause = match departure.as_mut().poll(cx) {
                     Poll::Ready(()) => "the client has left",
-                    Poll::Pending => ready!(self.poll_cut(cx, state, &mut stall)),
+                    Poll::Pending => ready!(self.poll_cut(cx, state)),
                 };
                 Poll::Ready(Err(End::Aborted(anyhow!(cause))))
             });
             responded.await?;
         }
+        self.stall = StallWatch::default();
         let persistence = responder.client.persistence;
         if persistence == Persistence::KeepAlive && !connection.lock().is_mid_request() {
             return Ok(());
@@ -96,12 +96,12 @@ impl Connection<'_> {
     }
 
     /// Ready with the reason when the request has to be cut.
-    fn poll_cut(&mut self, cx: &mut Context<'_>, state: &RequestState, stall: &mut StallWatch) -> Poll<&'static str> {
+    fn poll_cut(&mut self, cx: &mut Context<'_>, state: &RequestState) -> Poll<&'static str> {
         if self.phase.poll(cx) == Phase::Aborting && state.progress() != Progress::Finished {
             return Poll::Ready("anteroom is shutting down");
         }
         let is_blocked = self.client.lock().is_blocked();
-        if state.poll_stalled(cx, stall, is_blocked, || self.peer.bytes_moved()).is_ready() {
+        if state.poll_stalled(cx, &mut self.stall, is_blocked, || self.peer.bytes_moved()).is_ready() {
             // Or the kernel would go on holding what the client does not take.
             reset_on_close(self.peer, true);
             return Poll::Ready("the client has stalled");

@@ -7,7 +7,7 @@ from django.urls import path
 
 DOWNLOAD_BYTES = 20_000_000
 
-settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], SECRET_KEY="unused")
+settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["*"], SECRET_KEY="unused", MIDDLEWARE=["django.middleware.common.CommonMiddleware"])
 urlpatterns = [
     path("", lambda request: HttpResponse("hello\n")),
     path("upload", lambda request: HttpResponse(str(len(request.body)))),
