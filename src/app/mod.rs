@@ -34,6 +34,7 @@ use crate::{
     proxy::Handler,
     revision::{StatusStore, follow_external},
     server::{self, Server},
+    telemetry::overload,
     upstream::{self, Replica, RevisionId, Router},
 };
 
@@ -49,6 +50,7 @@ fn block_on(threads: NonZeroUsize, main: impl Future<Output = anyhow::Result<Exi
     builder.on_thread_park(platform::memory::release_if_asked).on_thread_stop(platform::memory::note_activity);
     let runtime = builder.enable_all().build().context("cannot start")?;
     runtime.spawn(platform::memory::release_after_activity());
+    runtime.spawn(overload::summarise_refusals());
     let result = runtime.block_on(main);
     // Dropping it would drop every task, and some of them start others as they go.
     std::mem::forget(runtime);

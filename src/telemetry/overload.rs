@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 use tracing::warn;
 
 /// The first summary comes soon, and later ones seldom.
@@ -38,11 +38,12 @@ impl Limit {
 pub struct Refusals {
     pub total: u64,
     pub last: Option<(SystemTime, Limit)>,
-    /// By limit. `None` while no summary is due.
-    unreported: Option<[u64; Limit::ALL.len()]>,
+    /// By limit, since the last summary.
+    unreported: [u64; Limit::ALL.len()],
 }
 
-static REFUSALS: Mutex<Refusals> = Mutex::new(Refusals { total: 0, last: None, unreported: None });
+static REFUSALS: Mutex<Refusals> = Mutex::new(Refusals { total: 0, last: None, unreported: [0; Limit::ALL.len()] });
+static REFUSED: Notify = Notify::const_new();
 
 pub fn refusals() -> Refusals {
     *REFUSALS.lock()
@@ -50,26 +51,32 @@ pub fn refusals() -> Refusals {
 
 pub fn count_refusal(limit: Limit) {
     let mut refusals = REFUSALS.lock();
-    if refusals.unreported.is_none() {
-        tokio::spawn(summarise());
-    }
-    refusals.unreported.get_or_insert_default()[limit as usize] += 1;
+    refusals.unreported[limit as usize] += 1;
     refusals.total += 1;
     refusals.last = Some((SystemTime::now(), limit));
+    REFUSED.notify_one();
 }
 
-/// Runs until a period has had no refusal.
-async fn summarise() {
-    for period in std::iter::once(FIRST_SUMMARY).chain(std::iter::repeat(LATER_SUMMARIES)) {
-        sleep(period).await;
-        let counts = {
-            let unreported = &mut REFUSALS.lock().unreported;
-            let Some(counts) = unreported.take().filter(|counts| counts.iter().any(|&count| count > 0)) else { return };
-            *unreported = Some(Default::default());
-            counts
-        };
-        for (limit, count) in Limit::ALL.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
-            warn!("overloaded: refused {count} request(s) with 503 in the last {period:?}, since {}", limit.cause());
+/// It sleeps while nothing is refused.
+pub async fn summarise_refusals() {
+    loop {
+        REFUSED.notified().await;
+        let mut period = FIRST_SUMMARY;
+        loop {
+            sleep(period).await;
+            if !summarise(period) {
+                break;
+            }
+            period = LATER_SUMMARIES;
         }
     }
+}
+
+/// Returns whether there was any refusal to tell of.
+fn summarise(period: Duration) -> bool {
+    let counts = std::mem::take(&mut REFUSALS.lock().unreported);
+    for (limit, count) in Limit::ALL.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
+        warn!("overloaded: refused {count} request(s) with 503 in the last {period:?}, since {}", limit.cause());
+    }
+    counts.iter().any(|&count| count > 0)
 }
