@@ -218,11 +218,11 @@ pub struct Tuning {
     /// The start of the paths, such as /chat/, whose bodies are never buffered; may be repeated
     #[arg(long, value_name = "PREFIX", value_delimiter = ',')]
     pub stream: Vec<StreamPrefix>,
-    /// Space in $TMPDIR for all buffered bodies; 0 keeps them to memory [default: 1Gi]
-    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    /// Space in $TMPDIR for all buffered bodies; 0 is none, and off no limit [default: 1Gi]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_no_limit)]
     pub buffer_limit: Option<u64>,
     /// The largest request body, such as 10Mi. A larger one gets 413 [default: off]
-    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_no_limit)]
     pub max_body: Option<u64>,
     /// What becomes of a request whose client leaves [default: cancel]
     #[arg(long, value_enum, ignore_case = true)]
@@ -236,7 +236,7 @@ pub struct Tuning {
     /// How long no request must arrive before a shutdown goes ahead
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub drain_quiet_period: Option<Duration>,
-    /// How long a shutdown or a deploy waits for requests that still make progress; off is no limit
+    /// How long a shutdown or a deploy waits for requests that still make progress; 0 is no wait, and off no limit
     #[arg(long, value_name = "TIME", value_parser = duration_or_no_limit)]
     pub drain_timeout: Option<Duration>,
     /// How long they wait for a stalled client or a silent stream, and in run from SIGTERM to SIGKILL [default: 10s]
@@ -308,17 +308,16 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
-fn size_or_off(text: &str) -> Result<u64, &'static str> {
-    match text.trim() {
-        off if off.eq_ignore_ascii_case("off") => Ok(0),
-        size => {
-            size.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "expected a number with a unit, such as 64Mi or 1Gi")
-        }
-    }
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    text.trim().parse().map(|ByteSize(bytes)| bytes).map_err(|_| "expected a number with a unit, such as 64Mi or 1Gi")
+}
+
+fn size_or_no_limit(text: &str) -> Result<u64, &'static str> {
+    if text.trim().eq_ignore_ascii_case("off") { Ok(u64::MAX) } else { bytes(text) }
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let size = usize::try_from(size_or_off(text)?).unwrap_or(usize::MAX);
+    let size = usize::try_from(bytes(text)?).unwrap_or(usize::MAX);
     if size < 1_000_000 { Err("it must be at least 1Mi; is the unit missing?") } else { Ok(size) }
 }
 

@@ -71,7 +71,7 @@ impl Observer for Begun {
             bytes: record.response_bytes,
             revision: record.revision.map(|revision| revision.to_string()),
             queued_ms: milliseconds(record.waited()),
-            app_ms: milliseconds(record.ended - admitted),
+            app_ms: milliseconds(record.buffered.unwrap_or(record.ended) - admitted),
         };
         let text = match self.format {
             Format::Json => serde_json::to_string(&line).unwrap_or_default(),

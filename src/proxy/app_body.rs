@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     message::{Body, BodyError, Frame},
-    upstream::{Lease, Slot},
+    upstream::{Class, Lease, Slot},
 };
 
 pub(super) struct AppBody {
@@ -55,6 +55,12 @@ impl AppBody {
             OnDisconnect::Cancel if self.state.progress() == Progress::Subscribed => {}
             OnDisconnect::Cancel => CancelGuard::cancel_now(&self.lease, &self.slot, &self.state),
         }
+    }
+
+    /// Whether a shutdown or a deploy has chosen not to wait for it.
+    pub fn is_meant_to_end_with_the_app(&self) -> bool {
+        self.slot.class() == Class::Endless
+            && (self.slot.replica().is_retiring() || self.state.stall_timeouts.is_draining())
     }
 
     pub fn release_broken(self) {

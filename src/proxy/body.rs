@@ -2,8 +2,9 @@
 
 use std::task::{Context, Poll, ready};
 
+use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use tracing::warn;
+use tracing::{debug, warn};
 
 use super::{
     Exchange,
@@ -96,7 +97,10 @@ impl ResponseBody {
             warn!("a response was cut, since its client reads slowly and the memory budget is full");
             return error;
         }
-        if app.state.upload_fault().is_none() {
+        if app.is_meant_to_end_with_the_app() {
+            self.set_outcome(Outcome::Proxied);
+            debug!("a stream has ended with the app: {error}");
+        } else if app.state.upload_fault().is_none() {
             self.set_outcome(Outcome::BadGateway);
             warn!("the app's response broke off: {error}");
         }
@@ -129,6 +133,9 @@ impl Body for ResponseBody {
         let filled = ahead.spool.poll_fill(cx, &mut **app);
         if app.is_end() || matches!(filled, Poll::Ready(Err(_))) {
             ahead._delivery = Some(buffers.begin_delivery());
+            if let Some(exchange) = &mut self.exchange {
+                exchange.record.buffered = Some(Instant::now());
+            }
             match filled {
                 Poll::Ready(Err(error)) => self.content = Content::Broken(self.broke_off(error)),
                 _ => std::mem::replace(&mut self.content, Content::Ended).abandon(),

@@ -4,6 +4,7 @@ use std::{future::poll_fn, str::FromStr};
 
 use http::{StatusCode, Version};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tracing::warn;
 
 use super::{ProxyError, RequestState, streams::is_rpc};
 use crate::{
@@ -115,6 +116,11 @@ impl Buffers {
             state.queue_interim(ResponseHead::new(StatusCode::CONTINUE, "", Version::HTTP_11, Headers::default()));
         }
         body.buffer_in(self.spool().expecting(body.length()));
-        poll_fn(|cx| body.poll_buffered(cx)).await.map_err(ProxyError::from)
+        poll_fn(|cx| body.poll_buffered(cx)).await?;
+        // Some apps, such as Django, take a chunked body for an empty one.
+        if !body.is_complete() && body.length().is_none() {
+            warn!("a request body streams in chunks, since there is no room to buffer it (--buffer-limit, $TMPDIR)");
+        }
+        Ok(())
     }
 }

@@ -53,6 +53,7 @@ impl ProxyRequest {
             ready: started,
             admitted: None,
             responded: None,
+            buffered: None,
             ended: started,
             app: None,
             revision: None,
@@ -97,6 +98,8 @@ pub struct Record {
     pub admitted: Option<Instant>,
     /// When the app's response head came.
     pub responded: Option<Instant>,
+    /// When the app was done, if its response then went on from a buffer.
+    pub buffered: Option<Instant>,
     pub ended: Instant,
     /// Where it was sent.
     pub app: Option<SocketAddr>,

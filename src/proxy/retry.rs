@@ -1,8 +1,8 @@
 //! Sending a request that has its slot, and the rule for sending it again.
 //!
 //! A request that the app provably did not act on is always sent again. One that it may have acted on is sent again only
-//! if it is idempotent and has no body: once, right away, after a reused connection closed. And it is sent to the next
-//! process once, after anteroom has stopped a hung one, or after one has died with the request unread.
+//! if it is idempotent and its body is complete: once, right away, after a reused connection closed. And it is sent to the
+//! next process once, after anteroom has stopped a hung one, or after one has died with the request unread.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -60,6 +60,9 @@ impl<'a> Attempts<'a> {
         accept_timeout: Option<Duration>,
     ) -> Self {
         let (replica, version) = (slot.replica(), slot.replica().version_for(&request.head));
+        if request.head.method.is_idempotent() {
+            request.body.keep_if_complete();
+        }
         Self {
             slot,
             replica,
@@ -129,7 +132,7 @@ impl<'a> Attempts<'a> {
 
     /// Whether the request may be sent again even if the app has seen it.
     fn may_repeat(&self) -> bool {
-        self.request.head.method.is_idempotent() && self.request.body.is_absent() && !self.has_repeated
+        self.request.head.method.is_idempotent() && self.request.body.is_complete() && !self.has_repeated
     }
 
     fn awaits_continue(&self) -> bool {
@@ -211,8 +214,11 @@ impl<'a> Attempts<'a> {
             return Err(Failure::Ours(fault));
         }
         let has_hung = || self.replica.monitor.health().reason() == Some(Reason::LivenessProbeFailed);
-        let was_reset = matches!(error, SendError::Broken(_)) && lease.was_reset();
-        if was_reset && self.may_repeat() {
+        // Whatever is sent again after a broken connection begins at its body's start.
+        let body = &mut self.request.body;
+        let is_rewound = matches!(error, SendError::Broken(_)) && body.is_complete() && body.rewind();
+        let (may_repeat, was_reset) = (is_rewound && self.may_repeat(), is_rewound && lease.was_reset());
+        if was_reset && may_repeat {
             self.reset_in = Some(self.replica.monitor.health().epoch());
         }
         // A process that is killed closes its connections and only then its listener, so it can reset new ones too.
@@ -235,8 +241,8 @@ impl<'a> Attempts<'a> {
             SendError::Refused(cause) | SendError::RefusedLate(cause) if !self.has_repeated => {
                 Failure::Final(ProxyError::NotProcessed, cause)
             }
-            SendError::Broken(cause) if self.may_repeat() && has_hung() => Failure::Outlived(cause),
-            SendError::Broken(cause) if self.may_repeat() && lease.is_reused() => {
+            SendError::Broken(cause) if may_repeat && has_hung() => Failure::Outlived(cause),
+            SendError::Broken(cause) if may_repeat && lease.is_reused() => {
                 self.has_repeated = true;
                 return Ok(cause);
             }

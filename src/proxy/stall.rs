@@ -34,9 +34,13 @@ impl StallTimeouts {
         self.is_draining.store(true, Relaxed);
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Relaxed)
+    }
+
     /// `is_retiring` is about the replica that has the request.
     pub fn now(&self, is_retiring: bool) -> Option<Duration> {
-        let is_stopping = is_retiring || self.is_draining.load(Relaxed);
+        let is_stopping = is_retiring || self.is_draining();
         self.usual.into_iter().chain(is_stopping.then_some(self.stop)).min()
     }
 }

@@ -43,6 +43,8 @@ struct Inner {
     spool: Option<Spool>,
     /// Whether all of the body was in the spool before any was sent.
     is_complete: bool,
+    /// Whether a complete body stays whole even after it has gone out.
+    is_kept: bool,
     /// What `rewind` has put back.
     returned: VecDeque<Frame>,
     copy: Option<Copy>,
@@ -80,13 +82,35 @@ impl Copy {
 impl RequestBody {
     pub fn new(source: impl Body + 'static, budget: &'static Budget) -> Self {
         Self((!source.is_end()).then(|| {
-            let (has_length, (spool, is_complete, returned, copy)) = (source.length().is_some(), Default::default());
-            Box::new(Inner { upload: ClientBody::new(source), has_length, budget, spool, is_complete, returned, copy })
+            let (has_length, (spool, is_complete, is_kept, returned, copy)) =
+                (source.length().is_some(), Default::default());
+            Box::new(Inner {
+                upload: ClientBody::new(source),
+                has_length,
+                budget,
+                spool,
+                is_complete,
+                is_kept,
+                returned,
+                copy,
+            })
         }))
     }
 
     pub fn is_absent(&self) -> bool {
         self.0.is_none()
+    }
+
+    /// Whether it is absent, or was buffered whole.
+    pub fn is_complete(&self) -> bool {
+        self.0.as_ref().is_none_or(|inner| inner.is_complete)
+    }
+
+    /// For a request that may be sent again even if the app has seen it.
+    pub fn keep_if_complete(&mut self) {
+        if let Some(inner) = &mut self.0 {
+            inner.is_kept = inner.is_complete;
+        }
     }
 
     /// Whether all of it is known to fit in one stream's window.
@@ -146,7 +170,7 @@ impl RequestBody {
     }
 
     pub(super) fn drop_copy(&mut self) {
-        let Some(inner) = &mut self.0 else { return };
+        let Some(inner) = self.0.as_mut().filter(|inner| !inner.is_kept) else { return };
         match inner.complete() {
             Some(spool) => spool.unmark(),
             None => inner.copy = None,
@@ -154,7 +178,7 @@ impl RequestBody {
     }
 
     /// Goes back to where `keep_copy` was called. Returns false if the copy has outgrown its bound.
-    pub(super) fn rewind(&mut self) -> bool {
+    pub fn rewind(&mut self) -> bool {
         let Some(inner) = &mut self.0 else { return true };
         inner.upload.progress.note_passed_on(false);
         if let Some(spool) = inner.complete() {

@@ -275,6 +275,10 @@ impl Slot {
         self.router.has_limit && self.ticket.queueing == Queueing::InTurn
     }
 
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
     /// For work that outlasts its request: a slot that stays taken when this one is dropped.
     pub fn prolong(&self) -> Self {
         let (replica, class) = (Arc::clone(&self.replica), Class::Endless);

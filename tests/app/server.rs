@@ -171,7 +171,11 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
                 sleep(Duration::from_millis(50)).await;
                 Ok(Frame::data("a,b\n".into()))
             });
-            return Response::new(StreamBody::new(rows).boxed_unsync());
+            let media_type = request.headers().get("accept").map_or(&b"text/csv"[..], |asked| asked.as_bytes());
+            return Response::builder()
+                .header("content-type", media_type)
+                .body(StreamBody::new(rows).boxed_unsync())
+                .unwrap();
         }
         "/tokens" => {
             request.into_body().collect().await.unwrap();

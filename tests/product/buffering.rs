@@ -63,7 +63,7 @@ async fn a_request_takes_its_slot_only_when_its_body_is_complete() {
 #[tokio::test]
 async fn a_body_of_any_size_reaches_the_app_with_its_length() {
     let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
+    let anteroom = Setup::upstream(app.port, "--buffer-limit off --max-body off").ready().await;
     for (version, length) in
         VERSIONS.into_iter().flat_map(|it| [0, 1, MIB, MIB + 1, 5 * MIB].map(|length| (it, length)))
     {
@@ -161,7 +161,7 @@ async fn a_response_that_breaks_off_behind_a_buffer_still_looks_cut() {
 async fn without_room_a_body_streams_on_and_nothing_is_lost() {
     type Limit = fn(Setup) -> Setup;
     let limits: [(Limit, &str); 6] = [
-        (|it| it.args(&["--buffer-limit", "6Mi"]), ""),
+        (|it| it.args(&["--buffer-limit", "6Mi"]), "no room to buffer it"),
         (|it| it.args(&["--buffer-limit", "0"]), ""),
         (|it| it.args(&["--memory-budget", "4Mi"]).env("TMPDIR", "/dev/shm"), ""),
         (|it| it.through("prlimit", &["--fsize=3000000"]), ""),

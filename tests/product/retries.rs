@@ -78,9 +78,10 @@ async fn a_request_that_is_sent_again_has_the_same_head_byte_for_byte() {
 
 #[tokio::test]
 async fn a_request_with_effects_is_never_sent_twice() {
-    let mut app = RawApp::start();
-    let anteroom = Setup::upstream(app.port, "").ready().await;
-    for (method, body) in [("POST", ""), ("POST", "x"), ("PUT", "x")] {
+    for (method, body, flags) in [("POST", "", ""), ("POST", "x", ""), ("PATCH", "x", ""), ("PUT", "x", "--buffer off")]
+    {
+        let mut app = RawApp::start();
+        let anteroom = Setup::upstream(app.port, flags).ready().await;
         let request = || http::Request::builder().method(method).body(text(body)).unwrap();
         let got = race(&anteroom, &mut app, request).await.await.unwrap();
         assert_eq!(
@@ -88,6 +89,22 @@ async fn a_request_with_effects_is_never_sent_twice() {
             (502, "anteroom; error=connection_terminated")
         );
         assert!(app.is_untouched());
+    }
+}
+
+#[tokio::test]
+async fn a_put_whose_body_is_complete_survives_a_keep_alive_race_too() {
+    let mut app = RawApp::start();
+    let anteroom = Setup::upstream(app.port, "").ready().await;
+    for length in [1, 2 << 20] {
+        let body = "x".repeat(length) + "!";
+        let request = || http::Request::put("/").body(text(body.clone())).unwrap();
+        let got = race(&anteroom, &mut app, request).await;
+        let (mut fresh, mut received) = (app.next().await, vec![0; body.len()]);
+        assert!(fresh.head().await.to_lowercase().contains(&format!("content-length: {}\r\n", body.len())));
+        soon("the body", tokio::io::AsyncReadExt::read_exact(&mut fresh.0, &mut received)).await.unwrap();
+        fresh.write(DONE).await;
+        assert!(received == body.as_bytes() && got.await.unwrap().status == 204);
     }
 }
 

@@ -303,6 +303,17 @@ async fn the_hook_waits_for_a_slow_first_token_and_for_no_subscription() {
 }
 
 #[tokio::test]
+async fn a_subscription_ends_with_the_app_which_is_not_blamed_for_that() {
+    let mut anteroom = Setup::app("--stop-timeout 1h", "ok").ready().await;
+    let mut client = anteroom.client(Version::HTTP_11).await;
+    let events = client.send(get("/rows?100000", &[("accept", "text/event-stream")])).await.unwrap();
+    anteroom.signal(Signal::TERM);
+    assert!(Got::read(events).await.is_err());
+    assert_eq!(anteroom.exit_code().await, Some(0));
+    assert!(!anteroom.log().contains("warning"), "{}", anteroom.log());
+}
+
+#[tokio::test]
 async fn a_download_that_still_delivers_outlasts_the_stop_timeout_but_not_the_drain_timeout() {
     for (command, drain_timeout, is_whole) in
         [("deploy", "5m", true), ("stop", "off", true), ("deploy", "100ms", false), ("stop", "100ms", false)]

@@ -35,6 +35,12 @@ struct Variation {
     is_cramped: bool,
 }
 
+impl Variation {
+    fn buffers_everything(&self) -> bool {
+        !self.is_cramped && !self.flags.contains("--buffer")
+    }
+}
+
 const VARIATIONS: [Variation; 5] = [
     Variation { flags: "", is_cramped: false },
     Variation { flags: "--on-disconnect finish --buffer small", is_cramped: false },
@@ -51,6 +57,8 @@ enum Outcome {
     Left,
     /// After it had sent all of its request.
     LeftLate,
+    /// The app refused its stream, and more of its body had gone out than anteroom had kept.
+    ToldToRetry,
     Failed(String),
 }
 
@@ -197,7 +205,10 @@ async fn request(address: SocketAddr, id: String, kept: &mut Option<Client>, rng
         *kept = Some(client).filter(|_| outcome == Outcome::Served && rng.u8(0..4) > 0);
         Ok(outcome)
     };
-    let outcome = outcome.await.unwrap_or_else(|error: hyper::Error| Outcome::Failed(format!("{error:?}")));
+    let outcome = outcome.await.unwrap_or_else(|error: hyper::Error| match format!("{error:?}") {
+        error if error.contains("REFUSED_STREAM") && matches!(posted, Some((_, Some(LARGE..)))) => Outcome::ToldToRetry,
+        error => Outcome::Failed(error),
+    });
     Entry { post: posted, during: (began, Instant::now()), outcome }
 }
 
@@ -289,7 +300,7 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     }
 }
 
-async fn round(Variation { flags, is_cramped }: &Variation, rng: &mut Rng) -> usize {
+async fn round(variation @ Variation { flags, is_cramped }: &Variation, rng: &mut Rng) -> usize {
     let flags = format!(
         "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {flags} --keep-warm 0 --stall-timeout 3s --threads {}",
         rng.u8(1..=2)
@@ -320,6 +331,8 @@ async fn round(Variation { flags, is_cramped }: &Variation, rng: &mut Rng) -> us
     until(&format!("at most {tasks} tasks"), async || anteroom.metric("tasks").await <= tasks).await;
     until(&format!("at most {descriptors} descriptors"), async || anteroom.descriptors() <= descriptors).await;
     until("the memory to be back", async || anteroom.heap_kib() <= heap + 4096).await;
+    let is_told_to_retry = |entry: &Entry| entry.outcome == Outcome::ToldToRetry;
+    assert!(!variation.buffers_everything() || !ledger.iter().any(is_told_to_retry), "a whole body was not sent again");
     // After each kill, `disturb` made one request of its own.
     let sent = ledger.len() + excused.len();
     let answered = ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count() + excused.len();
