@@ -38,6 +38,8 @@ pub struct Budget {
     used: AtomicUsize,
     /// The part of `used` that is in buffers.
     lent: AtomicUsize,
+    /// The part of `lent` that is kept on purpose, and so is no sign of a stall.
+    kept: AtomicUsize,
     short_since: Mutex<Instant>,
     /// Only the first in line watches the counter, so that a release does not wake a crowd.
     line: tokio::sync::Mutex<()>,
@@ -47,9 +49,9 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(limit: usize) -> &'static Self {
-        let (used, lent, line, room, wanted) = Default::default();
+        let (used, lent, kept, line, room, wanted) = Default::default();
         let (high_water, short_since) = (limit - limit / 8, Mutex::new(Instant::now()));
-        crate::forever(Self { limit, high_water, used, lent, short_since, line, room, wanted })
+        crate::forever(Self { limit, high_water, used, lent, kept, short_since, line, room, wanted })
     }
 
     pub fn limit(&self) -> usize {
@@ -75,7 +77,7 @@ impl Budget {
 
     /// Whether there is memory for what is merely useful, such as a larger window or a copy for a retry.
     pub fn is_ample(&self) -> bool {
-        self.lent.load(Relaxed) < AMPLE_BUFFERS && self.has_room()
+        self.in_passing() < AMPLE_BUFFERS && self.has_room()
     }
 
     /// Bodies are buffered only within the first half, so that they never make other requests wait.
@@ -85,7 +87,7 @@ impl Budget {
 
     /// The most to read at once. Large reads cost less CPU for each byte, but a body that stalls holds its last one.
     pub fn read_size(&self) -> usize {
-        let unstalled = (AMPLE_BUFFERS.saturating_sub(self.lent.load(Relaxed)) / 16).max(USUAL_READ);
+        let unstalled = (AMPLE_BUFFERS.saturating_sub(self.in_passing()) / 16).max(USUAL_READ);
         let share_of_room = self.high_water.saturating_sub(self.used()) / 16;
         1 << unstalled.min(share_of_room).clamp(MIN_READ, MAX_READ).ilog2()
     }
@@ -137,6 +139,15 @@ impl Budget {
         buffer.freeze()
     }
 
+    /// For buffers that have a bound of their own, as a buffered body's do.
+    pub fn keep(&'static self) -> Kept {
+        Kept { budget: self, bytes: 0 }
+    }
+
+    fn in_passing(&self) -> usize {
+        self.lent.load(Relaxed).saturating_sub(self.kept.load(Relaxed))
+    }
+
     fn add(&self, bytes: usize) {
         let before = self.used.fetch_add(bytes, SeqCst);
         if before < self.high_water && before + bytes >= self.high_water {
@@ -180,6 +191,26 @@ impl Charge {
 }
 
 impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+/// How many bytes in buffers are kept on purpose, until dropped. They are counted by those buffers all the same.
+pub struct Kept {
+    budget: &'static Budget,
+    bytes: usize,
+}
+
+impl Kept {
+    pub fn set(&mut self, bytes: usize) {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        // The sum wraps, so this subtracts too.
+        self.budget.kept.fetch_add(bytes.wrapping_sub(before), Relaxed);
+    }
+}
+
+impl Drop for Kept {
     fn drop(&mut self) {
         self.set(0);
     }

@@ -21,7 +21,7 @@ use tracing::warn;
 pub use self::disk::Disk;
 use self::{disk::TempFile, pieces::Pieces};
 use crate::{
-    budget::{Budget, MIN_READ},
+    budget::{Budget, Kept, MIN_READ},
     message::{Body, BodyError, Frame, Headers},
 };
 
@@ -35,6 +35,8 @@ pub struct Spool {
     max_in_memory: usize,
     file: Option<Box<Spilled>>,
     memory: Pieces,
+    /// All of that while there is no file. With one, memory is only passed through.
+    kept: Kept,
     trailers: Option<Box<Headers>>,
     /// What has been taken from memory since `mark`.
     taken: Option<Vec<Frame>>,
@@ -59,7 +61,7 @@ enum Completed {
 impl Spool {
     pub fn new(budget: &'static Budget, disk: Option<&'static Disk>) -> Self {
         let (file, memory, trailers, taken) = Default::default();
-        Self { budget, disk, max_in_memory: MAX_IN_MEMORY, file, memory, trailers, taken }
+        Self { budget, disk, max_in_memory: MAX_IN_MEMORY, file, memory, kept: budget.keep(), trailers, taken }
     }
 
     /// For a body that is not read until it is whole. One that will need a file need not take memory first.
@@ -87,6 +89,7 @@ impl Spool {
     pub fn poll_fill(&mut self, cx: &mut Context<'_>, source: &mut impl Body) -> Poll<Result<(), BodyError>> {
         while !source.is_end() {
             let has_room = self.poll_room(cx);
+            self.count_kept();
             if has_room != Poll::Ready(true) {
                 source.drive(cx);
                 return has_room.map(|_| Ok(()));
@@ -97,7 +100,12 @@ impl Spool {
                 None => break,
             }
         }
+        self.count_kept();
         Poll::Ready(Ok(()))
+    }
+
+    fn count_kept(&mut self) {
+        self.kept.set(if self.file.is_none() { self.memory.len() } else { 0 });
     }
 
     /// Whether another frame may be taken in. It is pending while the disk is making room.
@@ -171,6 +179,7 @@ impl Spool {
             return Poll::Ready(Ok(Some(Frame::Data(data))));
         }
         let frame = self.memory.pop().map(Frame::Data).or_else(|| self.trailers.take().map(Frame::Trailers));
+        self.count_kept();
         if let (Some(taken), Some(frame)) = (&mut self.taken, &frame) {
             taken.push(frame.clone());
         }

@@ -145,3 +145,18 @@ async fn a_folder_that_is_memory_counts_against_the_budget() {
     fill(&mut spool, &mut source(numbered(9 * MIB), &[1 << 16])).await;
     assert!((MIB + 1..=2 * MIB).contains(&budget.used()) && disk.used() == budget.used() as u64, "{}", budget.used());
 }
+
+#[tokio::test]
+async fn bodies_that_wait_in_memory_do_not_shrink_the_reads_of_others() {
+    let (budget, mut spools) = (Budget::new(1 << 30), Vec::new());
+    let (usual, read) = (budget.read_size(), || budget.copy(&numbered(MIB)));
+    for _ in 0..20 {
+        let mut spool = Spool::new(budget, None);
+        fill(&mut spool, &mut read()).await;
+        spools.push(spool);
+    }
+    assert!(budget.read_size() == usual && budget.is_ample());
+    drop(spools);
+    let _stalled = [(); 20].map(|()| read());
+    assert!(budget.read_size() < usual && !budget.is_ample());
+}
