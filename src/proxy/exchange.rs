@@ -23,6 +23,8 @@ use crate::{
 const EXCHANGE_BYTES: usize = 1792;
 /// What it takes beside its head until the response begins, mostly for the future that serves it.
 const ATTEMPT_BYTES: usize = 1536;
+/// What it takes to follow whether a stream still delivers data, with a timer.
+const WATCH_BYTES: usize = 320;
 
 /// What a port allows each of its requests.
 #[derive(Clone, Copy)]
@@ -211,7 +213,8 @@ impl Exchange {
         self.record.status = Some(head.status);
         self.state.advance(Progress::Responding);
         self.state.activity();
-        self.charge.set(self.charge.bytes() - self.request_bytes);
+        let is_watched = matches!(&content, Content::App(body) if body.watch.is_some());
+        self.charge.set(self.charge.bytes() - self.request_bytes + if is_watched { WATCH_BYTES } else { 0 });
         ProxyResponse { head, body: ResponseBody::new(content, self), is_unprocessed: false }
     }
 }

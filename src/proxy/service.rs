@@ -230,6 +230,7 @@ impl Proxy {
     ) -> Result<(Sent, Slot), ProxyError> {
         let (mut moved, (mut answer, answered)) = (Box::new(std::mem::take(request)), tokio::sync::oneshot::channel());
         tokio::spawn(async move {
+            // A client that has left lets it go on, and one that has stalled does not.
             let has_stalled = async {
                 answer.closed().await;
                 state.timed_out()

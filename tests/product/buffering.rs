@@ -166,7 +166,7 @@ async fn without_room_a_body_streams_on_and_nothing_is_lost() {
         (|it| it.args(&["--memory-budget", "4Mi"]).env("TMPDIR", "/dev/shm"), ""),
         (|it| it.through("prlimit", &["--fsize=3000000"]), ""),
         (|it| it.env("TMPDIR", "/missing"), "cannot be buffered in /missing"),
-        (|it| it.on_a_small_disk(), "No space left"),
+        (|it| it.on_a_small_disk(), "cannot be buffered in"),
     ];
     for (limit, warning) in limits {
         let mut app = App::start();

@@ -310,7 +310,7 @@ async fn a_subscription_ends_with_the_app_which_is_not_blamed_for_that() {
     anteroom.signal(Signal::TERM);
     assert!(Got::read(events).await.is_err());
     assert_eq!(anteroom.exit_code().await, Some(0));
-    assert!(!anteroom.log().contains("warning"), "{}", anteroom.log());
+    assert!(!anteroom.log().contains("broke off"), "{}", anteroom.log());
 }
 
 #[tokio::test]

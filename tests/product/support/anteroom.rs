@@ -115,10 +115,16 @@ impl Setup {
         self.env("TMPDIR", env!("CARGO_TARGET_TMPDIR"))
     }
 
-    /// With its temporary files on a file system of 2 MiB, which only it can see.
+    /// With its temporary files on a file system of 2 MiB, which only it can see. Where nobody may mount one, as in
+    /// Docker, it gets a folder that takes no file at all.
     pub fn on_a_small_disk(self) -> Self {
+        let own_mounts = ["--mount", "--map-root-user"];
+        let trial = Command::new("unshare").args(own_mounts).args(["mount", "-t", "tmpfs", "small", "/mnt"]).output();
+        if !trial.unwrap().status.success() {
+            return self.env("TMPDIR", "/proc");
+        }
         let mount = r#"mkdir small && mount -t tmpfs -o size=2m small small && TMPDIR=$PWD/small exec "$0" "$@""#;
-        self.through("unshare", &["--mount", "--map-root-user", "sh", "-c", mount])
+        self.through("unshare", &[&own_mounts[..], &["sh", "-c", mount]].concat())
     }
 
     /// The same command, started by a program that changes its own process and then becomes anteroom.
