@@ -220,9 +220,14 @@ async fn finish_request(mut connection: &ClientConnection, persistence: Persiste
 }
 
 /// Resolves when the client has left. It watches the socket, since nobody reads it while the app does not.
-async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestState, on_disconnect: OnDisconnect) {
-    peer.hung_up().await;
-    let leaving = async {
+/// An `async fn` would keep its arguments twice, in every request's task.
+fn departure(
+    peer: &Peer,
+    connection: &ClientConnection,
+    state: &RequestState,
+    on_disconnect: OnDisconnect,
+) -> impl Future<Output = ()> {
+    let leaving = async move || {
         let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
         // It looks again whenever this task polls the response, which is when the state changes in all ways that matter.
         let has_left = poll_fn(|cx| {
@@ -245,5 +250,8 @@ async fn departure(peer: &Peer, connection: &ClientConnection, state: &RequestSt
             () = has_left => {}
         }
     };
-    Box::pin(leaving).await;
+    async move {
+        peer.hung_up().await;
+        Box::pin(leaving()).await;
+    }
 }
