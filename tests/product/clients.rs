@@ -79,13 +79,15 @@ async fn a_quiet_app_an_idle_conversation_and_a_slow_client_are_no_stall() {
     let (mut reader, mut server) = (plain.raw(GET).await, raw_app.next().await);
     server.write("HTTP/1.1 200 OK\r\n\r\n").await;
     tokio::spawn(flood(server));
+    // The portable code sees progress only in a writable socket, which on Linux takes a megabyte or so of reading.
+    let mut piece = vec![0; if cfg!(feature = "portable") { 1 << 20 } else { 1 << 15 }];
 
     for count in 1..=2 {
         let _stalled = anteroom.raw(HALF_A_POST).await;
         until("the stalled one to be cut", async || {
             tokio::time::sleep(Duration::from_millis(100)).await;
             uploader.write("x").await;
-            reader.0.read_exact(&mut [0; 1 << 15]).await.unwrap();
+            reader.0.read_exact(&mut piece).await.unwrap();
             anteroom.metric(STALLED).await == f64::from(count)
         })
         .await;
