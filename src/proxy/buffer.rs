@@ -2,7 +2,6 @@
 
 use std::{future::poll_fn, str::FromStr};
 
-use http::{StatusCode, Version};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use tracing::warn;
 
@@ -10,7 +9,7 @@ use super::{ProxyError, RequestState, streams::is_rpc};
 use crate::{
     budget::Budget,
     message::{
-        Body, Headers, RequestHead, ResponseHead,
+        Body, RequestHead, ResponseHead,
         names::{EXPECT, UPGRADE},
     },
     spool::{Disk, MAX_IN_MEMORY, Spool},
@@ -94,9 +93,9 @@ impl Buffers {
         is_rpc(&head.headers) || head.headers.contains(UPGRADE) || self.settings.streamed.iter().any(is_under)
     }
 
+    /// For a request that has a body.
     pub(super) fn holds_request(&self, Request { head, body }: &Request) -> bool {
         let is_wanted = match self.settings.mode {
-            _ if body.is_absent() => false,
             BufferMode::All => true,
             BufferMode::Small => body.length().is_some_and(|it| it <= MAX_IN_MEMORY as u64) && !head.expects_continue(),
             BufferMode::Off => false,
@@ -113,7 +112,7 @@ impl Buffers {
         let Request { head, body } = request;
         if head.expects_continue() {
             head.headers.remove(EXPECT);
-            state.queue_interim(ResponseHead::new(StatusCode::CONTINUE, "", Version::HTTP_11, Headers::default()));
+            state.queue_continue();
         }
         body.buffer_in(self.spool().expecting(body.length()));
         poll_fn(|cx| body.poll_buffered(cx)).await?;

@@ -35,7 +35,10 @@ impl<'a> CancelGuard<'a> {
 
     /// For a response that has begun.
     pub fn cancel_now(lease: &Lease, slot: &'a Slot, state: &'a Arc<RequestState>) {
-        Self::new(lease, slot, state).written_before = 0;
+        let mut guard = Self::new(lease, slot, state);
+        // Its request has been written already.
+        guard.written_before = 0;
+        drop(guard);
     }
 
     pub fn disarm(mut self) {
@@ -69,7 +72,10 @@ impl Drop for CancelGuard<'_> {
 async fn answered(socket: Socket, budget: &'static Budget) -> io::Result<()> {
     socket.close_sending_side()?;
     let mut io = Buffered::new(socket, budget);
-    let is_interim = |input: &mut &[u8]| matches!(ResponseParser::default().read(input, &Method::GET), Ok(Some(response)) if response.head.is_interim());
+    let is_interim = |input: &mut &[u8]| {
+        let parsed = ResponseParser::default().read(input, &Method::GET);
+        matches!(parsed, Ok(Some(response)) if response.head.is_interim())
+    };
     while poll_fn(|cx| io.poll_take(cx, is_interim)).await? == Some(true) {}
     Ok(())
 }

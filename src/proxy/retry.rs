@@ -13,7 +13,7 @@ use tracing::{debug, warn};
 use super::{ProxyError, cancel::CancelGuard, state::RequestState, streams::is_rpc};
 use crate::{
     health::{Epoch, Reason},
-    message::{Body, Headers, ResponseHead, names::HOST},
+    message::{Body, ResponseHead, names::HOST},
     net::{DialError, Socket},
     platform,
     upstream::{ConnectError, Interim, Lease, Replica, Request, SendError, Slot},
@@ -182,7 +182,7 @@ impl<'a> Attempts<'a> {
         let continue_timeout = if self.version == Version::HTTP_2 { Duration::ZERO } else { CONTINUE_TIMEOUT };
         let continuing = async {
             sleep(continue_timeout).await;
-            state.queue_interim(ResponseHead::new(StatusCode::CONTINUE, "", Version::HTTP_11, Headers::default()));
+            state.queue_continue();
             pending().await
         };
         let watched = self.accept_timeout.zip(lease.exclusive_socket().cloned());

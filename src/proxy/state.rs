@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use http::StatusCode;
+use http::{StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     budget::{Budget, Charge},
-    message::ResponseHead,
+    message::{Headers, ResponseHead},
     upstream::{Replica, UploadProgress},
 };
 
@@ -125,6 +125,11 @@ impl RequestState {
 
     pub(super) fn upload_fault(&self) -> Option<ProxyError> {
         self.upload.as_ref()?.fault().map(ProxyError::from)
+    }
+
+    /// Tells the client to send its body, on anteroom's own account.
+    pub(super) fn queue_continue(&self) {
+        self.queue_interim(ResponseHead::new(StatusCode::CONTINUE, "", Version::HTTP_11, Headers::default()));
     }
 
     /// A client gets one 100 at most.

@@ -172,7 +172,7 @@ impl Replica {
         }
     }
 
-    /// After a reset connection: whether the process that had it has gone. `epoch` is from before the request.
+    /// After a reset connection: whether the process that had it has gone. `epoch` is from the request's first reset.
     pub async fn has_died_since(&self, epoch: Epoch) -> bool {
         sleep(CHECK_DELAY).await;
         let has_died = || {
