@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::{
     client::grpc,
-    config::{annotations, env_file, flags},
+    config::{annotations, flags},
     http1::{Encoder, Opening, RequestParser, oracle},
     knative::{
         stats::{Origin, Windows},
@@ -16,9 +16,13 @@ use crate::{
     net::{AppAddress, ListenAddress, Peer, is_loopback_name},
     pod::{model::WatchEvent, tracker::Tracker},
     probe::{Handler, kubernetes},
+    process::env_file,
     proxy::{forwarded, headers},
     telemetry::metrics::{Outcome, metrics},
-    upstream::{Class, HoldClock, Limits, Queueing, Route, admission::Admission},
+    upstream::{
+        Affinity, Class, HoldClock, Limits, Queueing, ReplicaNumber, RevisionId, Route, Target, admission::FakeReplica,
+        split::Split,
+    },
 };
 
 /// Gives the bytes to every parser of ours. None may panic.
@@ -107,18 +111,20 @@ fn admit(waiters: usize) -> Box<dyn FnMut()> {
     let (concurrency, hold_clock, now) = (Some(NonZeroUsize::MIN), HoldClock::PerRequest, Instant::now());
     let limits =
         Limits { concurrency, queue_depth: usize::MAX, hold_limit: 0, hold_timeout: Duration::ZERO, hold_clock };
-    let mut admission = Admission::<u8, ()>::new(limits, now);
-    admission.publish(Route::Serve(vec![0]), now);
-    let arrive = move |admission: &mut Admission<u8, ()>| {
-        if let (ticket, crate::upstream::admission::Decision::Wait) = admission.arrive(Queueing::InTurn, now) {
-            admission.enqueue(ticket, ());
-        }
+    let (mut split, replica) =
+        (Split::new(limits, fastrand::Rng::new(), now), FakeReplica(RevisionId::FIRST, ReplicaNumber::FIRST));
+    let route = Route::Serve(vec![replica]);
+    split.publish(vec![Target { revision: RevisionId::FIRST, percent: 100, private_port: None, route }], now);
+    let arrive = move |split: &mut Split<FakeReplica, ()>| {
+        black_box(split.arrive((Affinity::Any, Queueing::InTurn), false, now, || ((), ())));
     };
-    (0..waiters).for_each(|_| arrive(&mut admission));
+    (0..waiters).for_each(|_| arrive(&mut split));
     Box::new(move || {
-        arrive(&mut admission);
-        admission.release(&0, Class::Ordinary, Queueing::InTurn);
-        black_box(admission.next(|| now));
+        arrive(&mut split);
+        if let Some(queue) = split.queue_of(&replica) {
+            queue.release(&replica, Class::Ordinary, Queueing::InTurn);
+        }
+        black_box(split.next(|| now));
     })
 }
 

@@ -1,17 +1,19 @@
-//! The JSON of the admin port and of the control socket, which the command line reads back.
+//! The JSON that describes an instance, which the command line reads back.
 
-use std::{ffi::OsString, net::SocketAddr, path::Path, time::SystemTime};
+use std::{collections::BTreeMap, ffi::OsString, net::SocketAddr, path::Path, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::access::Viewer;
 use crate::{
     health::{self, Conditions, Reason, Verdict},
-    process::SpecChanges,
     revision::{RevisionView, Snapshot},
     telemetry::{
+        answers::Recent,
         metrics::Load,
         overload::{self, Refusals},
+        revisions::RevisionUsage,
     },
     upstream::RevisionId,
 };
@@ -39,6 +41,9 @@ pub struct Status {
     /// Where it was started, and then the app's folders. Only for those who may see the output.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub folders: Vec<String>,
+    /// Why the state file is behind.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_error: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,21 +103,8 @@ impl Instance {
 }
 
 /// The current revision's folder as it was named, and as it runs. A symlink may have moved on since.
-pub fn current_folders(snapshot: &Snapshot) -> Vec<OsString> {
-    snapshot.current.spec.iter().flat_map(|spec| [spec.named_folder().into(), spec.folder().into()]).collect()
-}
-
-/// The one line that a client of the control socket sends.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Command {
-    /// Answered by a `Description`.
-    Describe,
-    /// These two are answered by a line for each `DeployEvent`.
-    Deploy(SpecChanges),
-    Rollback(Option<RevisionId>),
-    /// Answered by an empty line. The connection closes when anteroom has exited.
-    Stop,
+fn current_folders(snapshot: &Snapshot) -> Vec<OsString> {
+    snapshot.current.spec.iter().flat_map(|spec| [(&spec.named_folder).into(), (&spec.folder).into()]).collect()
 }
 
 #[derive(Serialize, Deserialize)]
@@ -123,6 +115,14 @@ pub struct Description {
     pub state: String,
     #[serde(default)]
     pub current_folders: Vec<OsString>,
+}
+
+impl Description {
+    pub fn new(instance: &Instance, snapshot: &Snapshot) -> Self {
+        let state =
+            snapshot.current.conditions.ready.verdict.reason.map_or("Ready".into(), |reason| reason.to_string());
+        Self { instance: instance.clone(), state, current_folders: current_folders(snapshot) }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,7 +157,7 @@ pub struct Revision {
     pub ready_replicas: usize,
     pub conditions: Vec<Condition>,
     pub created_at: Option<String>,
-    /// It has the traffic and no process, and the next request starts one.
+    /// It has no process, and the next request for it starts one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub scaled_to_zero: bool,
     /// The main process of each replica, if anteroom starts them.
@@ -168,6 +168,46 @@ pub struct Revision {
     pub command: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
+    /// Where it can be reached whatever its share, after `deploy --no-traffic`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// How much longer the guard watches it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guard_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub usage: Option<Usage>,
+}
+
+/// The first three are of the last 30 to 60 seconds.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    pub requests_per_second: f64,
+    /// The share of 5xx among its answers.
+    pub error_percent: f64,
+    pub p95_ms: Option<f64>,
+    pub queued: usize,
+    pub in_flight: usize,
+    pub memory_bytes: u64,
+}
+
+impl Usage {
+    fn new(&RevisionUsage { queued, in_flight, memory_bytes, ref answers, .. }: &RevisionUsage) -> Self {
+        let Recent { per_second, count, p95 } = answers.recent(Instant::now());
+        let round = |number: f64| (number * 100.0).round() / 100.0;
+        Self {
+            requests_per_second: round(per_second),
+            error_percent: round(count.error_rate() * 100.0),
+            p95_ms: p95.map(|time| round(time.as_secs_f64() * 1000.0)),
+            queued,
+            in_flight,
+            memory_bytes,
+        }
+    }
+}
+
+pub(super) fn guard_seconds(view: &RevisionView) -> Option<f64> {
+    view.guard_time_left().map(|time| time.as_secs_f64().ceil())
 }
 
 fn timestamp(time: SystemTime) -> String {
@@ -189,19 +229,28 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
 }
 
 impl Status {
-    pub fn new(snapshot: &Snapshot, load: Load, instance: Option<&Instance>, viewer: Viewer) -> Self {
+    pub fn new(
+        snapshot: &Snapshot,
+        load: Load,
+        usage: &BTreeMap<RevisionId, RevisionUsage>,
+        instance: Option<&Instance>,
+        viewer: Viewer,
+    ) -> Self {
         let revision = |view: &RevisionView| {
             let spec = view.spec.as_ref().filter(|_| viewer == Viewer::Owner);
             Revision {
                 name: view.name.clone(),
-                percent: if view.is_routed { 100 } else { 0 },
+                percent: view.percent.get(),
                 ready_replicas: view.ready_replicas,
                 conditions: conditions(&view.conditions, viewer),
                 created_at: Some(timestamp(view.created)),
-                scaled_to_zero: view.is_routed && snapshot.is_scaled_to_zero,
+                scaled_to_zero: view.is_at_zero,
                 pids: view.spec.as_ref().map(|_| view.pids.iter().map(|pid| pid.as_raw_pid()).collect()),
                 command: spec.map(|spec| spec.words()),
-                folder: spec.map(|spec| spec.folder().display().to_string()),
+                folder: spec.map(|spec| spec.folder.display().to_string()),
+                url: view.url(),
+                guard_seconds: guard_seconds(view),
+                usage: usage.get(&view.id).map(Usage::new),
             }
         };
         Self {
@@ -231,45 +280,11 @@ impl Status {
                     .collect(),
                 _ => Vec::new(),
             },
+            state_error: snapshot.store_error.clone().filter(|_| viewer == Viewer::Owner),
         }
     }
 
     pub fn is_ready(&self) -> bool {
         self.conditions.iter().any(|condition| condition.name == "Ready" && condition.status == health::Status::True)
     }
-}
-
-/// How a deploy or a rollback ended.
-#[derive(Serialize, Deserialize)]
-pub struct Outcome {
-    /// Empty when the command was refused, and so changed nothing.
-    pub revision: String,
-    pub routed: bool,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub message: String,
-    /// The message without the app's output.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub summary: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub warning: Option<String>,
-}
-
-impl Outcome {
-    /// There is no verdict when anteroom stopped first.
-    pub fn new(revision: String, verdict: Option<Verdict>, warning: Option<String>) -> Self {
-        let Verdict { reason, message, .. } =
-            verdict.unwrap_or_else(|| Verdict::fails(Reason::Draining, "anteroom is shutting down"));
-        let (routed, reason) = (reason.is_none(), reason.map(|reason| reason.to_string()).unwrap_or_default());
-        Self { revision, routed, reason, message: message.full().into(), summary: message.summary().into(), warning }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum DeployEvent {
-    Started { revision: String, displaces: bool },
-    Output(String),
-    Outcome(Outcome),
 }

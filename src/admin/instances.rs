@@ -9,16 +9,15 @@ use std::{
 
 use anyhow::ensure;
 use futures_util::future::join_all;
+use http::{Request, header::HOST};
 use rustix::process::geteuid;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::UnixStream,
-    time::timeout,
-};
+use tokio::{net::UnixStream, time::timeout};
 use tracing::debug;
 
-use super::documents::{Command, Description};
+use super::{INSTANCE_PATH, documents::Description};
+use crate::client;
 
+const MAX_DESCRIPTION_BYTES: usize = 1024 * 1024;
 /// An instance that has been suspended answers nothing.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -38,13 +37,11 @@ pub(super) fn is_private(folder: &Path) -> bool {
     folder.symlink_metadata().is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw() && it.mode() & 0o077 == 0)
 }
 
-/// Sends a command, and returns the connection for its answer.
-pub async fn send(socket: &Path, command: &Command) -> anyhow::Result<UnixStream> {
-    let mut stream = UnixStream::connect(socket).await?;
+pub async fn connect(socket: &Path) -> anyhow::Result<UnixStream> {
+    let stream = UnixStream::connect(socket).await?;
     // The path may have come from whoever has the admin port, and a deploy's variables are secret.
     let owner = stream.peer_cred()?.uid();
     ensure!(owner == geteuid().as_raw() || geteuid().is_root(), "it belongs to user {owner}");
-    stream.write_all(&[serde_json::to_vec(command)?, b"\n".into()].concat()).await?;
     Ok(stream)
 }
 
@@ -60,9 +57,11 @@ pub async fn list() -> Vec<Description> {
 
 async fn describe(socket: PathBuf) -> Option<Description> {
     let asking = async {
-        let mut answer = Vec::new();
-        send(&socket, &Command::Describe).await?.read_to_end(&mut answer).await?;
-        anyhow::Ok(serde_json::from_slice(&answer)?)
+        let request = Request::get(INSTANCE_PATH).header(HOST, "localhost").body("".into())?;
+        let mut response = client::send_over(connect(&socket).await?, request).await?;
+        anyhow::Ok(serde_json::from_slice(
+            &client::collect(response.body_mut(), MAX_DESCRIPTION_BYTES).await?.to_bytes(),
+        )?)
     };
     let error = match timeout(DESCRIBE_TIMEOUT, asking).await.ok()? {
         Ok(description) => return Some(description),

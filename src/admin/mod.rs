@@ -1,43 +1,69 @@
-//! The admin port: status, metrics, and in `run` deploys and rollbacks that take no arguments. Commands that can run
-//! other code go by the control socket.
+//! One set of routes, on the admin port and on the owner's control socket: status, metrics, output and commands.
 
 mod access;
+mod commands;
 pub mod documents;
 pub mod instances;
+mod logs;
+pub mod messages;
 mod progress;
 mod socket;
+mod usage;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{
     HeaderValue, Method, Response, StatusCode,
-    header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL, CONTENT_TYPE},
+    header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL},
 };
 use prometheus::proto::MetricFamily;
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
 
-pub use self::{access::PageAccess, socket::ControlSocket};
+pub use self::{
+    access::PageAccess,
+    commands::Command,
+    logs::{LogsQuery, Part},
+    socket::ControlSocket,
+};
 use self::{
     access::{OUTPUT_PATH, Viewer},
-    documents::{Instance, Status},
+    documents::{Description, Instance, Status},
+    logs::LOGS_PATH,
 };
 use crate::{
     budget::Budget,
     health::Verdict,
-    message::names::{ACCEPT, ORIGIN},
-    process::SpecChanges,
+    message::names::ORIGIN,
     proxy::{Buffers, Diagnosis, Handler, Pages, ProxyRequest, ProxyResponse, document, not_found, plain_text},
-    revision::{Control, Deployment, Refused, StatusStore},
-    telemetry::metrics::{self, Load, metrics},
+    revision::{Control, StatusStore},
+    telemetry::{
+        metrics::{self, Load, metrics},
+        revisions,
+    },
     upstream::Router,
 };
 
 const NO_REVISIONS: &str = "there are no revisions, because anteroom does not start this app";
-const NOT_THE_OWNER: &str = "commands are taken only from root and the user who started anteroom, on a loopback --admin \
-                             address, and never from a browser\n";
+const NOT_THE_OWNER: &str = "this is only for root and the user who started anteroom, on a loopback --admin \
+                             address, and never for a browser\n";
 /// A client that accepts this gets a deploy's progress, not only its outcome.
 pub const EVENT_STREAM: &str = "application/x-ndjson";
+
+pub const STOP_PATH: &str = "/stop";
+const INSTANCE_PATH: &str = "/instance";
+
+/// How a request has come.
+#[derive(Clone)]
+pub enum Entrance {
+    Port,
+    /// `anteroom stop` cancels the token.
+    Socket {
+        stop: CancellationToken,
+    },
+}
 
 pub struct Admin {
     pub store: &'static StatusStore,
@@ -52,8 +78,9 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub fn handler(&'static self) -> Handler {
-        Arc::new(move |call| Box::pin(async move { Ok(self.serve(call).await) }))
+    pub fn handler(&'static self, entrance: Entrance) -> Handler {
+        let entrance = crate::forever(entrance);
+        Arc::new(move |call| Box::pin(async move { Ok(self.serve(call, entrance).await) }))
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {
@@ -70,33 +97,48 @@ impl Admin {
         }
     }
 
-    async fn serve(&self, call: ProxyRequest) -> ProxyResponse {
-        let is_read = matches!(call.request.head.method, Method::GET | Method::HEAD);
-        let (path, is_from_a_page) =
-            (String::from_utf8_lossy(call.request.head.path()).into_owned(), call.header(ORIGIN).is_some());
-        let response = match (path.as_str(), &self.control) {
-            ("/status", _) if is_read => {
-                let viewer = Viewer::of(&call).await;
-                json(StatusCode::OK, &Status::new(&self.store.snapshot(), self.load(), self.instance.as_ref(), viewer))
-            }
-            ("/metrics", _) if is_read => document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&self.gather())),
-            (OUTPUT_PATH, _) if is_read => {
+    async fn serve(&'static self, call: ProxyRequest, entrance: &Entrance) -> ProxyResponse {
+        let path = String::from_utf8_lossy(call.request.head.path()).into_owned();
+        let (command, method) = (Command::at(&path), &call.request.head.method);
+        let (is_read, is_post) = (matches!(*method, Method::GET | Method::HEAD), method == Method::POST);
+        let response = match (path.as_str(), entrance) {
+            ("/status" | "/metrics" | OUTPUT_PATH | LOGS_PATH, _) if !is_read => only("GET, HEAD"),
+            ("/status", _) => self.status(Viewer::of(&call).await).await,
+            ("/metrics", _) => self.metrics().await,
+            (OUTPUT_PATH, _) => {
                 let viewer = Viewer::of(&call).await;
                 self.output_for_page(&call, viewer)
             }
-            ("/status" | "/metrics" | OUTPUT_PATH, _) => only("GET, HEAD"),
-            ("/deploy" | "/rollback", _) if call.request.head.method != Method::POST => only("POST"),
-            ("/deploy" | "/rollback", _) if is_from_a_page || Viewer::of(&call).await != Viewer::Owner => {
+            (INSTANCE_PATH, Entrance::Socket { .. }) => {
+                json(StatusCode::OK, &self.instance.as_ref().map(|it| Description::new(it, &self.store.snapshot())))
+            }
+            (STOP_PATH, Entrance::Socket { stop }) if is_post => return commands::stop(call, stop),
+            _ if command.is_none() && path != LOGS_PATH => not_found(),
+            _ if command.is_some() && !is_post => only("POST"),
+            _ if call.header(ORIGIN).is_some() || Viewer::of(&call).await != Viewer::Owner => {
                 plain_text(StatusCode::FORBIDDEN, NOT_THE_OWNER)
             }
-            ("/deploy" | "/rollback", None) => plain_text(StatusCode::NOT_FOUND, format!("{NO_REVISIONS}\n")),
-            ("/deploy", Some(control)) => {
-                return report(call, control.deploy(SpecChanges::default()).await, Failure::Json).await;
-            }
-            ("/rollback", Some(control)) => return report(call, control.rollback(None).await, Failure::Text).await,
-            _ => not_found(),
+            _ => match (&self.control, command) {
+                (None, _) => plain_text(StatusCode::NOT_FOUND, format!("{NO_REVISIONS}\n")),
+                (Some(control), Some(command)) => return command.obey(call, control, entrance).await,
+                (Some(_), None) => return logs::serve(call, self.store),
+            },
         };
         call.answer(response)
+    }
+
+    async fn status(&self, viewer: Viewer) -> Response<Bytes> {
+        let snapshot = self.store.snapshot();
+        let usage = usage::measure(&snapshot, self.router).await;
+        json(StatusCode::OK, &Status::new(&snapshot, self.load(), &usage, self.instance.as_ref(), viewer))
+    }
+
+    async fn metrics(&self) -> Response<Bytes> {
+        let usage = usage::measure(&self.store.snapshot(), self.router).await;
+        let by_revision = revisions::gather(&Vec::from_iter(usage.values()));
+        let by_revision =
+            by_revision.inspect_err(|error| debug!("no metrics by revision: {error}")).unwrap_or_default();
+        document(metrics::TEXT_CONTENT_TYPE, metrics::encode(&[self.gather(), by_revision].concat()))
     }
 
     fn output_for_page(&self, call: &ProxyRequest, viewer: Viewer) -> Response<Bytes> {
@@ -114,31 +156,6 @@ impl Admin {
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
-}
-
-/// How a route answers when its revision gets no traffic.
-enum Failure {
-    /// 422, with the outcome.
-    Json,
-    /// 409, with the reason.
-    Text,
-}
-
-async fn report(call: ProxyRequest, begun: Result<Deployment, Refused>, failure: Failure) -> ProxyResponse {
-    if let Err(Refused::ShuttingDown) = begun {
-        return call.answer(plain_text(StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"));
-    }
-    if call.header(ACCEPT) == Some(EVENT_STREAM.as_bytes()) {
-        let mut response = Response::new(progress::events(begun));
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
-        return call.exchange.stream(response);
-    }
-    let outcome = progress::outcome(begun).await;
-    call.answer(match failure {
-        _ if outcome.routed => json(StatusCode::OK, &outcome),
-        Failure::Json => json(StatusCode::UNPROCESSABLE_ENTITY, &outcome),
-        Failure::Text => plain_text(StatusCode::CONFLICT, format!("{}\n", outcome.summary)),
-    })
 }
 
 fn json(status: StatusCode, body: &impl Serialize) -> Response<Bytes> {

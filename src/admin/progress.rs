@@ -1,59 +1,85 @@
-//! Telling a client how its deploy or rollback goes.
+//! Telling a client how its deploy, rollback or change of shares goes.
 
 use bytes::Bytes;
 use tokio::sync::{broadcast::error::RecvError, mpsc};
 
-use super::documents::{DeployEvent, Outcome};
-use crate::{
-    health::{Reason, Verdict},
-    revision::{Deployment, Refused, Start},
-};
+use super::messages::{DeployEvent, Outcome};
+use crate::revision::{Deployment, Progress, Refused, Start, StatusStore, Until};
 
-/// Waits for the verdict alone.
-pub async fn outcome(begun: Result<Deployment, Refused>) -> Outcome {
-    let (name, verdict, warning) = match begun {
-        Ok(Deployment { id, verdict, warning, .. }) => (id.to_string(), verdict.await.ok(), warning),
-        Err(Refused::ShuttingDown) => (String::new(), None, None),
-        Err(refused) => (String::new(), Some(Verdict::fails(Reason::RevisionFailed, refused.to_string())), None),
+pub const SKIPPED: &str = "\n[some output was skipped]\n";
+
+/// Waits for the result alone.
+pub async fn outcome(begun: Result<Deployment, Refused>, until: Until, store: &StatusStore) -> Outcome {
+    let mut deployment = match begun {
+        Ok(deployment) => deployment,
+        Err(refused) => return Outcome::refused(&refused),
     };
-    Outcome::new(name, verdict, warning)
+    loop {
+        if let Progress::Ended(verdict) = deployment.next(until).await {
+            return Outcome::new(&deployment, &verdict, &store.snapshot());
+        }
+    }
 }
 
 /// A line of JSON for each `DeployEvent`. The deploy goes on if the client leaves.
-pub fn events(begun: Result<Deployment, Refused>) -> mpsc::Receiver<Bytes> {
+pub fn events(begun: Result<Deployment, Refused>, until: Until, store: &'static StatusStore) -> mpsc::Receiver<Bytes> {
     let (events, lines) = mpsc::channel(16);
-    tokio::spawn(narrate(begun, events));
+    tokio::spawn(async move { narrate(begun, until, store, &events).await });
     lines
 }
 
-async fn narrate(mut begun: Result<Deployment, Refused>, events: mpsc::Sender<Bytes>) -> Option<()> {
+async fn narrate(
+    begun: Result<Deployment, Refused>,
+    until: Until,
+    store: &StatusStore,
+    events: &mpsc::Sender<Bytes>,
+) -> Option<()> {
     let send = async |event: DeployEvent| {
         events.send([serde_json::to_vec(&event).ok()?, b"\n".into()].concat().into()).await.ok()
     };
-    let started = begun.as_mut().ok().and_then(|deployment| Some((deployment.id, deployment.start.take()?)));
-    let mut outcome = std::pin::pin!(outcome(begun));
-    let Some((id, Start { displaces, mut output })) = started else {
-        return send(DeployEvent::Outcome(outcome.await)).await;
-    };
     let printed = |bytes: Bytes| DeployEvent::Output(String::from_utf8_lossy(&bytes).into());
-    send(DeployEvent::Started { revision: id.to_string(), displaces }).await?;
-    let mut is_printing = true;
-    let outcome = loop {
-        tokio::select! {
-            biased;
-            outcome = &mut outcome => break outcome,
-            () = events.closed() => return None,
-            piece = output.recv(), if is_printing => match piece {
-                Ok(bytes) => send(printed(bytes)).await?,
-                Err(RecvError::Lagged(_)) => send(printed("\n[some output was skipped]\n".into())).await?,
-                Err(RecvError::Closed) => is_printing = false,
-            },
-        }
+    let mut deployment = match begun {
+        Ok(deployment) => deployment,
+        Err(refused) => return send(DeployEvent::Outcome(Outcome::refused(&refused))).await,
     };
-    for _ in 0..output.len() {
-        if let Ok(bytes) = output.try_recv() {
-            send(printed(bytes)).await?;
+    let mut output = None;
+    if let Some(Start { id, displaces, output: following }) = deployment.start.take() {
+        let spec = store.snapshot().revision(id).and_then(|view| view.spec.clone());
+        let folder = spec.map(|spec| spec.folder.display().to_string()).unwrap_or_default();
+        send(DeployEvent::Started { revision: id.to_string(), displaces, folder }).await?;
+        output = Some(following);
+    }
+    loop {
+        let progress = tokio::select! {
+            biased;
+            progress = deployment.next(until) => progress,
+            () = events.closed() => return None,
+            Some(piece) = async { Some(output.as_mut()?.recv().await) } => {
+                match piece {
+                    Ok(bytes) => send(printed(bytes)).await?,
+                    Err(RecvError::Lagged(_)) => send(printed(SKIPPED.into())).await?,
+                    Err(RecvError::Closed) => output = None,
+                }
+                continue;
+            }
+        };
+        // Once it has traffic, its output is about requests, and no longer about its start.
+        if let Some(mut rest) = output.take_if(|_| !matches!(progress, Progress::Waiting(_))) {
+            for _ in 0..rest.len() {
+                if let Ok(bytes) = rest.try_recv() {
+                    send(printed(bytes)).await?;
+                }
+            }
+        }
+        match progress {
+            Progress::Waiting(cause) => send(DeployEvent::Waiting(cause)).await?,
+            Progress::Watched(percent, time) => {
+                let (revision, seconds) = (deployment.id.to_string(), time.as_secs_f64());
+                send(DeployEvent::Watched { revision, percent, seconds }).await?;
+            }
+            Progress::Ended(verdict) => {
+                return send(DeployEvent::Outcome(Outcome::new(&deployment, &verdict, &store.snapshot()))).await;
+            }
         }
     }
-    send(DeployEvent::Outcome(outcome)).await
 }

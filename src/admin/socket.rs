@@ -1,8 +1,10 @@
-//! The control socket: a Unix socket that only its owner can use, for commands that run code or end anteroom.
+//! The control socket: a Unix socket that only its owner can use, and so may take commands that run code or
+//! end anteroom.
 
 use std::{
     fs::{self, DirBuilder, Permissions},
     io,
+    net::{Ipv4Addr, SocketAddr},
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::PathBuf,
     sync::Arc,
@@ -12,25 +14,15 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::process::Uid;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     sync::Semaphore,
-    time::{sleep, timeout},
+    time::sleep,
 };
-use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
-use super::{
-    Admin, NO_REVISIONS,
-    access::is_owner,
-    documents::{Command, Description, current_folders},
-    instances, progress,
-};
-use crate::revision::Refused;
+use super::{access::is_owner, instances};
+use crate::{net::Peer, server::Server};
 
-/// Room for as many arguments and variables as a process can have, in JSON.
-const MAX_COMMAND_BYTES: u64 = 16 * 1024 * 1024;
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 32;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 
@@ -61,8 +53,7 @@ impl ControlSocket {
         self.path.display().to_string()
     }
 
-    /// `anteroom stop` cancels `stop`.
-    pub fn serve(&self, admin: &'static Admin, stop: CancellationToken) {
+    pub fn serve(&self, server: &'static Server) {
         let (listener, room) = (Arc::clone(&self.listener), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         tokio::spawn(async move {
             while let Ok(place) = Arc::clone(&room).acquire_owned().await {
@@ -71,9 +62,11 @@ impl ControlSocket {
                     sleep(ACCEPT_RETRY).await;
                     continue;
                 };
-                let stop = stop.clone();
                 tokio::spawn(async move {
-                    obey(stream, admin, stop).await.unwrap_or_else(|error| debug!("control socket: {error:#}"));
+                    match owner(&stream) {
+                        Ok(peer) => server.serve_stream(Box::new(stream), peer).await,
+                        Err(error) => debug!("control socket: {error:#}"),
+                    }
                     drop(place);
                 });
             }
@@ -87,36 +80,11 @@ impl Drop for ControlSocket {
     }
 }
 
-async fn obey(mut stream: UnixStream, admin: &'static Admin, stop: CancellationToken) -> anyhow::Result<()> {
-    let caller = stream.peer_cred()?.uid();
-    ensure!(is_owner(Uid::from_raw(caller)), "user {caller} is not its owner");
-    let mut line = Vec::new();
-    timeout(COMMAND_TIMEOUT, BufReader::new((&mut stream).take(MAX_COMMAND_BYTES)).read_until(b'\n', &mut line))
-        .await??;
-    // serde's error could quote a variable.
-    let command = serde_json::from_slice(&line).ok().context("the command is not one of ours")?;
-    let begun = match (command, &admin.control) {
-        (Command::Describe, _) => {
-            let snapshot = admin.store.snapshot();
-            let reason = snapshot.current.conditions.ready.verdict.reason;
-            let state = reason.map_or("Ready".into(), |reason| reason.to_string());
-            let current_folders = current_folders(&snapshot);
-            let description = admin.instance.clone().map(|instance| Description { instance, state, current_folders });
-            return Ok(stream.write_all(&serde_json::to_vec(&description)?).await?);
-        }
-        (Command::Stop, _) => {
-            stream.write_all(b"\n").await?;
-            stop.cancel();
-            // The client learns of the exit from the kernel's closing this.
-            return std::future::pending().await;
-        }
-        (Command::Deploy(changes), Some(control)) => control.deploy(changes).await,
-        (Command::Rollback(revision), Some(control)) => control.rollback(revision).await,
-        (Command::Deploy(_) | Command::Rollback(_), None) => Err(Refused::Invalid(anyhow::anyhow!(NO_REVISIONS))),
-    };
-    let mut events = progress::events(begun);
-    while let Some(event) = events.recv().await {
-        stream.write_all(&event).await?;
-    }
-    Ok(())
+/// The routes know callers by their addresses, so this one passes for a client on loopback.
+fn owner(stream: &UnixStream) -> anyhow::Result<Peer> {
+    let (user, address) = (Uid::from_raw(stream.peer_cred()?.uid()), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+    ensure!(is_owner(user), "user {} is not its owner", user.as_raw());
+    let mut peer = Peer::new(address, address, None);
+    peer.user = user.into();
+    Ok(peer)
 }

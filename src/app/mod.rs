@@ -35,7 +35,7 @@ use crate::{
     revision::{StatusStore, follow_external},
     server::{self, Server},
     telemetry::overload,
-    upstream::{self, Replica, RevisionId, Router},
+    upstream::{self, Membership, Replica, Router},
 };
 
 /// A thread for blocking work holds a heap of its own for as long as it lives.
@@ -73,10 +73,14 @@ fn cannot_listen(setting: &str, ip: Option<IpAddr>, port: u16, error: &io::Error
 
 /// For a port other than the serving one.
 fn side_server(handler: Handler, listener: TcpListener, tls: Option<tokio_rustls::TlsAcceptor>) -> &'static Server {
-    static BUDGET: LazyLock<&Budget> = LazyLock::new(|| Budget::new(SIDE_BUDGET));
-    let server = Server::new(handler, server::ServerSettings::plain(&BUDGET));
+    let server = side_server_for(handler);
     server.serve(listener, tls);
     server
+}
+
+fn side_server_for(handler: Handler) -> &'static Server {
+    static BUDGET: LazyLock<&Budget> = LazyLock::new(|| Budget::new(SIDE_BUDGET));
+    Server::new(handler, server::ServerSettings::plain(&BUDGET))
 }
 
 /// Starts probing an app that something else runs, and routing to it.
@@ -89,7 +93,7 @@ fn watch_external(
 ) -> (Arc<Prober>, Arc<HealthMonitor>) {
     let changed = Arc::new(Notify::new());
     let replica = Replica::new(
-        RevisionId::FIRST,
+        Membership::ONLY,
         dialer,
         HealthMonitor::new(owner, String::new(), Arc::clone(&changed)),
         upstream,

@@ -12,6 +12,7 @@ use futures_util::{
     future::{FusedFuture, join},
 };
 use http::uri::Scheme;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceBuilder;
 use tracing::{info, warn};
@@ -20,7 +21,7 @@ use super::{
     block_on, listeners,
     service::is_service,
     shutdown::{Cause, Shutdown},
-    side_server,
+    side_server, side_server_for,
     signals::StopSignals,
     supervised::{Processes, Supervised, exit_code, supervise},
     systemd,
@@ -28,14 +29,14 @@ use super::{
     watch_external,
 };
 use crate::{
-    admin::{Admin, ControlSocket, PageAccess, documents::Instance},
+    admin::{Admin, ControlSocket, Entrance, PageAccess, documents::Instance},
     config::{App, Run, ShowOutput, Traffic},
     forever,
     health::{AppOwner, Exit},
     knative::{Headers, ProbeAnswers, Readiness},
     net::{self, Dialer, tls},
-    proxy::{self, OutputSource, Pages, Proxy, StageLayer, access_log::AccessLog, drain::Drain},
-    revision::StatusStore,
+    proxy::{self, OutputSource, Pages, Proxy, StageLayer, StickyCookie, access_log::AccessLog, drain::Drain},
+    revision::{Percent, StatusStore},
     server::Server,
     supervisor::Ending,
     telemetry::logs,
@@ -55,10 +56,6 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         warn!("{warning}");
     }
     let is_service = is_service();
-    let app_folder = match &settings.app {
-        App::Command(app) => Some(app.spec.named_folder().into()),
-        App::External { .. } => None,
-    };
     let mut signals = StopSignals::listen()?;
     let tls = settings.tls.map(|identity| tls::acceptor(identity, tls::Policy::default(), &tls::ClientAuth::None));
     let tls = tls.transpose().context("--tls-cert and --tls-key")?;
@@ -73,12 +70,13 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let url = url(&scheme, listen);
     // A container may have nowhere to put it, and no use for it.
     let socket = ControlSocket::bind()
-        .inspect_err(|error| info!("`stop`, `list` and `deploy` with arguments will not work: {error:#}"))
+        .inspect_err(|error| info!("`stop`, `list` and commands with arguments will not work: {error:#}"))
         .ok();
 
     let (router, store) = (Router::start(traffic.limits), StatusStore::new(RevisionId::FIRST.to_string()));
     let drain = Drain::new(traffic.drain_quiet_period, drain_timeout, router);
     let mut processes = settings.then.is_some().then(Processes::without_keyboard).transpose()?;
+    let (private_listeners, mut opened) = mpsc::channel(16);
     let mut supervised = match settings.app {
         App::External { dialer, probing } => {
             ensure!(!leads_to(&dialer, listen), "--upstream is the address that anteroom itself listens on");
@@ -92,6 +90,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
                 processes.insert(taken),
                 url.clone(),
                 (router, store),
+                private_listeners,
                 traffic.limits.hold_timeout,
             )?)
         }
@@ -121,11 +120,19 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
             buffers,
             pages: Some(pages),
             bypass,
+            sticky: settings.is_sticky.then(|| StickyCookie::new(listen.port())),
             trusted_proxies: Some(trusted_proxies),
         },
     );
     let server = Server::new(proxy::handler(stages.service(proxy)), traffic.server);
-    serving.into_iter().for_each(|listener| server.serve(listener, tls.clone()));
+    for listener in serving {
+        server.serve(listener, tls.clone());
+    }
+    tokio::spawn(async move {
+        while let Some(listener) = opened.recv().await {
+            server.serve_private(listener);
+        }
+    });
 
     let instance = Instance {
         url: url.clone(),
@@ -133,7 +140,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         admin,
         pid: std::process::id(),
         folder: std::env::current_dir().unwrap_or_default().into(),
-        app_folder,
+        app_folder: supervised.as_ref().map(|it| it.app_folder.clone().into()),
         is_service,
         control_socket: socket.as_ref().map(ControlSocket::path),
     };
@@ -147,8 +154,11 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         pages: Some((pages, page_access)),
         instance: Some(instance),
     });
-    let (admin_server, stop) = (side_server(routes.handler(), admin_listener, None), CancellationToken::new());
-    socket.iter().for_each(|socket| socket.serve(routes, stop.clone()));
+    let (admin_server, stop) =
+        (side_server(routes.handler(Entrance::Port), admin_listener, None), CancellationToken::new());
+    if let Some(socket) = &socket {
+        socket.serve(side_server_for(routes.handler(Entrance::Socket { stop: stop.clone() })));
+    }
     tokio::spawn(systemd::report(store));
     tokio::spawn(systemd::feed_watchdog());
     info!(%listen, %admin, "listening on {url} (status: http://{admin}/status)");
@@ -174,7 +184,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         ending = supervise(&mut supervised) => Cause::App(ending),
     };
 
-    let has_started = store.snapshot().current.is_routed;
+    let has_started = store.snapshot().current.percent > Percent::NONE;
     let is_attended = has_script || processes.as_ref().is_some_and(|processes| processes.terminal.is_some());
     let shutdown = Shutdown {
         server,

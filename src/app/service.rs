@@ -2,7 +2,7 @@
 
 use rustix::process::{Pid, getpid, getppid};
 
-use crate::{platform, process::is_shell};
+use crate::{config::is_units_own_process, platform, process::is_shell};
 
 /// The programs that containers put in front of an entrypoint, to reap orphans.
 const CONTAINER_INITS: &[&str] = &["catatonit", "docker-init", "podman-init", "tini", "tini-static"];
@@ -12,15 +12,12 @@ pub fn is_service() -> bool {
     is_systemd_service() || is_entrypoint()
 }
 
-/// Everything below a unit inherits its variables, a desktop's terminals and a CI runner's jobs included. So only the
-/// unit's main process counts, and its child, since that process may be a script.
+/// Everything below a unit inherits its variables, a desktop's terminals and a CI runner's jobs included. So they count
+/// only where systemd does not name the unit's process.
 fn is_systemd_service() -> bool {
     let is_set = |name| std::env::var_os(name).is_some();
-    match std::env::var("SYSTEMD_EXEC_PID").ok().and_then(|pid| pid.parse::<i32>().ok()) {
-        Some(main) => [Some(getpid()), getppid()].into_iter().flatten().any(|pid| pid.as_raw_pid() == main),
-        // systemd sets that variable since version 248.
-        None => is_set("NOTIFY_SOCKET") || (is_set("INVOCATION_ID") && getppid() == Some(Pid::INIT)),
-    }
+    is_units_own_process()
+        .unwrap_or_else(|| is_set("NOTIFY_SOCKET") || (is_set("INVOCATION_ID") && getppid() == Some(Pid::INIT)))
 }
 
 fn is_entrypoint() -> bool {

@@ -14,7 +14,7 @@ use super::{
     watch_external,
 };
 use crate::{
-    admin::Admin,
+    admin::{Admin, Entrance},
     config::Sidecar,
     forever,
     health::AppOwner,
@@ -99,6 +99,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
             buffers: traffic.buffers,
             pages: None,
             bypass: traffic.bypass,
+            sticky: None,
             trusted_proxies: None,
         },
     );
@@ -111,7 +112,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     // Knative does not reserve this port, so it may be the app's, and the app comes first.
     match bind("--admin", Some(settings.admin.ip()), settings.admin.port()) {
         _ if settings.admin.port() == app_port => warn!("there is no admin port, because port {app_port} is the app's"),
-        Ok(listener) => side_servers.push(side_server(admin.handler(), listener, None)),
+        Ok(listener) => side_servers.push(side_server(admin.handler(Entrance::Port), listener, None)),
         Err(error) => warn!("there is no admin port: {error}"),
     }
     tokio::spawn(pod::watch(settings.pod, monitor, prober, || drain.is_signalled()));

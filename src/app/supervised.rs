@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use rustix::process::Signal;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
 use tracing::warn;
 
 use crate::{
@@ -17,7 +20,7 @@ use crate::{
     discovery::ports,
     process::{Console, Launcher, Terminal},
     proxy::AwaitEdit,
-    revision::{Control, Reconciler, StatusStore},
+    revision::{Beginning, Control, PrivateListener, Reconciler, StatusStore, Surroundings},
     supervisor::{Audience, Ending},
     unblock,
     upstream::Router,
@@ -56,6 +59,8 @@ pub struct Supervised {
     pub reconciler: Reconciler,
     pub control: Control,
     pub edits: Option<&'static dyn AwaitEdit>,
+    /// As the `run` line names it.
+    pub app_folder: PathBuf,
     termination_log: PathBuf,
 }
 
@@ -66,9 +71,12 @@ impl Supervised {
         processes: &Processes,
         url: String,
         (router, store): (&'static Router, &'static StatusStore),
+        private_listeners: mpsc::Sender<PrivateListener>,
         hold_timeout: std::time::Duration,
     ) -> anyhow::Result<Self> {
-        let config::Supervised { spec, revisions, supervisors, watch, termination_log } = settings;
+        let config::Supervised { spec, state, revisions, supervisors, watch, termination_log } = settings;
+        let beginning = Beginning::new(state, spec)?;
+        let app_folder = beginning.app_folder().into();
         if let Some(port) = supervisors.port {
             ensure!(ports::is_free(port)?, "port {port} (--port) is already in use, so the app could not listen on it");
         }
@@ -76,17 +84,20 @@ impl Supervised {
         if scale.concurrency.is_none() && scale.max.get() > scale.min.max(1) {
             warn!("--max-scale adds no replica without --concurrency, since no request ever waits for a slot");
         }
-        let watch = (!watch.is_empty()).then(|| Watch::new(&watch, store, hold_timeout)).transpose()?;
+        let watch = (!watch.is_empty())
+            .then(|| Watch::new(&watch, beginning.state_folder(), store, hold_timeout))
+            .transpose()?;
         forward_signals(processes.launcher)?;
         let audience =
             if processes.terminal.is_some() && watch.is_none() { Audience::Terminal } else { Audience::Nobody };
-        let (reconciler, control) =
-            Reconciler::new((revisions, supervisors), spec, (audience, url), processes.launcher, (router, store));
+        let surroundings =
+            Surroundings { audience, url, launcher: processes.launcher, router, store, private_listeners };
+        let (reconciler, control) = Reconciler::new((revisions, supervisors), beginning, surroundings);
         let edits = watch.as_ref().map(Watch::edits);
         if let Some(watch) = watch {
             tokio::spawn(watch.run(control.clone()));
         }
-        Ok(Self { reconciler, control, edits, termination_log })
+        Ok(Self { reconciler, control, edits, app_folder, termination_log })
     }
 
     pub fn conclude(&self, ending: Ending) -> anyhow::Result<ExitCode> {

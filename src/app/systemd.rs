@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::revision::{Snapshot, StatusStore};
+use crate::revision::{Percent, Snapshot, StatusStore};
 
 #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has a systemd to tell"))]
 enum Notice {
@@ -52,7 +52,10 @@ fn summary(snapshot: &Snapshot) -> (String, bool) {
     let (name, ready) = (&snapshot.current.name, &snapshot.current.conditions.ready.verdict);
     match ready.reason {
         Some(reason) => (format!("{reason}: {}", ready.message.public_summary()).replace(char::is_control, " "), false),
-        None if snapshot.is_scaled_to_zero => (format!("Ready: revision {name} is scaled to zero"), true),
+        None if snapshot.current.is_at_zero => (format!("Ready: revision {name} is scaled to zero"), true),
+        None if snapshot.current.percent < Percent::ALL => {
+            (format!("Ready: revision {name} has {} of the traffic", snapshot.current.percent), true)
+        }
         None => (format!("Ready: revision {name} has the traffic"), true),
     }
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod help;
+mod logs;
 mod man;
 mod remote;
 mod status;
@@ -10,12 +11,16 @@ use std::{ffi::OsString, process::ExitCode, time::Duration};
 
 use clap::{
     ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    builder::BoolishValueParser,
     error::{ContextKind, ErrorKind},
     parser::ValueSource,
 };
 
 use crate::{
-    admin::documents,
+    admin::{
+        LogsQuery, Part,
+        messages::{DeployRequest, TrafficRequest},
+    },
     app,
     config::{
         Run, Sidecar, annotations,
@@ -24,7 +29,8 @@ use crate::{
     knative::Variables,
     net::ListenAddress,
     process::watchdog,
-    telemetry::{Sink, logs},
+    revision::{Percent, Plan, Release, Share, Until},
+    telemetry::{self, Sink},
     upstream::RevisionId,
 };
 
@@ -54,7 +60,7 @@ enum Command {
         #[command(flatten)]
         target: Target,
         /// Print the JSON of /status
-        #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+        #[arg(long, value_parser = BoolishValueParser::new())]
         json: bool,
         /// Wait this long for the app to be ready
         #[arg(long, value_name = "TIME", value_parser = flags::duration)]
@@ -67,6 +73,47 @@ enum Command {
         target: Target,
         #[command(flatten)]
         launch: Launch,
+        /// Give it no traffic, and a URL of its own on loopback
+        #[arg(long, value_parser = BoolishValueParser::new(), conflicts_with_all = ["canary", "wait_guard"])]
+        no_traffic: bool,
+        /// Give it these shares first, such as 10,50, each for as long as --guard
+        #[arg(long, value_name = "PERCENTS", value_delimiter = ',')]
+        canary: Vec<Percent>,
+        /// A shell command, such as a migration, to run first in its folder and with its variables
+        #[arg(long, value_name = "SCRIPT")]
+        before: Option<OsString>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Share the traffic among revisions, or with no arguments print their shares
+    Traffic {
+        #[command(flatten)]
+        target: Target,
+        /// Such as 5=10. The revisions that are not named share the rest as they do now
+        #[arg(value_name = "REVISION=PERCENT", value_delimiter = ',')]
+        shares: Vec<String>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Stop a revision that has no traffic
+    Retire {
+        #[command(flatten)]
+        target: Target,
+        /// Its number, as `status` shows it
+        revision: RevisionId,
+    },
+    /// Print what the app has printed lately
+    Logs {
+        #[command(flatten)]
+        target: Target,
+        /// Its number [default: the one with most of the traffic; with --crash, the last that crashed]
+        revision: Option<RevisionId>,
+        /// Go on printing what comes
+        #[arg(long, short, value_parser = BoolishValueParser::new())]
+        follow: bool,
+        /// Print the last crash, with the output that led up to it
+        #[arg(long, value_parser = BoolishValueParser::new(), conflicts_with = "follow")]
+        crash: bool,
     },
     /// Give the traffic back to an earlier revision, which is started again if it has stopped
     Rollback {
@@ -80,7 +127,7 @@ enum Command {
     /// List this user's running instances
     List {
         /// Print JSON
-        #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+        #[arg(long, value_parser = BoolishValueParser::new())]
         json: bool,
     },
     /// Print a completion script for a shell
@@ -96,6 +143,35 @@ struct Target {
     admin: Option<ListenAddress>,
 }
 
+#[derive(Args)]
+struct Wait {
+    /// Wait for the guard's verdict too, and exit with 1 if it takes the traffic back
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    wait_guard: bool,
+}
+
+impl Wait {
+    fn until(&self) -> Until {
+        if self.wait_guard { Until::Judged } else { Until::Routed }
+    }
+}
+
+fn plan(no_traffic: bool, canary: Vec<Percent>) -> anyhow::Result<Plan> {
+    let rises = canary.first() != Some(&Percent::NONE) && canary.is_sorted_by(|share, next| share < next);
+    anyhow::ensure!(rises, "--canary: the shares must be above 0 and rise, as in 10,50");
+    Ok(match no_traffic {
+        true => Plan::NoTraffic,
+        false if canary.is_empty() => Plan::AllAtOnce,
+        false => Plan::Canary(canary),
+    })
+}
+
+/// A comma may have a space after it, as in the table that `traffic` prints.
+fn parse_shares(words: &[String]) -> anyhow::Result<Vec<Share>> {
+    let words = words.iter().filter(|word| !word.trim().is_empty());
+    words.map(|word| word.parse().map_err(|fault| anyhow::anyhow!("{word:?}: {fault}"))).collect()
+}
+
 /// Why anteroom stops early, and the exit code that says so.
 struct Exit(u8, String);
 
@@ -105,7 +181,7 @@ pub fn main() -> ExitCode {
         return code;
     }
     let code = execute(arguments).unwrap_or_else(|Exit(code, message)| {
-        logs::fatal(&message);
+        telemetry::logs::fatal(&message);
         ExitCode::from(code)
     });
     Sink::flush_all();
@@ -138,15 +214,29 @@ fn execute(mut arguments: Vec<OsString>) -> Result<ExitCode, Exit> {
             Sidecar::new(*flags, Variables::of_process(), annotations.warnings).and_then(app::sidecar).map_err(failure)
         }
         Command::Status { target, json, wait } => remote::block_on(status::status(target, json, wait)).map_err(usage),
-        Command::Deploy { target, launch } => {
+        Command::Deploy { target, launch, no_traffic, canary, before, wait } => {
             let (changes, warnings) = launch.changes().map_err(usage)?;
             for warning in warnings {
-                logs::early_warning(&warning);
+                telemetry::logs::early_warning(&warning);
             }
-            remote::block_on(commands::change(target, documents::Command::Deploy(changes))).map_err(usage)
+            let release = Release { changes, plan: plan(no_traffic, canary).map_err(usage)?, before };
+            remote::block_on(commands::deploy(target, DeployRequest { release, until: wait.until() })).map_err(usage)
         }
-        Command::Rollback { target, revision } => {
-            remote::block_on(commands::change(target, documents::Command::Rollback(revision))).map_err(usage)
+        Command::Rollback { target, revision } => remote::block_on(commands::rollback(target, revision)).map_err(usage),
+        Command::Traffic { target, shares, wait } => {
+            let request = TrafficRequest { shares: parse_shares(&shares).map_err(usage)?, until: wait.until() };
+            remote::block_on(commands::traffic(target, request)).map_err(usage)
+        }
+        Command::Retire { target, revision } => remote::block_on(commands::retire(target, revision)).map_err(usage),
+        Command::Logs { target, revision, follow, crash } => {
+            let part = if crash {
+                Part::Crash
+            } else if follow {
+                Part::Follow
+            } else {
+                Part::Recent
+            };
+            remote::block_on(logs::logs(target, LogsQuery { revision, part })).map_err(usage)
         }
         Command::Stop(target) => remote::block_on(commands::stop(target)).map_err(usage),
         Command::List { json } => remote::block_on(status::list(json)).map_err(failure),
@@ -185,9 +275,11 @@ fn parse(arguments: &[OsString]) -> Result<(Command, ArgMatches), Exit> {
     })
 }
 
-/// Unlike `print!`, it does not panic when the reader has gone, as `head` does.
 fn print(text: &str) {
-    use std::io::Write;
-    let mut stdout = std::io::stdout();
-    let _ = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
+    print_to(std::io::stdout(), text);
+}
+
+/// Unlike `print!`, it does not panic when the reader has gone, as `head` does.
+fn print_to(mut stream: impl std::io::Write, text: &str) {
+    let _ = stream.write_all(text.as_bytes()).and_then(|()| stream.flush());
 }

@@ -1,10 +1,17 @@
-//! Finding the anteroom that a command means, and calling its admin port.
+//! Finding the anteroom that a command means, and calling its admin port or its control socket.
 
-use std::{net::SocketAddr, path::Path, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use http::{Method, Request, Response, Uri, Version, header::ACCEPT};
+use http::{
+    Method, Request, Response, Version,
+    header::{ACCEPT, HOST},
+};
 use hyper::body::Incoming;
 
 use super::Target;
@@ -22,11 +29,14 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(10);
 pub const MAX_BYTES: usize = 16 * 1024 * 1024;
 
-#[derive(Clone, Copy)]
-pub struct Remote {
-    address: SocketAddr,
-    /// Nothing chose it but its default port, so it may be another project's.
-    is_guess: bool,
+#[derive(Clone)]
+pub enum Remote {
+    Port {
+        address: SocketAddr,
+        /// Nothing chose it but its default port, so it may be another project's.
+        is_guess: bool,
+    },
+    Socket(PathBuf),
 }
 
 pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
@@ -37,7 +47,7 @@ impl Target {
     /// `--admin`, or else the instance that was started for this folder or the nearest above it, or else the default port.
     pub async fn find(&self) -> anyhow::Result<Remote> {
         if let Some(admin) = self.admin {
-            return Ok(Remote::at(admin));
+            return Ok(Remote::at(admin, false));
         }
         let rate = |it: Description| Some((nearness(&it.instance.folders(&it.current_folders))?, it.instance));
         let rated: Vec<_> = instances::list().await.into_iter().filter_map(rate).collect();
@@ -46,9 +56,9 @@ impl Target {
         let admins: Vec<_> = above.iter().map(|instance| instance.admin).collect();
         let default = admins.iter().find(|admin| admin.port() == ADMIN_PORT);
         match (&admins[..], default) {
-            ([], _) => Ok(Remote { is_guess: true, ..Remote::at(ListenAddress::default()) }),
+            ([], _) => Ok(Remote::at(ListenAddress::default(), true)),
             ([admin], _) | (_, Some(admin)) => {
-                Ok(Remote::at(ListenAddress { ip: Some(admin.ip()), port: Some(admin.port()) }))
+                Ok(Remote::at(ListenAddress { ip: Some(admin.ip()), port: Some(admin.port()) }, false))
             }
             _ => {
                 let choices: Vec<_> = above.iter().map(|it| format!("--admin {} for {}", it.admin, it.url)).collect();
@@ -72,31 +82,54 @@ fn nearness(folders: &[impl AsRef<Path>]) -> Option<usize> {
 }
 
 impl Remote {
-    fn at(mut admin: ListenAddress) -> Self {
+    fn at(mut admin: ListenAddress, is_guess: bool) -> Self {
         // The same variable may have told the proxy to listen everywhere.
         admin.ip = admin.ip.filter(|ip| !ip.is_unspecified());
-        Self { address: admin.or_loopback(ADMIN_PORT), is_guess: false }
+        Self::Port { address: admin.or_loopback(ADMIN_PORT), is_guess }
     }
 
-    pub fn absent(self) -> String {
-        format!("no anteroom answers at {}; start one, or give its --admin address (see `anteroom list`)", self.address)
+    /// The control socket that this status names, if this user can use it.
+    pub async fn socket_in(status: &Status) -> anyhow::Result<Self> {
+        let path = PathBuf::from(status.control_socket.as_ref().context("this anteroom has no control socket")?);
+        instances::connect(&path).await.with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self::Socket(path))
     }
 
-    pub async fn call(self, method: Method, path: &str) -> anyhow::Result<Response<Incoming>> {
-        let url: Uri = format!("http://{}{path}", self.address).parse()?;
-        let request = Request::builder().method(method).uri(&url).header(ACCEPT, EVENT_STREAM).body(Bytes::new())?;
-        let client = Client::new(tls::trusting(None, Version::HTTP_11)?, Version::HTTP_11);
-        let response = tokio::time::timeout(TIMEOUT, client.send(request)).await;
-        response.ok().and_then(Result::ok).with_context(|| self.absent())
+    fn absent(&self) -> String {
+        match self {
+            Self::Port { address, .. } => {
+                format!(
+                    "no anteroom answers at {address}; start one, or give its --admin address (see `anteroom list`)"
+                )
+            }
+            Self::Socket(path) => format!("no answer at {}; restart anteroom if it has been upgraded", path.display()),
+        }
+    }
+
+    pub async fn call(&self, method: Method, path: &str, body: Bytes) -> anyhow::Result<Response<Incoming>> {
+        let request = Request::builder().method(method).header(ACCEPT, EVENT_STREAM);
+        let response = match self {
+            Self::Port { address, .. } => {
+                let request = request.uri(format!("http://{address}{path}")).body(body)?;
+                let client = Client::new(tls::trusting(None, Version::HTTP_11)?, Version::HTTP_11);
+                tokio::time::timeout(TIMEOUT, client.send(request)).await.unwrap_or_else(|late| Err(late.into()))
+            }
+            // A command is answered once it is on disk, however long that takes.
+            Self::Socket(socket) => {
+                let request = request.uri(path).header(HOST, "localhost").body(body)?;
+                client::send_over(instances::connect(socket).await?, request).await
+            }
+        };
+        response.ok().with_context(|| self.absent())
     }
 
     /// With the JSON as it came. Every command asks for it first, so this is where another project's instance is refused.
-    pub async fn status(self) -> anyhow::Result<(Status, String)> {
-        let json = read(self.call(Method::GET, "/status").await?).await?;
+    pub async fn status(&self) -> anyhow::Result<(Status, String)> {
+        let json = read(self.call(Method::GET, "/status", Bytes::new()).await?).await?;
         let status: Status = serde_json::from_str(&json).ok().with_context(|| self.absent())?;
-        if self.is_guess && !status.service && nearness(&status.folders).is_none() {
+        if matches!(self, Self::Port { is_guess: true, .. }) && !status.service && nearness(&status.folders).is_none() {
             let url = status.url.as_deref().unwrap_or("another app");
-            let (whose, way) = match self.started_in(&status).await {
+            let (whose, way) = match Self::started_in(&status).await {
                 Some(folder) => (format!("was started in {folder}"), "run the command there, or give"),
                 None => ("does not say where it was started".into(), "give"),
             };
@@ -107,13 +140,13 @@ impl Remote {
         Ok((status, json))
     }
 
-    /// An admin port that is not on loopback tells nobody, nor does an older version's. Its control socket tells the owner.
-    async fn started_in(self, status: &Status) -> Option<String> {
+    /// An admin port that is not on loopback tells nobody. Its control socket tells the owner.
+    async fn started_in(status: &Status) -> Option<String> {
         if let Some(folder) = status.folders.first() {
             return Some(folder.clone());
         }
         let mut own = instances::list().await.into_iter().map(|description| description.instance);
-        let same = own.find(|it| it.admin.port() == self.address.port() && status.url.as_ref() == Some(&it.url))?;
+        let same = own.find(|it| it.admin.port() == ADMIN_PORT && status.url.as_ref() == Some(&it.url))?;
         Some(same.folder.display().to_string())
     }
 }

@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Target, print};
+use bytesize::ByteSize;
+
+use super::{Target, print, remote::Remote};
 use crate::{
     admin::{
-        documents::{Condition, Description, LastRefusal, Requests, Revision, Status},
+        documents::{Condition, Description, LastRefusal, Requests, Revision, Status, Usage},
         instances,
     },
     health::{self, Reason},
@@ -18,10 +20,10 @@ use crate::{
 const POLL: Duration = Duration::from_millis(20);
 
 pub async fn status(target: Target, as_json: bool, wait: Option<Duration>) -> anyhow::Result<ExitCode> {
-    let (deadline, mut starting) = (Instant::now() + wait.unwrap_or_default(), None);
+    let (deadline, mut starting) = (Instant::now() + wait.unwrap_or_default(), None::<Remote>);
     // A proxy that is not there yet is waited for too, since a script may have only just started it.
     let (status, json) = loop {
-        let remote = if let Some(remote) = starting { remote } else { target.find().await? };
+        let remote = if let Some(remote) = starting.clone() { remote } else { target.find().await? };
         match remote.status().await {
             Ok((status, json)) if status.is_ready() || has_given_up(&status) => break (status, json),
             Err(_) if starting.is_some() => {
@@ -79,11 +81,14 @@ fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; 
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-fn revision_row(revision: &Revision) -> [String; 8] {
+fn revision_row(revision: &Revision) -> [String; 13] {
     let created = revision.created_at.as_ref().and_then(|time| humantime::parse_rfc3339(time).ok());
     let age = created.map(|time| Duration::from_secs(time.elapsed().unwrap_or_default().as_secs()));
     let age = age.map(|age| humantime::format_duration(age).to_string()).unwrap_or_default();
     let quoted = |word: &String| if word.contains(char::is_whitespace) { format!("{word:?}") } else { word.clone() };
+    let has_processes = revision.pids.as_ref().is_some_and(|pids| !pids.is_empty());
+    let usage = revision.usage.as_ref().filter(|usage| has_processes || usage.p95_ms.is_some() || usage.queued > 0);
+    let figure = |show: fn(&Usage) -> Option<String>| usage.and_then(show).unwrap_or_default();
     let cells = [
         revision.name.clone(),
         format!("{}%", revision.percent),
@@ -94,6 +99,11 @@ fn revision_row(revision: &Revision) -> [String; 8] {
             None => String::new(),
         },
         age.split(' ').next().unwrap_or_default().into(),
+        figure(|usage| Some(format!("{:.1}", usage.requests_per_second))),
+        figure(|usage| usage.p95_ms.map(|_| format!("{:.1}%", usage.error_percent))),
+        figure(|usage| usage.p95_ms.map(|time| format!("{time}ms"))),
+        figure(|usage| Some(usage.queued.to_string())),
+        figure(|usage| (usage.memory_bytes > 0).then(|| ByteSize(usage.memory_bytes).to_string().replace(' ', ""))),
         revision.pids.iter().flatten().map(i32::to_string).collect::<Vec<_>>().join(","),
         revision.folder.clone().unwrap_or_default(),
         revision.command.iter().flatten().map(quoted).collect::<Vec<_>>().join(" "),
@@ -117,12 +127,22 @@ fn render(status: &Status) -> String {
             lines.push(format!("{:<17} {refused}, the last at {time}, since {cause}", "Refused"));
         }
     }
+    lines.extend(status.state_error.iter().map(|error| format!("{:<17} {error}", "State")));
     lines.extend(explanation(&status.conditions));
     lines.extend((!status.output.is_empty()).then(|| format!("\nRecent output:\n{}", status.output)));
 
     if let Some(newest) = status.revisions.last().filter(|it| status.revisions.len() > 1 || it.pids.is_some()) {
-        let titles = ["REVISION", "TRAFFIC", "READY", "REASON", "AGE", "PIDS", "FOLDER", "COMMAND"];
+        let titles = [
+            "REVISION", "TRAFFIC", "READY", "REASON", "AGE", "REQ/S", "5XX", "P95", "QUEUE", "MEMORY", "PIDS",
+            "FOLDER", "COMMAND",
+        ];
         lines.push(format!("\n{}", table(titles, status.revisions.iter().map(revision_row))));
+        for Revision { name, url, guard_seconds, .. } in &status.revisions {
+            lines.extend(url.iter().map(|url| format!("Revision {name} is at {url}")));
+            lines.extend(
+                guard_seconds.map(|seconds| format!("The guard is watching revision {name} for {seconds}s more")),
+            );
+        }
         let is_passed_over = newest.percent == 0 && status.revisions.iter().any(|revision| revision.percent > 0);
         if let Some(explanation) = explanation(&newest.conditions).filter(|_| is_passed_over) {
             lines.push(format!("\nRevision {}:{explanation}", newest.name));

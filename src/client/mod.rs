@@ -19,7 +19,7 @@ use hyper_util::{
 };
 use parking_lot::Mutex;
 use rustls::ClientConfig;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
 use crate::{
@@ -70,6 +70,13 @@ impl Client {
     pub async fn send(&self, request: Request<Bytes>) -> anyhow::Result<Response<Incoming>> {
         Ok(self.0.request(request.map(Full::new)).await?)
     }
+}
+
+/// One request, on a connection of its own. It has a path for its URL, and a `Host`.
+pub async fn send_over(stream: UnixStream, request: Request<Bytes>) -> anyhow::Result<Response<Incoming>> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request.map(Full::new)).await?)
 }
 
 /// The outermost cause that says more than which step of the client failed.

@@ -17,7 +17,7 @@ use crate::{
     pod,
     probe::Handler,
     proxy::{BufferMode, BypassPath, OnDisconnect, StreamPrefix, TrustedProxy},
-    revision::Strategy,
+    revision::{Percent, Strategy},
     supervisor::Restart,
     upstream::Protocol,
 };
@@ -69,7 +69,7 @@ pub struct RunFlags {
     pub supervision: Supervision,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Default, PartialEq)]
 pub struct Launch {
     /// The app to start
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]
@@ -120,6 +120,21 @@ pub struct Supervision {
     /// How a new revision replaces the old one
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     pub strategy: Strategy,
+    /// How long a revision that gains traffic is judged by its answers; 0 is off [default: 1m; off with --watch]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub guard: Option<Duration>,
+    /// The share of 5xx above which the guard takes the traffic back
+    #[arg(long, value_name = "PERCENT", default_value = "50%")]
+    pub max_errors: Percent,
+    /// Keep each browser on one revision and one replica, with a cookie
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub sticky: bool,
+    /// A folder in which the revisions and their shares outlast a restart [default: systemd's $STATE_DIRECTORY]
+    #[arg(long, value_name = "DIR")]
+    pub state: Option<PathBuf>,
+    /// Forget what the state folder holds, and start from this command line
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub fresh: bool,
     /// Deploy when a file below PATH changes; may be repeated
     #[arg(long, value_name = "PATH")]
     pub watch: Vec<PathBuf>,

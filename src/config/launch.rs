@@ -3,35 +3,26 @@
 use std::{
     collections::BTreeMap,
     ffi::OsString,
-    fs::File,
-    io::Read,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, ensure};
 
-use super::{
-    env_file::{self, EnvFile},
-    flags::Launch,
-};
-use crate::process::{SpecChanges, Template, Variable};
+use super::flags::Launch;
+use crate::process::{EnvFile, SpecChanges, Template, Variables};
 
 impl Launch {
     /// With the env file's warnings. No message quotes a value, or text that could be one.
     pub fn changes(self) -> anyhow::Result<(SpecChanges, Vec<String>)> {
-        let given = self.env.iter().map(|pair| parse_pair(pair)).collect::<anyhow::Result<BTreeMap<_, _>>>()?;
-        let env_file = self.env_file.as_deref().map(absolute).transpose()?;
-        let (mut variables, mut warnings) = (BTreeMap::new(), Vec::new());
+        let variables = self.env.iter().map(|pair| parse_pair(pair)).collect::<anyhow::Result<Variables>>()?;
+        let (mut env_file, mut warnings) = (None, Vec::new());
         if let Some(path) = &self.env_file {
             let flag = format!("--env-file {}", path.display());
-            let read = read_env_file(path, &given).context(flag.clone())?;
-            warnings.extend(read.warnings.iter().map(|warning| format!("{flag}: {warning}")));
-            for (name, value) in read.variables {
-                variables.insert(name, Variable { value, file: env_file.clone() });
-            }
+            let (file, found) = EnvFile::read(path, &variables, &BTreeMap::new()).context(flag.clone())?;
+            warnings.extend(found.iter().map(|warning| format!("{flag}: {warning}")));
+            env_file = Some(EnvFile { path: absolute(path)?, ..file });
         }
-        variables.extend(given.into_iter().map(|(name, value)| (name, Variable { value, file: None })));
         let folder = self.dir.as_deref().map(absolute).transpose()?;
         Ok((SpecChanges { folder, command: self.command, env_file, variables }, warnings))
     }
@@ -57,12 +48,4 @@ pub fn working_folder() -> anyhow::Result<PathBuf> {
         |path: &PathBuf| path.is_absolute() && identity(path).is_some_and(|it| Some(it) == identity(".".as_ref()));
     let named = std::env::var_os("PWD").map(PathBuf::from).filter(is_here);
     named.map_or_else(std::env::current_dir, Ok).context("cannot find the current folder")
-}
-
-fn read_env_file(path: &Path, overrides: &BTreeMap<String, Template>) -> anyhow::Result<EnvFile> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(env_file::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= env_file::MAX_BYTES, "it is larger than 1 MiB");
-    let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text; save it as that")?;
-    env_file::parse(&text, overrides, &|name| std::env::var(name).ok())
 }

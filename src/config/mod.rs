@@ -1,7 +1,6 @@
 //! Flags, variables and annotations, read once into the settings of each module.
 
 pub mod annotations;
-pub mod env_file;
 pub mod flags;
 mod launch;
 mod run;
@@ -10,7 +9,7 @@ mod sidecar;
 use std::{num::NonZeroUsize, time::Duration};
 
 use anyhow::Context;
-pub use run::{App, Port, Run, ShowOutput, Supervised};
+pub use run::{App, Port, Run, ShowOutput, Supervised, is_units_own_process};
 use rustix::process::{Resource, getrlimit};
 pub use sidecar::Sidecar;
 

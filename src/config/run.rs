@@ -3,26 +3,28 @@
 use std::{ffi::OsString, net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use rustix::process::{getpid, getppid};
 use tracing::level_filters::LevelFilter;
 
 use super::{
     ADMIN_PORT, DRAIN_TIMEOUT, Defaults, HOLD_TIMEOUT, Traffic,
-    flags::{AccessLogFormat, RunFlags, Supervision},
+    flags::{AccessLogFormat, Launch, RunFlags, Supervision},
     launch::working_folder,
 };
 use crate::{
     message::HeaderCase,
     net::{Dialer, ListenAddress, tls},
     probe::{self, Handler, Probes, ServingPort},
-    process::{Spec, SpecChanges},
+    process::Spec,
     proxy::{BufferMode, Timeouts, TrustedProxies, access_log},
-    revision::{RevisionSettings, Scale, Strategy},
+    revision::{GuardSettings, RevisionSettings, Scale, StateSettings, Strategy},
     supervisor::SupervisorSettings,
     telemetry::{Sink, logs},
     upstream::{HoldClock, Protocol},
 };
 
 const SERVING_PORT: u16 = 8012;
+const GUARD: Duration = Duration::from_secs(60);
 
 pub struct Run {
     pub listen: Port,
@@ -31,6 +33,7 @@ pub struct Run {
     pub traffic: Traffic,
     pub app: App,
     pub show_output: ShowOutput,
+    pub is_sticky: bool,
     pub access_log: Option<access_log::Format>,
     pub trusted_proxies: TrustedProxies,
     /// A shell command to run once the app is ready, after which anteroom exits.
@@ -72,7 +75,9 @@ pub enum App {
 }
 
 pub struct Supervised {
-    pub spec: Spec,
+    /// An error only with a state folder, which may hold something else to run.
+    pub spec: anyhow::Result<Spec>,
+    pub state: Option<StateSettings>,
     pub revisions: RevisionSettings,
     pub supervisors: SupervisorSettings,
     pub watch: Vec<PathBuf>,
@@ -81,8 +86,7 @@ pub struct Supervised {
 
 impl Run {
     pub fn new(mut flags: RunFlags) -> anyhow::Result<Self> {
-        let (changes, warnings) = std::mem::take(&mut flags.launch).changes()?;
-        let tuning = &flags.tuning;
+        let (tuning, mut warnings) = (&flags.tuning, Vec::new());
         let mut traffic = tuning.traffic(&Defaults {
             concurrency: 0,
             hold_timeout: HOLD_TIMEOUT,
@@ -121,7 +125,6 @@ impl Run {
             flags.trusted_proxy.iter().copied().collect()
         };
         Ok(Self {
-            warnings,
             trusted_proxies,
             listen: Port::new(flags.listen, SERVING_PORT),
             admin: Port::new(flags.admin, ADMIN_PORT),
@@ -130,17 +133,20 @@ impl Run {
             access_log,
             threads: tuning.threads(),
             show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
-            then: flags.then.take(),
+            then: flags.then.clone(),
+            is_sticky: flags.supervision.sticky,
             progress_deadline: flags.supervision.progress_deadline,
-            app: App::new(flags, changes, &traffic)?,
+            app: App::new(flags, &traffic, &mut warnings)?,
+            warnings,
             traffic,
         })
     }
 }
 
 impl App {
-    fn new(flags: RunFlags, mut changes: SpecChanges, traffic: &Traffic) -> anyhow::Result<Self> {
-        let RunFlags { upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
+    fn new(flags: RunFlags, traffic: &Traffic, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
+        let state = state(&flags);
+        let RunFlags { launch, upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
         let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
         let Probes { readiness, mut liveness, startup } = probing.probes()?;
         if let Some(handler) = liveness_probe {
@@ -152,7 +158,7 @@ impl App {
             settle: tuning.settle.unwrap_or_default(),
             serving_port,
         };
-        match (changes.command.is_empty(), upstream) {
+        match (launch.command.is_empty(), upstream) {
             (true, None) => bail!("nothing to proxy to: give a command after --, or --upstream ADDR"),
             (false, Some(_)) => {
                 bail!("give either a command or --upstream, not both; for a command's fixed port use --port")
@@ -164,7 +170,9 @@ impl App {
                     ("--max-scale", scale.max.get() != 1),
                     ("--port", port.is_some()),
                     ("a liveness or startup probe", liveness.is_some() || startup.is_some()),
-                    ("--dir, --env or --env-file", changes != SpecChanges::default()),
+                    ("--dir, --env or --env-file", launch != Launch::default()),
+                    ("--state", supervision.state.is_some()),
+                    ("--sticky", supervision.sticky),
                 ];
                 if let Some((flag, _)) = misplaced.into_iter().find(|(_, is_given)| *is_given) {
                     bail!("{flag} needs a command to start, and cannot go with --upstream");
@@ -182,9 +190,10 @@ impl App {
                     port.is_none() || supervision.strategy != Strategy::Overlap,
                     "--strategy overlap cannot go with --port: two revisions cannot share one port"
                 );
-                if changes.folder.is_none() {
-                    changes.folder = Some(working_folder()?.into());
-                }
+                let spec = match first_spec(launch, warnings) {
+                    Err(error) if state.as_ref().is_none_or(|state| state.is_fresh) => return Err(error),
+                    spec => spec,
+                };
                 let serving_port = if port.is_some() { ServingPort::App } else { ServingPort::AppsChoice };
                 // The new revision needs the other half to start in. After a save, the developer is waiting.
                 let displace_timeout =
@@ -199,7 +208,10 @@ impl App {
                     progress_deadline: supervision.progress_deadline,
                     scales_out: !scale.is_fixed() && scale.max.get() > 1,
                 };
-                let Supervision { keep_warm, strategy, .. } = supervision;
+                let Supervision { keep_warm, strategy, max_errors, .. } = supervision;
+                // After a save, the developer wants to see the errors of the new code.
+                let period =
+                    supervision.guard.unwrap_or(if supervision.watch.is_empty() { GUARD } else { Duration::ZERO });
                 let revisions = RevisionSettings {
                     displace_timeout,
                     drain_timeout: traffic.drain_timeout,
@@ -207,18 +219,37 @@ impl App {
                     scale,
                     keep_warm,
                     strategy,
+                    guard: GuardSettings { period, max_errors },
                 };
                 let Supervision { watch, termination_log, .. } = supervision;
-                Ok(Self::Command(Box::new(Supervised {
-                    spec: Spec::default().with(changes)?,
-                    revisions,
-                    supervisors,
-                    watch,
-                    termination_log,
-                })))
+                Ok(Self::Command(Box::new(Supervised { spec, state, revisions, supervisors, watch, termination_log })))
             }
         }
     }
+}
+
+fn first_spec(launch: Launch, warnings: &mut Vec<String>) -> anyhow::Result<Spec> {
+    let (mut changes, found) = launch.changes()?;
+    warnings.extend(found);
+    if changes.folder.is_none() {
+        changes.folder = Some(working_folder()?.into());
+    }
+    Spec::default().with(changes, warnings)
+}
+
+/// Everything below a unit inherits its `$STATE_DIRECTORY`, such as a CI runner's jobs. So it counts only for a service.
+fn state(RunFlags { supervision, then, .. }: &RunFlags) -> Option<StateSettings> {
+    let is_service = then.is_none() && supervision.watch.is_empty() && is_units_own_process() != Some(false);
+    let of_unit = std::env::var_os("STATE_DIRECTORY").filter(|folders| is_service && !folders.is_empty());
+    let folder = supervision.state.clone().or_else(|| std::env::split_paths(&of_unit?).next())?;
+    Some(StateSettings { folder, is_fresh: supervision.fresh })
+}
+
+/// Whether anteroom is a systemd unit's main process, or its child, since that process may be a script. systemd says
+/// which that is since version 248.
+pub fn is_units_own_process() -> Option<bool> {
+    let main: i32 = std::env::var("SYSTEMD_EXEC_PID").ok()?.parse().ok()?;
+    Some([Some(getpid()), getppid()].into_iter().flatten().any(|pid| pid.as_raw_pid() == main))
 }
 
 fn scale(flags: &Supervision, traffic: &Traffic) -> anyhow::Result<Scale> {

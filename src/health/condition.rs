@@ -1,15 +1,20 @@
 //! Kubernetes-style conditions.
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{fmt, str::FromStr, sync::Arc, time::SystemTime};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+use serde::{
+    Deserialize, Serialize,
+    de::value::{self, StrDeserializer},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
     True,
     False,
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum Reason {
     Deploying,
     ProbeFailed,
@@ -17,13 +22,17 @@ pub enum Reason {
     StartupProbeFailed,
     Unreachable,
     ExitCode(i32),
+    #[serde(rename = "OOMKilled")]
     OomKilled,
     RevisionCreationRetrying,
     RevisionFailed,
     ProgressDeadlineExceeded,
+    BeforeCommandFailed,
+    ErrorRateExceeded,
     Draining,
     Retired,
     Superseded,
+    Cancelled,
 }
 
 impl fmt::Display for Reason {
@@ -33,6 +42,18 @@ impl fmt::Display for Reason {
             Self::OomKilled => f.write_str("OOMKilled"),
             named => write!(f, "{named:?}"),
         }
+    }
+}
+
+impl FromStr for Reason {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.strip_prefix("ExitCode") {
+            Some(code) => code.parse().ok().map(Self::ExitCode),
+            None => Self::deserialize(StrDeserializer::<value::Error>::new(text)).ok(),
+        }
+        .ok_or("unknown reason")
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Peer {
     pub ip_text: Box<str>,
     pub listener: SocketAddr,
     pub is_tls: bool,
+    /// It came by the private port of one revision.
+    pub is_private: bool,
     /// Whose connection it is, once the admin port has asked the kernel.
     pub user: OnceLock<Uid>,
     /// Accepted over the connection limit, only so that it gets an answer.
@@ -62,13 +64,14 @@ impl Peer {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = address.ip().to_string().into();
-        let (is_tls, user, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
+        let (is_tls, is_private, user, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
         let usage = Mutex::new(Usage { count: 0, idle_since: Instant::now(), has_given_way: false });
         Self {
             address,
             ip_text,
             listener,
             is_tls,
+            is_private,
             user,
             is_surplus,
             socket,

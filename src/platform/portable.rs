@@ -93,6 +93,10 @@ impl Process {
         })?
     }
 
+    pub fn resident_bytes(&self) -> u64 {
+        inspect(self.pid, ProcessRefreshKind::nothing().with_memory(), sysinfo::Process::memory).unwrap_or(0)
+    }
+
     pub fn is_exiting(&self) -> bool {
         false
     }

@@ -91,9 +91,16 @@ impl Launcher {
         Ok(crate::forever(Self { reaper, watchdog, console, oom_counter, prefix, has_strangers, starts, sessions }))
     }
 
-    pub fn spawn(&'static self, spec: &Spec, port: u16, output: &Arc<Output>) -> io::Result<Child> {
+    pub fn spawn(
+        &'static self,
+        spec: &Spec,
+        port: u16,
+        variables: &[(&str, String)],
+        output: &Arc<Output>,
+    ) -> io::Result<Child> {
         let mut starts = self.starts.lock();
         let mut command = spec.command(port);
+        command.envs(variables.iter().cloned());
         output.forget();
         let streams = self.connect_streams(&mut command, output)?;
         let terminal = [stdin(), stdout()].into_iter().find(|stream| streams.pty.is_some() && stream.is_terminal());

@@ -1,7 +1,10 @@
 //! Running the app as a child: its output, its terminal, its exit, and all of its descendants.
 
 mod child;
+pub mod env_file;
+mod environment;
 mod launcher;
+mod log;
 mod oom;
 mod output;
 mod reaper;
@@ -14,9 +17,11 @@ mod tree;
 pub mod watchdog;
 
 pub use child::Child;
+pub use environment::{EnvFile, Environment, Variables};
 pub use launcher::{Console, Launcher, classify_start_error};
+pub use log::Log;
 pub use output::Output;
-pub use spec::{Spec, SpecChanges, Variable};
+pub use spec::{Spec, SpecChanges};
 pub use template::{Template, split_braces};
 pub use terminal::Terminal;
 pub use tree::Tree;

@@ -1,19 +1,17 @@
-//! A child's output: passed through, remembered, and shown to whoever waits on a deploy.
+//! A child's output: passed through, remembered, and added to its revision's log.
 
 use std::{io, os::fd::OwnedFd, sync::Arc};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::{net::unix::pipe::Receiver, sync::broadcast};
+use tokio::net::unix::pipe::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{repeats::Repeats, tail::Tail};
+use super::{Log, repeats::Repeats, tail::Tail};
 use crate::telemetry::{Sink, metrics::Dropped};
 
 const PIECE: usize = 16 * 1024;
 /// A pipe holds at most 1 MiB. More than that after an exit comes from a descendant that lives on.
 const MAX_PIECES_AT_EXIT: usize = 1024 * 1024 / PIECE;
-const FOLLOWER_BACKLOG: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) enum Stream {
@@ -38,17 +36,12 @@ fn show(stream: Stream, bytes: &[u8]) {
 pub struct Output {
     tail: Mutex<Tail>,
     repeats: Mutex<Repeats>,
-    followers: broadcast::Sender<Bytes>,
+    log: Arc<Log>,
 }
 
 impl Output {
-    /// Replicas of one revision share their followers.
-    pub fn new(followers: broadcast::Sender<Bytes>) -> Arc<Self> {
-        Arc::new(Self { tail: Mutex::default(), repeats: Mutex::default(), followers })
-    }
-
-    pub fn followers() -> broadcast::Sender<Bytes> {
-        broadcast::Sender::new(FOLLOWER_BACKLOG)
+    pub fn new(log: Arc<Log>) -> Arc<Self> {
+        Arc::new(Self { tail: Mutex::default(), repeats: Mutex::default(), log })
     }
 
     pub fn text(&self) -> String {
@@ -122,9 +115,7 @@ impl Source {
         let piece = &piece[..count];
         tail.push(piece);
         self.output.repeats.lock().push(self.stream, piece, show);
-        if self.output.followers.receiver_count() > 0 {
-            let _ = self.output.followers.send(Bytes::copy_from_slice(piece));
-        }
+        self.output.log.push(piece);
         Ok(count)
     }
 }

@@ -1,7 +1,6 @@
 //! What a revision runs: a folder, a command and variables, fixed when it is created.
 
 use std::{
-    collections::BTreeMap,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     process::Command,
@@ -10,25 +9,18 @@ use std::{
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Template, is_shell};
+use super::{EnvFile, Environment, Template, Variables, is_shell};
 
 /// It has no `Debug`, since variables hold secrets.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Spec {
     /// Absolute, but with its symlinks, so that the next revision follows them anew.
-    named_folder: PathBuf,
-    folder: PathBuf,
-    command: Vec<OsString>,
+    pub named_folder: PathBuf,
+    pub folder: PathBuf,
+    pub command: Vec<OsString>,
     /// The command's first word, with its folder resolved if it names one.
-    program: PathBuf,
-    variables: BTreeMap<String, Variable>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Variable {
-    pub value: Template,
-    /// The env file that it came from.
-    pub file: Option<OsString>,
+    pub program: PathBuf,
+    pub environment: Environment,
 }
 
 /// What a new revision does not inherit.
@@ -38,30 +30,25 @@ pub struct SpecChanges {
     pub folder: Option<OsString>,
     /// Empty keeps the command.
     pub command: Vec<OsString>,
-    /// Absolute. What this file set before is not inherited, so that a line can be deleted from it.
-    pub env_file: Option<OsString>,
-    pub variables: BTreeMap<String, Variable>,
+    pub env_file: Option<EnvFile>,
+    pub variables: Variables,
 }
 
 impl Spec {
     /// The spec of the next revision. It blocks on the file system.
-    pub fn with(&self, changes: SpecChanges) -> anyhow::Result<Self> {
+    pub fn with(&self, changes: SpecChanges, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
         let named_folder = changes.folder.map_or_else(|| self.named_folder.clone(), PathBuf::from);
         let folder = resolve_folder(&named_folder)?;
         let command = if changes.command.is_empty() { self.command.clone() } else { changes.command };
-        let program = resolve_program(&folder, command.first().context("there is no command")?);
-        let mut variables = self.variables.clone();
-        variables.retain(|_, variable| variable.file.is_none() || variable.file != changes.env_file);
-        variables.extend(changes.variables);
-        Ok(Self { named_folder, folder, command, program, variables })
+        ensure!(!command.is_empty(), "there is no command");
+        let environment = self.environment.with(changes.variables, changes.env_file, warnings)?;
+        Ok(Self { named_folder, folder, environment, ..Self::default() }.running(command))
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    pub fn named_folder(&self) -> &Path {
-        &self.named_folder
+    /// Another command, in the same folder and with the same variables. It blocks on the file system.
+    pub fn running(self, command: Vec<OsString>) -> Self {
+        let program = command.first().map(|word| resolve_program(&self.folder, word)).unwrap_or_default();
+        Self { command, program, ..self }
     }
 
     pub fn words(&self) -> Vec<String> {
@@ -90,11 +77,8 @@ impl Spec {
 
     /// It blocks on the file system.
     pub fn has_program(&self) -> bool {
-        let path = self
-            .variables
-            .get("PATH")
-            .map(|path| OsString::from(path.value.fill(0)))
-            .or_else(|| std::env::var_os("PATH"));
+        let own = self.environment.variables().get(&"PATH".to_owned()).map(|path| OsString::from(path.fill(0)));
+        let path = own.or_else(|| std::env::var_os("PATH"));
         // Without a `PATH` the C library has a default, which is not known here.
         path.is_none() || which::which_in(&self.program, path, &self.folder).is_ok()
     }
@@ -109,7 +93,7 @@ impl Spec {
         if std::env::var_os("PYTHONUNBUFFERED").is_none() {
             command.env("PYTHONUNBUFFERED", "1");
         }
-        command.envs(self.variables.iter().map(|(name, variable)| (name, variable.value.fill(port))));
+        command.envs(self.environment.variables().into_iter().map(|(name, value)| (name, value.fill(port))));
         command.env("PORT", port.to_string());
         command
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 const PORT_BYTES: usize = 5;
 
 /// It has no `Debug`, since variables hold secrets.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     /// Each of these is followed by the port.
     before_ports: Vec<String>,
@@ -22,6 +22,15 @@ impl From<&str> for Template {
 impl Template {
     pub fn port() -> Self {
         Self { before_ports: vec![String::new()], end: String::new() }
+    }
+
+    /// The text before, between and after its ports.
+    pub fn pieces(&self) -> Vec<String> {
+        self.before_ports.iter().chain([&self.end]).cloned().collect()
+    }
+
+    pub fn from_pieces(mut pieces: Vec<String>) -> Self {
+        Self { end: pieces.pop().unwrap_or_default(), before_ports: pieces }
     }
 
     /// In an argument: `$PORT`, Kubernetes' `$(PORT)`, `${PORT}`, and the shell's forms such as `${PORT:-8080}`.

@@ -93,6 +93,14 @@ impl ProxyError {
         self.classify().2
     }
 
+    /// For a request that the app has been sent: whether this stands in for an answer that the app owed.
+    pub fn is_the_apps_doing(&self) -> bool {
+        match self {
+            Self::Timeout(timeout) => *timeout != Timeout::Stall,
+            _ => matches!(self, Self::AppClosed | Self::BadResponse(_)),
+        }
+    }
+
     /// Counts it if it is a sign of overload. Call it once for each request that it is sent to.
     pub fn count_overload(&self) {
         overload::count_refusal(match self {

@@ -1,4 +1,5 @@
-//! One request, from top to bottom: buffer it, admit it, send it, perhaps wait and send it again, and respond.
+//! One request, from top to bottom: buffer it, have it routed and admitted, send it, perhaps wait and send it again,
+//! and respond.
 
 use std::{
     convert::Infallible,
@@ -14,7 +15,7 @@ use http::{StatusCode, uri::PathAndQuery};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Buffers, Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, TrustedProxies,
+    Buffers, Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, StickyCookie, TrustedProxies,
     app_body::AppBody,
     body::Content,
     headers::{self, Offer},
@@ -26,7 +27,11 @@ use super::{
 };
 use crate::{
     message::{Body, RequestHead, ResponseHead},
-    upstream::{Arrival, Class, Lease, Queueing, Receiving, Request, RequestBody, Router, Slot, Waiter},
+    net::Peer,
+    telemetry::answers::Source,
+    upstream::{
+        Affinity, Arrival, Class, Lease, Queueing, Receiving, Replica, Request, RequestBody, Router, Slot, Waiter,
+    },
 };
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
@@ -46,6 +51,7 @@ pub struct ProxySettings {
     pub buffers: &'static Buffers,
     pub pages: Option<&'static Pages>,
     pub bypass: Vec<BypassPath>,
+    pub sticky: Option<StickyCookie>,
     /// `None` in a sidecar, whose ingress answers for the forwarding headers.
     pub trusted_proxies: Option<&'static TrustedProxies>,
 }
@@ -94,7 +100,9 @@ impl Proxy {
     }
 
     async fn serve(&'static self, call: ProxyRequest) -> Result<ProxyResponse, Infallible> {
-        let visitor = self.settings.pages.map(|pages| pages.visitor(&call));
+        // The pages are about the revision that has the traffic.
+        let visitor =
+            self.settings.pages.filter(|_| !call.exchange.peer().is_private).map(|pages| pages.visitor(&call));
         let ProxyRequest { mut request, mut exchange } = call;
         let state = exchange.shared_state();
         let result = {
@@ -110,6 +118,14 @@ impl Proxy {
             });
             outcome.await
         };
+        if let Err(error) = &result
+            && error.is_the_apps_doing()
+            && let Some(replica) = state.replica()
+            && exchange.record.admitted.is_some()
+            && exchange.record.responded.is_none()
+        {
+            self.count_answer(&replica, error.status(), &request.head, &exchange);
+        }
         Ok(match (result, visitor) {
             (Ok((head, content)), _) => exchange.respond(head, content),
             (Err(error), Some(visitor)) => exchange.fail(&error, visitor.explain(&error)),
@@ -135,14 +151,12 @@ impl Proxy {
             visitor.await_edit().await?;
         }
         let page_timeout = visitor.and_then(Visitor::page_timeout);
-        let bypasses =
-            self.settings.bypass.iter().any(|BypassPath(path)| path.path().as_bytes() == request.head.path());
-        let queueing = if bypasses { Queueing::Bypass } else { Queueing::InTurn };
+        let queueing = if self.is_bypassed(&request.head) { Queueing::Bypass } else { Queueing::InTurn };
 
         let received = exchange.record.ready;
         let mut arrival = match receiving {
-            Some(receiving) => receiving.arrive(queueing, received),
-            None => self.router.arrive(queueing, received),
+            Some(receiving) => receiving.arrive(self.affinity(&request.head, exchange.peer()), queueing, received),
+            None => self.router.arrive(self.affinity(&request.head, exchange.peer()), queueing, received),
         };
         for _ in 0..MAX_RETURNS {
             let (mut slot, admitted) = match arrival {
@@ -169,8 +183,12 @@ impl Proxy {
                 }
             };
             match sent {
-                Ok(Some((head, lease))) => {
+                Ok(Some((mut head, lease))) => {
                     exchange.record.responded = Some(Instant::now());
+                    self.count_answer(slot.replica(), head.status, &request.head, exchange);
+                    if let Some(cookie) = self.settings.sticky.as_ref().filter(|_| !exchange.peer().is_private) {
+                        cookie.renew(&request.head.headers, &mut head.headers, slot.replica(), exchange.peer().is_tls);
+                    }
                     return self.respond((head, lease), slot, exchange.shared_state(), &request.head, offer.as_ref());
                 }
                 Ok(None) => {}
@@ -186,9 +204,33 @@ impl Proxy {
         Err(ProxyError::AppClosed)
     }
 
+    fn is_bypassed(&self, request: &RequestHead) -> bool {
+        self.settings.bypass.iter().any(|BypassPath(path)| path.path().as_bytes() == request.path())
+    }
+
+    fn affinity(&self, request: &RequestHead, peer: &Peer) -> Affinity {
+        match &self.settings.sticky {
+            _ if peer.is_private => Affinity::Private(peer.listener.port()),
+            Some(cookie) => cookie.affinity(&request.headers),
+            None => Affinity::Any,
+        }
+    }
+
+    /// Counts the status for or against the replica's revision.
+    fn count_answer(&self, replica: &Replica, status: StatusCode, request: &RequestHead, exchange: &Exchange) {
+        let (Some(answers), Some(trusted)) = (&replica.answers, self.settings.trusted_proxies) else { return };
+        let (peer, record) = (exchange.peer(), &exchange.record);
+        // Neither a tester nor a monitor says how a release serves its visitors.
+        let is_visitor = !peer.is_private && !self.is_bypassed(request);
+        let source =
+            is_visitor.then(|| Source::new(trusted.client(peer.address.ip(), &request.headers), request.path()));
+        let now = record.responded.unwrap_or_else(Instant::now);
+        answers.add(status, now - record.received.unwrap_or(record.started), source, now);
+    }
+
     /// Buffers the body, if it is one to buffer.
     async fn receive(&self, request: &mut Request, exchange: &mut Exchange) -> Result<Option<Receiving>, ProxyError> {
-        let (buffers, Exchange { state, record, .. }) = (self.settings.buffers, exchange);
+        let buffers = self.settings.buffers;
         if request.body.is_absent() {
             return Ok(None);
         }
@@ -196,7 +238,8 @@ impl Proxy {
         if !buffers.holds_request(request) {
             return Ok(None);
         }
-        let receiving = self.router.receive(record.started).map_err(ProxyError::Refused)?;
+        let receiving = self.router.receive(self.affinity(&request.head, exchange.peer()), exchange.started());
+        let (receiving, Exchange { state, record, .. }) = (receiving.map_err(ProxyError::Refused)?, exchange);
         record.received = None;
         buffers.receive(request, state).await?;
         record.ready = *record.received.insert(Instant::now());

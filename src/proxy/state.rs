@@ -175,6 +175,10 @@ impl RequestState {
         (inner.replica, inner.progress) = (Some(Arc::clone(replica)), inner.progress.max(Progress::Sending));
     }
 
+    pub(super) fn replica(&self) -> Option<Arc<Replica>> {
+        self.inner.lock().replica.clone()
+    }
+
     pub(super) fn leave_replica(&self) {
         self.inner.lock().replica = None;
     }

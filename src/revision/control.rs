@@ -1,33 +1,40 @@
 //! Giving commands to the reconciler. What has to be asked of the file system is asked here, so that it never waits.
 
-use std::sync::Arc;
+use std::{ffi::OsString, io, sync::Arc};
 
-use bytes::Bytes;
-use tokio::sync::{broadcast, mpsc, oneshot};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
 
-use super::{StatusStore, rollout::NoRollback};
+use super::{
+    Deployment, Percent, Share, StatusStore,
+    progress::Start,
+    rollout::{Change, Goal, Rejected},
+};
 use crate::{
     discovery::reloader,
-    health::Verdict,
-    process::{Launcher, Spec, SpecChanges},
+    process::{Launcher, Spec, SpecChanges, Variables},
     unblock,
     upstream::RevisionId,
 };
 
-/// A deploy or a rollback that is under way.
-pub struct Deployment {
-    pub id: RevisionId,
-    /// `None` when the revision runs already.
-    pub start: Option<Start>,
-    /// True once routed, or why it was not.
-    pub verdict: oneshot::Receiver<Verdict>,
-    pub warning: Option<String>,
+/// How a new revision gets its traffic.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Plan {
+    #[default]
+    AllAtOnce,
+    /// These shares, for one guard each, and then all.
+    Canary(Vec<Percent>),
+    NoTraffic,
 }
 
-pub struct Start {
-    /// Set when the old revision is stopped first, and so cannot be kept.
-    pub displaces: bool,
-    pub output: broadcast::Receiver<Bytes>,
+/// What a deploy asks for.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct Release {
+    pub changes: SpecChanges,
+    pub plan: Plan,
+    /// A shell command that has to succeed first.
+    pub before: Option<OsString>,
 }
 
 /// Why a command changed nothing.
@@ -36,24 +43,38 @@ pub enum Refused {
     #[error("{0:#}")]
     Invalid(#[from] anyhow::Error),
     #[error(transparent)]
-    NoRollback(#[from] NoRollback),
+    Rejected(#[from] Rejected),
+    #[error("the change cannot be stored: {0}")]
+    NotStored(io::Error),
     #[error("anteroom is shutting down")]
     ShuttingDown,
 }
 
 pub(super) struct Command {
-    pub spec: Arc<Spec>,
-    /// For a rollback.
-    pub revision: Option<RevisionId>,
+    pub change: Change,
+    /// For a deploy.
+    pub new: Option<NewRevision>,
     pub facts: Facts,
-    pub reply: oneshot::Sender<Result<Deployment, Refused>>,
+    pub reply: oneshot::Sender<Result<Accepted, Refused>>,
+}
+
+pub(super) struct NewRevision {
+    pub spec: Arc<Spec>,
+    pub before: Option<OsString>,
+    /// Nobody named its folder, so it is wherever the inherited symlink points.
+    pub follows_link: bool,
 }
 
 /// What decides whether the routed revision has to be stopped first, and whether it may be.
+#[derive(Default)]
 pub(super) struct Facts {
-    pub has_program: bool,
+    /// Its name, if the revision that may have to be started has no program.
+    pub missing_program: Option<String>,
     pub is_folder_locked: bool,
 }
+
+/// The revision that the command has had started, if any.
+pub(super) type Accepted = Option<Start>;
 
 #[derive(Clone)]
 pub struct Control {
@@ -63,32 +84,101 @@ pub struct Control {
 }
 
 impl Control {
-    pub async fn deploy(&self, changes: SpecChanges) -> Result<Deployment, Refused> {
-        let base = self.store.snapshot().base.clone().unwrap_or_default();
-        self.send(Arc::new(unblock(move || base.with(changes)).await?), None).await
+    pub async fn deploy(&self, Release { changes, plan, before }: Release) -> Result<Deployment, Refused> {
+        let (base, follows_link) = (self.store.snapshot().base.clone().unwrap_or_default(), changes.folder.is_none());
+        let (spec, warnings) = unblock(move || {
+            let mut warnings = Vec::new();
+            base.with(changes, &mut warnings).map(|spec| (Arc::new(spec), warnings))
+        })
+        .await?;
+        let goal = match plan {
+            Plan::AllAtOnce => Goal::Deploy(Vec::new()),
+            Plan::Canary(steps) => Goal::Deploy(steps),
+            Plan::NoTraffic => Goal::Standby,
+        };
+        let change = Change::Deploy { goal: goal.clone(), migrates: before.is_some() };
+        // The migration may be what builds the program.
+        let facts = self.facts(Some(Arc::clone(&spec)).filter(|_| before.is_none())).await;
+        let start = self.send(change, Some(NewRevision { spec, before, follows_link }), facts).await?;
+        let id = start.as_ref().ok_or(Refused::ShuttingDown)?.id;
+        Ok(Deployment::new(self.store, id, goal, start, warnings))
     }
 
     pub async fn rollback(&self, revision: Option<RevisionId>) -> Result<Deployment, Refused> {
         let snapshot = self.store.snapshot();
-        let id = revision.or(snapshot.previous).ok_or(NoRollback::NoEarlier)?;
-        let view = snapshot.revisions.iter().find(|view| view.name == id.to_string());
-        let spec = view.and_then(|view| view.spec.clone()).ok_or(NoRollback::Unknown(id))?;
-        // One that is still warm may be the only way back, whatever has become of its folder.
-        if view.is_none_or(|view| view.conditions.ready.verdict.reason.is_some()) {
-            let spec = Arc::clone(&spec);
-            unblock(move || spec.check_folder()).await?;
-        }
-        self.send(spec, Some(id)).await
+        let id = revision.or(snapshot.previous).ok_or(Rejected::NoEarlier)?;
+        let (spec, warnings) = self.check_return(id).await?;
+        let start = self.send(Change::Rollback(id), None, self.facts(Some(spec)).await).await?;
+        let cancelled = snapshot.attempt.iter().filter(|it| it.view.role.is_starting() && it.view.id != id);
+        let cancelled = cancelled.map(|it| format!("revision {} was still starting, and has been stopped", it.view.id));
+        Ok(Deployment::new(self.store, id, Goal::Rollback, start, cancelled.chain(warnings).collect()))
     }
 
-    async fn send(&self, spec: Arc<Spec>, revision: Option<RevisionId>) -> Result<Deployment, Refused> {
-        let (launcher, checked) = (self.launcher, Arc::clone(&spec));
-        let facts = unblock(move || Facts {
-            has_program: checked.has_program(),
+    /// A revision that has stopped is started again first, and the result follows that one.
+    pub async fn share(&self, shares: Vec<Share>) -> Result<Deployment, Refused> {
+        let snapshot = self.store.snapshot();
+        let has_stopped = |id| snapshot.revision(id).is_some_and(|view| view.role.outcome().is_some());
+        let (spec, warnings) = match shares.iter().find(|it| it.percent > Percent::NONE && has_stopped(it.revision)) {
+            Some(share) => self.check_return(share.revision).await.map(|(spec, warnings)| (Some(spec), warnings))?,
+            None => (None, Vec::new()),
+        };
+        let start = self.send(Change::Traffic(shares.clone()), None, self.facts(spec).await).await?;
+        // The newest in the table is the one that a guard watches.
+        let after = self.store.snapshot();
+        let id =
+            start.as_ref().map(|start| start.id).or(after.table.revisions().next_back()).unwrap_or(after.current.id);
+        Ok(Deployment::new(self.store, id, Goal::Shares(shares), start, warnings))
+    }
+
+    pub async fn retire(&self, id: RevisionId) -> Result<(), Refused> {
+        self.send(Change::Retire(id), None, Facts::default()).await?;
+        self.store.until(|snapshot| snapshot.is_settled.then_some(())).await;
+        Ok(())
+    }
+
+    /// Whoever follows its deploy is told the result.
+    pub async fn cancel(&self, id: RevisionId) -> Result<(), Refused> {
+        self.send(Change::Cancel(id), None, Facts::default()).await.map(drop)
+    }
+
+    /// For a revision that is to get traffic again. It keeps its files and its values, so the warnings say how those differ.
+    async fn check_return(&self, id: RevisionId) -> Result<(Arc<Spec>, Vec<String>), Refused> {
+        let snapshot = self.store.snapshot();
+        let view = snapshot.revision(id).ok_or(Rejected::Unknown(id))?;
+        let spec = view.spec.clone().ok_or(Rejected::Unknown(id))?;
+        // One that is still warm may be the only way back, whatever has become of its folder.
+        let is_running = view.conditions.ready.verdict.reason.is_none();
+        let mut warnings = Vec::from_iter(snapshot.shared_folder(id).filter(|_| !snapshot.table.contains(id)));
+        unblock(move || {
+            if !is_running {
+                spec.check_folder()?;
+            }
+            match spec.environment.with(Variables::new(), None, &mut Vec::new()) {
+                Ok(current) if current.variables() == spec.environment.variables() => {}
+                Ok(current) => {
+                    let names = Vec::from_iter(spec.environment.differences(&current)).join(", ");
+                    warnings
+                        .push(format!("revision {id} keeps its own values, but its env file differs now in {names}"));
+                }
+                Err(error) => warnings.push(format!("revision {id} keeps its own values; {error:#}")),
+            }
+            Ok((spec, warnings))
+        })
+        .await
+    }
+
+    async fn facts(&self, to_start: Option<Arc<Spec>>) -> Facts {
+        let launcher = self.launcher;
+        unblock(move || Facts {
+            missing_program: to_start.filter(|spec| !spec.has_program()).map(|spec| spec.program_name()),
             is_folder_locked: reloader::among(&launcher.processes()).is_some_and(reloader::locks_its_folder),
-        });
-        let (facts, (reply, answer)) = (facts.await, oneshot::channel());
-        self.commands.send(Command { spec, revision, facts, reply }).await.map_err(|_| Refused::ShuttingDown)?;
+        })
+        .await
+    }
+
+    async fn send(&self, change: Change, new: Option<NewRevision>, facts: Facts) -> Result<Accepted, Refused> {
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(Command { change, new, facts, reply }).await.map_err(|_| Refused::ShuttingDown)?;
         answer.await.unwrap_or(Err(Refused::ShuttingDown))
     }
 }

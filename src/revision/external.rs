@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::status::{Quorum, Snapshot, StatusStore, route};
-use crate::upstream::{Replica, Router};
+use super::{
+    Percent,
+    status::{Quorum, Snapshot, StatusStore, route},
+};
+use crate::upstream::{Replica, Router, Target};
 
 /// `changed` is the one that the replica's monitor notifies.
 pub async fn follow_external(
@@ -17,12 +20,13 @@ pub async fn follow_external(
     let mut view = store.snapshot().current.clone();
     loop {
         let health = [replica.monitor.health().clone()];
-        view.is_routed = health[0].has_been_ready();
+        view.percent = if health[0].has_been_ready() { Percent::ALL } else { Percent::NONE };
         view.refresh(&health, Quorum::Any);
         view.restarts = health[0].restarts();
         let serving = health[0].is_ready().then(|| Arc::clone(&replica));
         store.publish(Snapshot { serving, ..Snapshot::of(view.clone()) });
-        router.publish(route([(&replica, &health[0])].into_iter(), Quorum::Any));
+        let route = route([(&replica, &health[0])].into_iter(), Quorum::Any);
+        router.publish(vec![Target { revision: replica.revision, percent: 100, private_port: None, route }]);
         changed.notified().await;
     }
 }

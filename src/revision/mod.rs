@@ -1,23 +1,35 @@
-//! Revisions: which start of the app gets the traffic. Whatever runs here publishes the route table and the status.
+//! Revisions: which starts of the app get the traffic. Whatever runs here publishes the route table and the status.
 
 mod control;
 mod external;
+mod guard;
+mod migration;
+mod private_port;
+mod progress;
 mod reconciler;
 mod record;
 mod rollout;
 mod running;
 mod scaler;
+mod state;
 mod status;
+mod table;
 
-pub use control::{Control, Deployment, Refused, Start};
+pub use control::{Control, Plan, Refused, Release};
 pub use external::follow_external;
-pub use reconciler::Reconciler;
+pub use guard::GuardSettings;
+pub use private_port::PrivateListener;
+pub use progress::{Deployment, Progress, Start, Until};
+pub use reconciler::{Reconciler, Surroundings};
 pub use rollout::Strategy;
 pub use scaler::Scale;
+pub use state::{Beginning, StateFile, StateSettings};
 pub use status::{RevisionView, Snapshot, StatusStore};
+pub use table::{Percent, Share, TrafficTable};
 
 use std::time::Duration;
 
+use self::guard::Judgement;
 use crate::upstream;
 
 /// For an app that anteroom starts itself.
@@ -30,4 +42,5 @@ pub struct RevisionSettings {
     pub scale: Scale,
     pub keep_warm: Duration,
     pub strategy: Strategy,
+    pub guard: GuardSettings,
 }

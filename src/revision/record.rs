@@ -1,111 +1,225 @@
 //! One revision as the reconciler keeps it, from its creation until it is forgotten.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    ffi::OsString,
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
 
-use bytes::Bytes;
-use tokio::sync::{broadcast, oneshot};
-use tokio_util::task::TaskTracker;
-use tracing::warn;
+use tokio::time::Instant;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
 
 use super::{
     RevisionSettings, RevisionView,
+    guard::Guard,
+    migration,
+    private_port::PrivatePort,
     rollout::{Outcome, ReplicaSummary, Role},
-    running::{Member, Running},
-    status::Quorum,
+    running::{Member, Running, Urgency, spawn_tracked},
+    scaler::Scaler,
+    status::{Quorum, route},
 };
 use crate::{
     health::{Conditions, Health, Reason, Status, Verdict},
-    process::{Output, Spec},
+    process::{Log, Output, Spec},
     supervisor::Shared,
-    upstream::RevisionId,
+    telemetry::answers::{Answers, Tally},
+    upstream::{Replica, RevisionId, Route},
 };
 
 pub struct Revision {
     pub id: RevisionId,
     pub spec: Arc<Spec>,
+    /// The `run` line that it goes back to, through the revisions that it inherited from.
+    pub run_line: Arc<Spec>,
     pub view: RevisionView,
+    pub answers: Arc<Answers>,
+    pub log: Arc<Log>,
+    pub scaler: Scaler,
     pub running: Option<Running>,
     /// That of the replica that is in trouble, or else of the first. It outlives the processes.
     pub output: Option<Arc<Output>>,
+    pub migration: Migration,
+    pub private_port: Option<PrivatePort>,
+    pub watch: Option<GuardWatch>,
+    /// Why it has failed, if its processes do not show that.
+    pub failure: Option<Verdict>,
+    /// How it last ended, if it has.
+    pub last_outcome: Option<Outcome>,
     tasks: TaskTracker,
-    /// Set while it waits to be started.
-    followers: Option<broadcast::Sender<Bytes>>,
-    /// Set while a deploy or a rollback waits for it.
-    verdict: Option<oneshot::Sender<Verdict>>,
+    /// Those of the times that it ran before.
+    earlier_failures: u64,
+    has_been_ready: bool,
+    has_ended: bool,
+}
+
+#[derive(Default)]
+pub enum Migration {
+    #[default]
+    None,
+    Waiting(OsString),
+    Started {
+        /// Set once all of its processes have gone.
+        verdict: Arc<OnceLock<Verdict>>,
+        /// Dropping it stops the command.
+        running: Option<DropGuard>,
+    },
+}
+
+/// A guard, and where the two revisions' counts stood when it began.
+pub struct GuardWatch {
+    pub trial: u64,
+    pub guard: Guard,
+    pub own: Tally,
+    pub earlier: Tally,
 }
 
 impl Revision {
-    pub fn new(id: RevisionId, spec: Arc<Spec>) -> Self {
-        let view = RevisionView { spec: Some(Arc::clone(&spec)), ..RevisionView::new(id.to_string()) };
-        Self { id, spec, view, running: None, output: None, tasks: TaskTracker::new(), followers: None, verdict: None }
-    }
-
-    /// Readies it to be started, for the first time or again. Returns its coming output and its verdict.
-    pub fn prepare(&mut self) -> (broadcast::Receiver<Bytes>, oneshot::Receiver<Verdict>) {
-        if let Some(mut earlier) = self.running.take() {
-            earlier.retire(Outcome::Replaced);
+    pub fn new(id: RevisionId, spec: Arc<Spec>, run_line: Arc<Spec>, settings: &RevisionSettings) -> Self {
+        let (answers, log) = (Arc::new(Answers::new(Instant::now())), Arc::<Log>::default());
+        let view = RevisionView {
+            id,
+            spec: Some(Arc::clone(&spec)),
+            answers: Some(Arc::clone(&answers)),
+            log: Some(Arc::clone(&log)),
+            ..RevisionView::new(id.to_string())
+        };
+        Self {
+            id,
+            spec,
+            run_line,
+            view,
+            answers,
+            log,
+            scaler: Scaler::new(settings.scale),
+            running: None,
+            output: None,
+            migration: Migration::None,
+            private_port: None,
+            watch: None,
+            failure: None,
+            last_outcome: None,
+            tasks: TaskTracker::new(),
+            earlier_failures: 0,
+            has_been_ready: false,
+            has_ended: false,
         }
-        let (decide, verdict) = oneshot::channel();
-        if let Some(earlier) = self.verdict.replace(decide) {
-            drop(earlier.send(superseded()));
-        }
-        (self.view.conditions, self.view.last_exit) = (Conditions::deploying(SystemTime::now()), None);
-        (self.followers.insert(Output::followers()).subscribe(), verdict)
     }
 
     pub fn serving(&self) -> impl Iterator<Item = &Member> + Clone {
-        self.running.iter().flat_map(Running::serving)
+        self.running.iter().filter(|_| !self.has_ended).flat_map(Running::serving)
+    }
+
+    /// Takes in its replicas' health, on which all decisions of a round then rest.
+    pub fn look(&mut self) {
+        if let Some(running) = &mut self.running {
+            running.look();
+        }
+        self.has_been_ready |= self.summary().any_ready;
     }
 
     pub fn summary(&self) -> ReplicaSummary {
         let ready = self.serving().filter(|member| member.health.is_ready()).count();
+        let migrated = self.migration_verdict().map(|verdict| verdict.status);
         ReplicaSummary {
             all_ready: ready > 0 && ready == self.serving().count(),
             any_ready: ready > 0,
-            is_at_zero: self.running.as_ref().is_some_and(Running::is_at_zero),
-            failures: self.running.as_ref().map_or(0, Running::failures),
+            has_been_ready: self.has_been_ready,
+            is_at_zero: !self.has_ended && self.running.as_ref().is_some_and(Running::is_at_zero),
+            failures: self.earlier_failures
+                + self.running.as_ref().map_or(0, Running::failures)
+                + u64::from(migrated == Some(Status::False)),
+            has_migrated: migrated == Some(Status::True),
             is_alive: !self.tasks.is_empty(),
         }
     }
 
-    /// Does nothing if it has replicas.
-    pub fn start(&mut self, settings: &'static RevisionSettings, shared: &'static Shared, replicas: usize) {
-        if let Some(followers) = self.followers.take() {
-            self.running =
-                Some(Running::new(settings, shared, self.id, Arc::clone(&self.spec), followers, self.tasks.clone()));
+    pub fn route(&self, role: Role) -> Route<Arc<Replica>> {
+        let quorum = if role.is_starting() { Quorum::All } else { Quorum::Any };
+        route(self.serving().map(|member| (&member.replica, &member.health)), quorum)
+    }
+
+    fn migration_verdict(&self) -> Option<&Verdict> {
+        if let Migration::Started { verdict, .. } = &self.migration { verdict.get() } else { None }
+    }
+
+    pub fn is_migrating(&self) -> bool {
+        matches!(&self.migration, Migration::Started { verdict, .. } if verdict.get().is_none())
+    }
+
+    /// Does nothing if it has been started before.
+    pub fn migrate(&mut self, shared: &'static Shared) {
+        let Migration::Waiting(script) = &self.migration else { return };
+        let (stop, verdict, output) =
+            (CancellationToken::new(), Arc::<OnceLock<_>>::default(), Output::new(Arc::clone(&self.log)));
+        let migrating =
+            migration::run(script.clone(), Arc::clone(&self.spec), Arc::clone(&output), shared, stop.clone());
+        self.migration = Migration::Started { verdict: Arc::clone(&verdict), running: Some(stop.drop_guard()) };
+        self.output = Some(output);
+        spawn_tracked(&self.tasks, shared, async move {
+            let ended = migrating.await;
+            verdict.get_or_init(|| ended);
+        });
+    }
+
+    /// Readies one that has ended for another run.
+    pub fn revive(&mut self) {
+        if !std::mem::take(&mut self.has_ended) {
+            return;
         }
-        if let Some(running) = self.running.as_mut().filter(|running| running.is_at_zero()) {
-            running.resize(replicas);
+        self.forget_replicas();
+        (self.view.conditions, self.view.last_exit) = (Conditions::deploying(SystemTime::now()), None);
+        (self.view.guard, self.failure, self.has_been_ready) = (None, None, false);
+    }
+
+    fn forget_replicas(&mut self) {
+        self.earlier_failures += self.running.take().as_ref().map_or(0, Running::failures);
+        self.view.ready_replicas = 0;
+    }
+
+    /// Gives it replicas if it has none.
+    pub fn start(&mut self, settings: &'static RevisionSettings, shared: &'static Shared) {
+        let running = self.running.get_or_insert_with(|| {
+            let shares = (Arc::clone(&self.spec), Arc::clone(&self.log), Arc::clone(&self.answers));
+            Running::new(settings, shared, self.id, shares, self.tasks.clone())
+        });
+        if running.is_at_zero() {
+            running.resize(self.scaler.replicas().max(1));
         }
     }
 
-    /// Brings the view and the processes in line with the role. Returns the verdict, if one is due, and who waits for it.
-    pub fn assume(&mut self, role: Role) -> Option<(oneshot::Sender<Verdict>, Verdict)> {
-        self.view.is_routed = role == Role::Routed;
+    /// Brings the view and the processes in line with the role.
+    pub fn assume(&mut self, role: Role, urgency: Urgency) {
+        self.view.role = role;
         self.view.pids = self.running.as_ref().map(Running::pids).unwrap_or_default();
-        let is_decided = match role {
-            Role::Pending => false,
-            Role::Candidate => {
-                self.refresh(Quorum::All);
-                self.view.conditions.container_healthy.verdict.status == Status::False
-            }
-            Role::Routed | Role::Warm { .. } => {
-                self.refresh(Quorum::Any);
-                self.running.iter_mut().for_each(Running::stop_drained);
-                true
+        match role {
+            Role::Migrating => self.await_start("the --before command has yet to end"),
+            Role::Pending => self.await_start("the old revision has yet to stop"),
+            Role::Candidate => self.refresh(Quorum::All),
+            Role::Standby | Role::Routed | Role::Warm { .. } => {
+                self.refresh(if self.has_been_ready { Quorum::Any } else { Quorum::All });
+                if let Some(running) = &mut self.running {
+                    running.stop_drained();
+                }
             }
             Role::Stopping(outcome) | Role::Gone(outcome) => {
-                let never_started = self.followers.take().is_some();
-                if self.running.as_mut().is_some_and(|running| running.retire(outcome)) || never_started {
-                    self.conclude(outcome);
+                if !self.has_ended {
+                    self.end(outcome, urgency);
                 }
+                self.last_outcome = Some(outcome);
                 if self.tasks.is_empty() {
-                    (self.running, self.view.ready_replicas) = (None, 0);
+                    self.forget_replicas();
                 }
-                true
             }
-        };
-        self.verdict.take_if(|_| is_decided).map(|decide| (decide, self.view.conditions.ready.verdict.clone()))
+        }
+        self.view.is_at_zero = self.summary().is_at_zero;
+    }
+
+    fn await_start(&mut self, why: &str) {
+        self.view.conditions.ready.update(Verdict::unknown(Reason::Deploying, why), SystemTime::now());
     }
 
     fn refresh(&mut self, quorum: Quorum) {
@@ -119,17 +233,18 @@ impl Revision {
         self.output = self.serving().min_by_key(rank).map(|member| Arc::clone(&member.output));
     }
 
-    /// The conditions that it keeps from now on.
-    fn conclude(&mut self, outcome: Outcome) {
+    /// Stops whatever runs, and sets the conditions that it keeps from now on.
+    fn end(&mut self, outcome: Outcome, urgency: Urgency) {
+        if outcome == Outcome::Failed && self.running.is_some() {
+            self.refresh(Quorum::All);
+        }
         let verdict = match outcome {
-            Outcome::Failed => {
-                self.refresh(Quorum::All);
-                warn!("revision {} failed and gets no traffic; another one serves", self.id);
-                // Its process may have been restarted and be ready again already.
-                let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
-                Verdict::worst([self.view.conditions.container_healthy.verdict.clone()].into_iter().chain(exit))
+            Outcome::Failed => self.cause_of_failure(),
+            Outcome::Superseded => {
+                Verdict::fails(Reason::Superseded, "a newer command took its place before it was ready")
             }
-            Outcome::Superseded => superseded(),
+            Outcome::Cancelled => Verdict::fails(Reason::Cancelled, "its deploy was cancelled"),
+            Outcome::Withdrawn => Verdict::fails(Reason::Retired, "retired before it had traffic"),
             Outcome::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
             Outcome::Replaced | Outcome::Displaced => Verdict::fails(Reason::Retired, "replaced by another revision"),
         };
@@ -141,9 +256,23 @@ impl Revision {
             Status::True | Status::False => {}
         }
         ready.update(verdict, now);
+        if let Some(running) = &self.running {
+            running.retire(urgency);
+        }
+        if let Migration::Started { running, .. } = &mut self.migration {
+            *running = None;
+        }
+        // A displaced revision may come back, and then at the same URL.
+        self.view.private_port.take_if(|_| outcome != Outcome::Displaced);
+        (self.private_port, self.watch, self.has_ended) = (None, None, true);
     }
-}
 
-fn superseded() -> Verdict {
-    Verdict::fails(Reason::Superseded, "a newer command took its place before it was ready")
+    pub fn cause_of_failure(&self) -> Verdict {
+        // Its process may have been restarted and be ready again already.
+        let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
+        let causes = [self.failure.clone(), Some(self.view.conditions.container_healthy.verdict.clone()), exit];
+        let causes = causes.into_iter().chain([self.migration_verdict().cloned()]).flatten();
+        let mut failures = causes.filter(|verdict| verdict.status == Status::False);
+        failures.next().unwrap_or_else(|| Verdict::fails(Reason::RevisionFailed, "it has failed"))
+    }
 }

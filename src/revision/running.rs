@@ -2,29 +2,38 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{sync::broadcast, time::timeout};
+use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, info, warn};
 
-use super::{RevisionSettings, rollout::Outcome};
+use super::RevisionSettings;
 use crate::{
     health::{AppOwner, Health},
     monitor::HealthMonitor,
     net::Dialer,
-    process::{Output, Spec},
+    process::{Log, Output, Spec},
     supervisor::{KnownPort, MainProcess, Shared, Supervisor},
-    upstream::{Class, Replica, RevisionId},
+    telemetry::answers::Answers,
+    upstream::{Class, Membership, Replica, ReplicaNumber, RevisionId},
 };
+
+/// How soon a revision that is retired has to be gone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    AtLeisure,
+    /// Nothing serves until it has.
+    InTheWay,
+}
 
 pub struct Running {
     settings: &'static RevisionSettings,
     shared: &'static Shared,
     id: RevisionId,
     spec: Arc<Spec>,
-    followers: broadcast::Sender<Bytes>,
+    log: Arc<Log>,
+    answers: Arc<Answers>,
     /// Outlives this, so that the revision is known to be alive until its last process has gone.
     tasks: TaskTracker,
     members: Vec<Member>,
@@ -33,7 +42,6 @@ pub struct Running {
     departed: (u64, u32),
     known_port: Arc<Mutex<KnownPort>>,
     stop: CancellationToken,
-    is_retired: bool,
 }
 
 pub struct Member {
@@ -60,16 +68,17 @@ impl Running {
         settings: &'static RevisionSettings,
         shared: &'static Shared,
         id: RevisionId,
-        spec: Arc<Spec>,
-        followers: broadcast::Sender<Bytes>,
+        (spec, log, answers): (Arc<Spec>, Arc<Log>, Arc<Answers>),
         tasks: TaskTracker,
     ) -> Self {
-        let (members, started, departed, known_port, stop, is_retired) = Default::default();
-        Self { settings, shared, id, spec, followers, tasks, members, started, departed, known_port, stop, is_retired }
+        let (members, started, departed, known_port, stop) = Default::default();
+        Self { settings, shared, id, spec, log, answers, tasks, members, started, departed, known_port, stop }
     }
 
     pub fn look(&mut self) {
-        self.members.iter_mut().for_each(|member| member.health = member.replica.monitor.health().clone());
+        for member in &mut self.members {
+            member.health = member.replica.monitor.health().clone();
+        }
         for gone in
             self.members.extract_if(.., |member| member.state == ReplicaState::Stopping && member.task.is_empty())
         {
@@ -143,19 +152,21 @@ impl Running {
     fn start_replica(&mut self) {
         let Self { settings, shared, id, .. } = *self;
         self.started += 1;
+        let number = ReplicaNumber::lowest_free(|number| self.members.iter().any(|it| it.replica.number == number));
         let prefix = match (id, settings.scale.max.get()) {
             (RevisionId::FIRST, 1) => String::new(),
             (_, 1) => format!("revision {id}: "),
-            _ => format!("revision {id}, replica {}: ", self.started),
+            _ => format!("revision {id}, replica {number}: "),
         };
         let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
         let monitor = monitor.with_url((self.started == 1).then(|| shared.url.clone()));
         let health = monitor.health().clone();
+        let membership = Membership { revision: id, number, answers: Some(Arc::clone(&self.answers)) };
         let supervisor = Supervisor {
             shared,
             spec: Arc::clone(&self.spec),
-            replica: Replica::new(id, Dialer::new(Vec::new()), monitor, settings.upstream),
-            output: Output::new(self.followers.clone()),
+            replica: Replica::new(membership, Dialer::new(Vec::new()), monitor, settings.upstream),
+            output: Output::new(Arc::clone(&self.log)),
             stop: self.stop.child_token(),
             known_port: Arc::clone(&self.known_port),
             process: Arc::default(),
@@ -172,50 +183,47 @@ impl Running {
             stop: supervisor.stop.clone(),
             task,
         });
-        self.spawn(async move {
+        spawn_tracked(&self.tasks, shared, async move {
             supervisor.run().await;
             drop(running);
         });
     }
 
-    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let (running, changed) = (self.tasks.token(), &self.shared.changed);
-        tokio::spawn(async move {
-            work.await;
-            drop(running);
-            changed.notify_one();
-        });
-    }
-
-    /// Returns false if it was retired before. It must be out of the route table by now.
-    pub fn retire(&mut self, outcome: Outcome) -> bool {
-        if std::mem::replace(&mut self.is_retired, true) {
-            return false;
-        }
+    /// It must be out of the route table by now.
+    pub fn retire(&self, urgency: Urgency) {
         let replicas: Vec<_> = self.members.iter().map(|member| Arc::clone(&member.replica)).collect();
         let (settings, shared, stop) = (self.settings, self.shared, self.stop.clone());
-        self.spawn(async move {
+        spawn_tracked(&self.tasks, shared, async move {
             // A shutdown has had its own wait for requests.
-            shared.stopping.run_until_cancelled(finish_requests(settings, shared, &replicas, outcome)).await;
+            shared.stopping.run_until_cancelled(finish_requests(settings, shared, &replicas, urgency)).await;
             stop.cancel();
         });
-        true
     }
 }
 
-async fn finish_requests(settings: &RevisionSettings, shared: &Shared, replicas: &[Arc<Replica>], outcome: Outcome) {
+/// The reconciler is woken when it ends.
+pub fn spawn_tracked(tasks: &TaskTracker, shared: &'static Shared, work: impl Future<Output = ()> + Send + 'static) {
+    let running = tasks.token();
+    tokio::spawn(async move {
+        work.await;
+        drop(running);
+        shared.changed.notify_one();
+    });
+}
+
+async fn finish_requests(settings: &RevisionSettings, shared: &Shared, replicas: &[Arc<Replica>], urgency: Urgency) {
     for replica in replicas {
         replica.begin_retiring();
     }
     let (stop_timeout, vacated) = (shared.settings.stop_timeout, |class| shared.router.vacated(replicas, class));
-    let limit = match outcome {
-        Outcome::Displaced => settings.displace_timeout.max(stop_timeout).min(settings.drain_timeout),
-        _ => settings.drain_timeout,
+    let limit = match urgency {
+        Urgency::InTheWay => settings.displace_timeout.max(stop_timeout).min(settings.drain_timeout),
+        Urgency::AtLeisure => settings.drain_timeout,
     };
     let finished = async {
         vacated(Class::Ordinary).await;
         // Somebody waits for a displaced revision to go, and a hot-reload socket would never let it.
-        if outcome != Outcome::Displaced && timeout(stop_timeout, vacated(Class::Endless)).await.is_err() {
+        if urgency == Urgency::AtLeisure && timeout(stop_timeout, vacated(Class::Endless)).await.is_err() {
             debug!("a retired revision still has streams");
             // A stream may have begun to deliver again.
             vacated(Class::Ordinary).await;

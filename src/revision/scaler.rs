@@ -1,4 +1,4 @@
-//! How many replicas the routed revision should have. No I/O.
+//! How many replicas a revision should have. No I/O.
 //!
 //! It has as many as were needed at any moment of the last `--scale-down-delay`. So it grows at once, and cannot flap: a
 //! replica that was needed stays for at least that long.
@@ -35,6 +35,7 @@ impl Scale {
     }
 }
 
+#[derive(Clone)]
 pub struct Scaler {
     scale: Scale,
     /// When each replica, from the first on, was last needed.

@@ -1,31 +1,56 @@
 //! The current state of all revisions, for `/status`, the metrics and the error pages.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
+use super::{
+    Judgement, Percent, TrafficTable,
+    rollout::{Entry, Role},
+    state::Standing,
+};
 use crate::{
     health::{Conditions, Exit, Gate, Health, Reason, Verdict},
-    process::{Output, Spec},
+    process::{Log, Output, Spec},
     proxy::{Diagnose, Diagnosis, Serving, Subject},
+    telemetry::answers::Answers,
     upstream::{Replica, RevisionId, Route},
 };
 
 #[derive(Clone)]
 pub struct RevisionView {
+    pub id: RevisionId,
     pub name: String,
-    pub is_routed: bool,
+    /// Of the requests that come now. It differs from the traffic table while a revision of a split is down.
+    pub percent: Percent,
     pub ready_replicas: usize,
+    /// It has no process, and the next request for it starts one.
+    pub is_at_zero: bool,
     pub conditions: Conditions,
     pub restarts: u32,
     pub last_exit: Option<Exit>,
+    /// Unlike the last exit, it stays when the revision is started anew.
+    pub last_crash: Option<Exit>,
     pub created: SystemTime,
-    /// `None` when something else runs the app.
+    /// These three are `None` when something else runs the app.
     pub spec: Option<Arc<Spec>>,
+    pub answers: Option<Arc<Answers>>,
+    pub log: Option<Arc<Log>>,
     /// The main process of each replica.
     pub pids: Vec<Pid>,
+    pub private_port: Option<u16>,
+    /// That of its last guard.
+    pub(super) guard: Option<Judgement>,
+    pub(super) role: Role,
+    pub(super) standing: Standing,
+    pub(super) is_condemned: bool,
+    /// It is a canary that has further to go.
+    pub(super) has_next_step: bool,
 }
 
 /// How many replicas have to be ready for their revision to be.
@@ -38,9 +63,51 @@ pub enum Quorum {
 impl RevisionView {
     pub fn new(name: String) -> Self {
         let created = SystemTime::now();
-        let (is_routed, ready_replicas, restarts, last_exit, spec, pids) = Default::default();
-        let conditions = Conditions::deploying(created);
-        Self { name, is_routed, ready_replicas, conditions, restarts, last_exit, created, spec, pids }
+        Self {
+            id: RevisionId::FIRST,
+            name,
+            percent: Percent::NONE,
+            ready_replicas: 0,
+            is_at_zero: false,
+            conditions: Conditions::deploying(created),
+            restarts: 0,
+            last_exit: None,
+            last_crash: None,
+            created,
+            spec: None,
+            answers: None,
+            log: None,
+            pids: Vec::new(),
+            private_port: None,
+            guard: None,
+            role: Role::Pending,
+            standing: Standing::default(),
+            is_condemned: false,
+            has_next_step: false,
+        }
+    }
+
+    /// Whether it has ended, and its last process has gone.
+    pub fn is_gone(&self) -> bool {
+        matches!(self.role, Role::Gone(_))
+    }
+
+    /// Where it alone can be reached.
+    pub fn url(&self) -> Option<String> {
+        self.private_port.filter(|_| self.role.outcome().is_none()).map(|port| format!("http://localhost:{port}"))
+    }
+
+    pub fn guard_time_left(&self) -> Option<Duration> {
+        match (self.role, self.guard) {
+            (Role::Routed, Some(Judgement::Watching { until })) => Some(until - Instant::now()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn follow(&mut self, entry: &Entry) {
+        self.standing = Standing::of(entry.role.outcome(), entry.has_served);
+        self.is_condemned = entry.is_condemned;
+        self.has_next_step = entry.trial.as_ref().is_some_and(|trial| !trial.steps.is_empty());
     }
 
     /// What it has printed lately.
@@ -57,6 +124,7 @@ impl RevisionView {
         self.ready_replicas = replicas.iter().filter(|health| health.is_ready()).count();
         let exits = self.last_exit.iter().chain(replicas.iter().filter_map(Health::last_exit));
         self.last_exit = exits.max_by_key(|exit| exit.finished_at).cloned();
+        self.last_crash = self.last_exit.clone().or(self.last_crash.take());
         self.conditions.container_healthy.update(Verdict::worst(replicas.iter().map(Health::container_healthy)), now);
         let is_enough = quorum == Quorum::Any && self.ready_replicas > 0;
         self.conditions
@@ -90,17 +158,24 @@ pub(super) fn route<'a>(
 pub struct Snapshot {
     /// Oldest first.
     pub revisions: Vec<RevisionView>,
-    /// The routed revision, or the newest if none is routed.
+    /// The revision with most of the traffic, or the one that requests are waiting for.
     pub current: RevisionView,
     /// A deploy that is under way beside the routed revision, or the last one if it failed.
     pub attempt: Option<Attempt>,
-    pub is_scaled_to_zero: bool,
     pub(super) output: Option<Arc<Output>>,
     pub serving: Option<Arc<Replica>>,
     /// What a deploy inherits.
     pub(super) base: Option<Arc<Spec>>,
     /// Where a rollback goes.
     pub(super) previous: Option<RevisionId>,
+    /// Empty while no revision is routed.
+    pub table: TrafficTable,
+    /// Whether there is a state folder.
+    pub has_state: bool,
+    /// Whether all of this is in the state file, or is known not to get there.
+    pub(super) is_settled: bool,
+    /// Why the state file is behind.
+    pub store_error: Option<String>,
 }
 
 #[derive(Clone)]
@@ -111,17 +186,33 @@ pub struct Attempt {
 
 impl Snapshot {
     pub(super) fn of(only: RevisionView) -> Self {
-        let (attempt, is_scaled_to_zero, output, serving, base, previous) = Default::default();
+        let (attempt, output, serving, base, previous, table, has_state, store_error) = Default::default();
+        let (revisions, is_settled) = (vec![only.clone()], true);
         Self {
-            revisions: vec![only.clone()],
+            revisions,
             current: only,
             attempt,
-            is_scaled_to_zero,
             output,
             serving,
             base,
             previous,
+            table,
+            has_state,
+            is_settled,
+            store_error,
         }
+    }
+
+    pub fn revision(&self, id: RevisionId) -> Option<&RevisionView> {
+        self.revisions.iter().find(|view| view.id == id)
+    }
+
+    /// anteroom copies no files, so a newer revision in the same folder has probably replaced this one's.
+    pub(super) fn shared_folder(&self, id: RevisionId) -> Option<String> {
+        let folder = &self.revision(id)?.spec.as_ref()?.folder;
+        let is_there = |view: &&RevisionView| view.spec.as_ref().is_some_and(|spec| spec.folder == *folder);
+        let newer = self.revisions.iter().filter(|view| view.id > id).rfind(is_there)?.id;
+        Some(format!("revision {id} shares its folder with revision {newer}, so the files may have changed"))
     }
 
     /// What the current revision has printed lately.
@@ -176,7 +267,7 @@ impl Diagnose for StatusStore {
         let snapshot = self.snapshot();
         let (view, output, serving) = match (&snapshot.attempt, subject) {
             (Some(Attempt { view, output }), Subject::LastEdit) => (view, output, Serving::OlderVersion),
-            _ if snapshot.is_scaled_to_zero => (&snapshot.current, &snapshot.output, Serving::OnDemand),
+            _ if snapshot.current.is_at_zero => (&snapshot.current, &snapshot.output, Serving::OnDemand),
             _ => (
                 &snapshot.current,
                 &snapshot.output,

@@ -34,6 +34,7 @@ use crate::{
         DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, Handler, OnDisconnect, RequestLimits, StallTimeouts, Timeouts,
         Tunnel,
     },
+    revision::PrivateListener,
 };
 
 /// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
@@ -85,6 +86,12 @@ enum Claim {
     Reserve,
 }
 
+#[derive(Clone, Copy)]
+enum Port {
+    Public(Option<&'static TlsAcceptor>),
+    Private,
+}
+
 /// What follows when a protocol is done with a connection.
 enum Next {
     Http2,
@@ -102,7 +109,18 @@ impl Server {
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
-        self.tasks.spawn(self.accept(listener, tls.map(crate::forever)));
+        self.tasks.spawn(self.accept(listener, Port::Public(tls.map(crate::forever))));
+    }
+
+    /// For a port that leads to one revision. The connections that are open when it closes go on.
+    pub fn serve_private(&'static self, PrivateListener { listener, closed }: PrivateListener) {
+        self.tasks.spawn(closed.run_until_cancelled_owned(self.accept(listener, Port::Private)));
+    }
+
+    /// For a connection that is not TCP. Whoever has accepted it bounds their number.
+    pub async fn serve_stream(&'static self, stream: Stream, peer: Peer) {
+        let client = ClientConnection::new(stream, self.settings.budget);
+        self.serve_connection(&client, &Arc::new(peer), self.phases.generation()).await;
     }
 
     /// From now on a stalled client gets only the stop timeout.
@@ -136,7 +154,8 @@ impl Server {
         self.phases.get() >= Phase::Closing || accepted_in != self.phases.generation()
     }
 
-    async fn accept(&'static self, listener: TcpListener, tls: Option<&'static TlsAcceptor>) {
+    async fn accept(&'static self, listener: TcpListener, port: Port) {
+        let tls = if let Port::Public(tls) = port { tls } else { None };
         let address = match listener.local_addr() {
             Ok(address) => address,
             Err(error) => return warn!("cannot serve on a port: {error}"),
@@ -172,6 +191,7 @@ impl Server {
             let descriptor = self.connections.make_room(&mut candidates, queue_was_empty).await;
             let mut peer = Peer::new(client, address, Some(Socket::new(stream)));
             (peer.is_tls, peer.is_surplus) = (tls.is_some(), descriptor.is_none());
+            peer.is_private = matches!(port, Port::Private);
             let peer = Arc::new(peer);
             let claim = match descriptor {
                 Some(descriptor) => Claim::Place { _place: self.connections.add(&peer, descriptor) },

@@ -173,7 +173,8 @@ impl Supervisor {
                 let known_port = self.known_port.lock().clone();
                 replica.dialer.retarget(known_port.first_guess(port));
                 let (launcher, spec, output) = (shared.launcher, Arc::clone(&self.spec), Arc::clone(&self.output));
-                Ok((unblock(move || launcher.spawn(&spec, port, &output)).await?, port))
+                let number = [("ANTEROOM_REPLICA", replica.number.to_string())];
+                Ok((unblock(move || launcher.spawn(&spec, port, &number, &output)).await?, port))
             };
             match spawning.await {
                 Err(error) if process::classify_start_error(&error) == StartError::Passing => {

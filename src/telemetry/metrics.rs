@@ -13,7 +13,9 @@ use crate::{
     health::{Conditions, Exit, Status},
 };
 
-const SECONDS: &[f64] = &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
+pub(super) const CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
+pub(super) const SECONDS: &[f64] =
+    &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 30., 60.];
 
 macro_rules! label {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $text:literal,)* }) => {
@@ -121,11 +123,10 @@ impl Metrics {
             register(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(SECONDS.into()))?)
         };
         let gauge = |name: &str, help: &str| register(&registry, IntGauge::new(name, help)?);
-        let classes = ["1xx", "2xx", "3xx", "4xx", "5xx"];
         let condition = Opts::new("condition", "1 for the status that each condition has now.");
         Ok(Self {
             requests: counters("requests_total", "Requests proxied or refused.", "outcome", Outcome::VALUES)?,
-            responses: counters("responses_total", "Responses sent, by class of status.", "class", &classes)?,
+            responses: counters("responses_total", "Responses sent, by class of status.", "class", &CLASSES)?,
             duration: histogram(
                 "request_duration_seconds",
                 "From a request's head to the end of its response, without refusals.",

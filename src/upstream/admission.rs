@@ -1,10 +1,33 @@
-//! Who goes to which replica, who waits and who is refused: the hold and the breaker as one queue. No I/O.
+//! Who goes to which replica of one revision, who waits and who is refused: the hold and the breaker as one queue.
+//! No I/O.
 
 use std::{collections::BTreeMap, num::NonZeroUsize, time::Duration};
 
 use tokio::time::Instant;
 
+use super::{ReplicaNumber, RevisionId};
 use crate::health::Reason;
+
+/// A replica, as far as routing needs to know it.
+pub trait Endpoint: Clone + PartialEq {
+    fn revision(&self) -> RevisionId;
+    fn number(&self) -> ReplicaNumber;
+}
+
+#[cfg(any(test, feature = "internals"))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FakeReplica(pub RevisionId, pub ReplicaNumber);
+
+#[cfg(any(test, feature = "internals"))]
+impl Endpoint for FakeReplica {
+    fn revision(&self) -> RevisionId {
+        self.0
+    }
+
+    fn number(&self) -> ReplicaNumber {
+        self.1
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -71,24 +94,36 @@ pub struct Ticket {
     number: u64,
     arrived: Instant,
     pub queueing: Queueing,
+    /// It came by a private port, so it cannot move to another revision.
+    pub is_private: bool,
 }
 
-#[derive(Debug)]
-pub enum Decision<R> {
+impl Ticket {
+    /// Numbers rise with each arrival.
+    pub fn new(number: u64, arrived: Instant, queueing: Queueing, is_private: bool) -> Self {
+        Self { number, arrived, queueing, is_private }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decision<R, T> {
     Go(R),
-    Wait,
+    /// It is in line. `T` is the other end of what will wake it.
+    Wait(T),
     Refuse(Refusal),
 }
 
-struct Load<R> {
+struct Load<R, W> {
     replica: R,
     routed: bool,
     by_class: [usize; 2],
     /// Those of them that take no slot.
     bypassing: usize,
+    /// Sticky requests, which wait for this replica even if another has room.
+    waiters: BTreeMap<Ticket, W>,
 }
 
-impl<R> Load<R> {
+impl<R, W> Load<R, W> {
     fn up_to(&self, class: Class) -> usize {
         self.by_class[..=class as usize].iter().sum()
     }
@@ -113,86 +148,86 @@ struct Outage {
 pub struct Admission<R, W> {
     limits: Limits,
     /// The routed replicas, and any others that still have requests.
-    loads: Vec<Load<R>>,
+    loads: Vec<Load<R, W>>,
     /// Set exactly while no replica is routed.
     outage: Option<Outage>,
+    serving_since: Instant,
     intake: Intake,
-    /// By `Queueing`.
+    /// Those that any replica may take, by `Queueing`.
     waiters: [BTreeMap<Ticket, W>; 2],
-    /// Requests whose bodies are being buffered. They are in no line yet.
-    receiving: usize,
-    tickets: u64,
     turn: usize,
 }
 
-impl<R: Clone + PartialEq, W> Admission<R, W> {
-    pub fn new(limits: Limits, now: Instant) -> Self {
-        let outage = Some(Outage { since: now, reason: Reason::Deploying, hopeless: false });
-        Self {
-            limits,
-            loads: Vec::new(),
-            outage,
-            intake: Intake::Open,
-            waiters: Default::default(),
-            receiving: 0,
-            tickets: 0,
-            turn: 0,
-        }
+impl<R: Endpoint, W> Admission<R, W> {
+    /// It begins in an outage, which counts from `since`.
+    pub fn new(limits: Limits, since: Instant) -> Self {
+        let outage = Some(Outage { since, reason: Reason::Deploying, hopeless: false });
+        let (loads, waiters, turn) = Default::default();
+        Self { limits, loads, outage, serving_since: since, intake: Intake::Open, waiters, turn }
     }
 
-    /// For a request whose body has to come first. It is refused now if it could not even wait.
-    pub fn begin_receiving(&mut self, now: Instant) -> Result<(), Refusal> {
-        self.check_intake(now)?;
-        self.receiving += 1;
-        Ok(())
-    }
-
-    pub fn end_receiving(&mut self) {
-        self.receiving -= 1;
-    }
-
-    pub fn receiving(&self) -> usize {
-        self.receiving
-    }
-
-    /// Whether a new request is taken at all. One that was taken before its body had come need not ask again.
+    /// Whether a new request is taken at all.
     pub fn check_intake(&self, now: Instant) -> Result<(), Refusal> {
         let closed = (self.intake == Intake::Closed).then_some(Refusal::ShuttingDown);
         self.refusal(now, now).or(closed).map_or(Ok(()), Err)
     }
 
-    /// After `Wait`, the caller has to `enqueue` the ticket before any other call.
-    pub fn arrive(&mut self, queueing: Queueing, now: Instant) -> (Ticket, Decision<R>) {
-        self.tickets += 1;
-        let ticket = Ticket { number: self.tickets, arrived: now, queueing };
-        let waiting = self.waiting();
-        let decision = match (self.refusal(now, now), self.outage) {
-            (Some(refusal), _) => Decision::Refuse(refusal),
-            (None, Some(outage)) if waiting >= self.limits.hold_limit => {
+    /// Nobody overtakes a waiter here, since `next` has given every free slot to whoever waited for it.
+    pub fn arrive<T>(
+        &mut self,
+        ticket: Ticket,
+        sticks_to: Option<ReplicaNumber>,
+        channel: impl FnOnce() -> (W, T),
+    ) -> Decision<R, T> {
+        if let Some(refusal) = self.refusal(ticket.arrived, ticket.arrived) {
+            return Decision::Refuse(refusal);
+        }
+        let free = match self.routed(sticks_to) {
+            Some(index) => self.has_room(&self.loads[index], ticket.queueing).then_some(index),
+            None => self.least_busy(ticket.queueing),
+        };
+        match (free, self.outage) {
+            (Some(index), _) => Decision::Go(self.take_slot(index, ticket.queueing)),
+            (None, Some(outage)) if self.waiting() >= self.limits.hold_limit => {
                 Decision::Refuse(Refusal::HoldLimit(outage.reason))
             }
-            (None, Some(_)) => Decision::Wait,
-            (None, None) => {
-                match (waiting == 0 || queueing == Queueing::Bypass).then(|| self.take_slot(queueing)).flatten() {
-                    Some(replica) => Decision::Go(replica),
-                    None if waiting >= self.limits.queue_depth => Decision::Refuse(Refusal::QueueFull),
-                    None => Decision::Wait,
-                }
+            (None, None) if self.waiting() >= self.limits.queue_depth => Decision::Refuse(Refusal::QueueFull),
+            (None, _) => {
+                let (waiter, other_end) = channel();
+                self.enqueue(ticket, sticks_to, waiter);
+                Decision::Wait(other_end)
             }
-        };
-        (ticket, decision)
+        }
     }
 
-    /// Also for a request that had a slot but never reached the app. No limit applies to it a second time.
-    pub fn enqueue(&mut self, ticket: Ticket, waiter: W) {
-        self.waiters[ticket.queueing as usize].insert(ticket, waiter);
+    fn routed(&self, number: Option<ReplicaNumber>) -> Option<usize> {
+        let number = number?;
+        self.loads.iter().position(|load| load.routed && load.replica.number() == number)
+    }
+
+    /// No limit applies here, so that a request which has been taken once can come back.
+    pub fn enqueue(&mut self, ticket: Ticket, sticks_to: Option<ReplicaNumber>, waiter: W) {
+        let line = match self.routed(sticks_to) {
+            Some(index) => &mut self.loads[index].waiters,
+            None => &mut self.waiters[ticket.queueing as usize],
+        };
+        line.insert(ticket, waiter);
+    }
+
+    fn lines(&mut self) -> impl Iterator<Item = &mut BTreeMap<Ticket, W>> {
+        self.waiters.iter_mut().chain(self.loads.iter_mut().map(|load| &mut load.waiters))
     }
 
     pub fn cancel(&mut self, ticket: Ticket) -> Option<W> {
-        self.waiters[ticket.queueing as usize].remove(&ticket)
+        self.lines().find_map(|line| line.remove(&ticket))
     }
 
-    /// The oldest waiter, if its wait is over. Call it until it has none after every other change.
+    /// Takes out the waiters that another revision could serve.
+    pub fn take_shared_waiters(&mut self) -> Vec<(Ticket, W)> {
+        self.lines().flat_map(|line| line.extract_if(.., |ticket, _| !ticket.is_private)).collect()
+    }
+
+    /// The oldest waiter whose wait is over. Call it until it has none after every other change.
     pub fn next(&mut self, now: impl FnOnce() -> Instant) -> Option<(Ticket, W, Result<R, Refusal>)> {
         let (ticket, result) = match self.outage {
             Some(_) => {
@@ -200,8 +235,13 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
                 (oldest, Err(self.refusal(oldest.arrived, now())?))
             }
             None => {
-                let first = self.first_waiters().max_by_key(|ticket| ticket.queueing)?;
-                (first, Ok(self.take_slot(first.queueing)?))
+                let for_any = self.first_waiters().filter_map(|first| Some((first, self.least_busy(first.queueing)?)));
+                let for_one = self.loads.iter().enumerate().filter_map(|(index, load)| {
+                    let first = *load.waiters.first_key_value()?.0;
+                    self.has_room(load, first.queueing).then_some((first, index))
+                });
+                let (first, index) = for_any.chain(for_one).min()?;
+                (first, Ok(self.take_slot(index, first.queueing)))
             }
         };
         self.cancel(ticket).map(|waiter| (ticket, waiter, result))
@@ -233,20 +273,25 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         }
     }
 
+    fn has_room(&self, load: &Load<R, W>, queueing: Queueing) -> bool {
+        let limit = self.limits.concurrency.filter(|_| queueing == Queueing::InTurn);
+        load.routed && limit.is_none_or(|limit| load.slots_taken() < limit.get())
+    }
+
     /// The least busy replica with room. Equally busy ones take turns.
-    fn take_slot(&mut self, queueing: Queueing) -> Option<R> {
-        let limit =
-            self.limits.concurrency.filter(|_| queueing == Queueing::InTurn).map_or(usize::MAX, NonZeroUsize::get);
+    fn least_busy(&self, queueing: Queueing) -> Option<usize> {
         let (earlier, later) = self.loads.split_at(self.turn.min(self.loads.len()));
         let in_turn = (earlier.len()..).zip(later).chain((0..).zip(earlier));
-        let (index, _) = in_turn
-            .filter(|(_, load)| load.routed && load.slots_taken() < limit)
-            .min_by_key(|(_, load)| load.slots_taken())?;
+        let with_room = in_turn.filter(|(_, load)| self.has_room(load, queueing));
+        with_room.min_by_key(|(_, load)| load.slots_taken()).map(|(index, _)| index)
+    }
+
+    fn take_slot(&mut self, index: usize, queueing: Queueing) -> R {
         self.turn = index + 1;
         let load = &mut self.loads[index];
         load.by_class[Class::Ordinary as usize] += 1;
         load.bypassing += usize::from(queueing == Queueing::Bypass);
-        Some(load.replica.clone())
+        load.replica.clone()
     }
 
     /// Takes a second slot beside one that is about to be released, whatever the limit.
@@ -280,15 +325,27 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
             Route::Hold(reason) => (Vec::new(), reason, false),
             Route::Refuse(reason) => (Vec::new(), reason, true),
         };
-        let since = self.outage.map_or(now, |outage| outage.since);
+        let since = self.outage_since().unwrap_or(now);
+        if !self.is_serving() {
+            self.serving_since = now;
+        }
         self.outage = replicas.is_empty().then_some(Outage { since, reason, hopeless });
         self.loads.retain_mut(|load| {
             load.routed = replicas.contains(&load.replica);
+            if !load.routed {
+                self.waiters[Queueing::InTurn as usize].append(&mut load.waiters);
+            }
             load.routed || load.total() > 0
         });
         for replica in replicas {
             if !self.loads.iter().any(|load| load.replica == replica) {
-                self.loads.push(Load { replica, routed: true, by_class: [0; 2], bypassing: 0 });
+                self.loads.push(Load {
+                    replica,
+                    routed: true,
+                    by_class: [0; 2],
+                    bypassing: 0,
+                    waiters: BTreeMap::new(),
+                });
             }
         }
     }
@@ -305,16 +362,30 @@ impl<R: Clone + PartialEq, W> Admission<R, W> {
         self.outage.is_none()
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiters.iter().map(BTreeMap::len).sum()
+    pub fn outage_since(&self) -> Option<Instant> {
+        self.outage.map(|outage| outage.since)
     }
 
-    /// The slots that the routed revision would need to let nobody wait. Requests that bypass the limit, or are still
-    /// being received, need only a replica, so together they count as one.
+    /// When the last outage ended.
+    pub fn serving_since(&self) -> Instant {
+        self.serving_since
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.loads.is_empty() && self.waiting() == 0
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiters.iter().chain(self.loads.iter().map(|load| &load.waiters)).map(BTreeMap::len).sum()
+    }
+
+    /// The slots that it would need to let nobody wait. Requests that bypass the limit need only a replica, so together
+    /// they count as one.
     pub fn demand(&self) -> usize {
         let routed = || self.loads.iter().filter(|load| load.routed);
-        let in_turn = routed().map(Load::slots_taken).sum::<usize>() + self.waiters[Queueing::InTurn as usize].len();
-        in_turn.max(usize::from(self.waiting() + self.receiving > 0 || routed().any(|load| load.bypassing > 0)))
+        let bypassing = self.waiters[Queueing::Bypass as usize].len();
+        let in_turn = routed().map(Load::slots_taken).sum::<usize>() + self.waiting() - bypassing;
+        in_turn.max(usize::from(bypassing > 0 || routed().any(|load| load.bypassing > 0)))
     }
 
     /// Running requests of this class and the classes before it, on the replicas that `which` picks.

@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{RevisionId, pool::Pool};
+use super::{ReplicaNumber, RevisionId, admission::Endpoint, pool::Pool};
 use crate::{
     budget::Budget,
     health::{Availability, Epoch, Event},
@@ -25,6 +25,7 @@ use crate::{
     },
     monitor::HealthMonitor,
     net::{DialError, Dialer, tls},
+    telemetry::answers::Answers,
 };
 
 /// A process that is being killed closes its listener a moment after its connections.
@@ -59,6 +60,9 @@ pub struct UpstreamSettings {
 
 pub struct Replica {
     pub revision: RevisionId,
+    pub number: ReplicaNumber,
+    /// Its revision's. An app that something else runs has no revisions to tell apart.
+    pub answers: Option<Arc<Answers>>,
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,
     pub(super) settings: UpstreamSettings,
@@ -77,12 +81,37 @@ impl PartialEq for Replica {
     }
 }
 
+impl Endpoint for Arc<Replica> {
+    fn revision(&self) -> RevisionId {
+        self.revision
+    }
+
+    fn number(&self) -> ReplicaNumber {
+        self.number
+    }
+}
+
+/// Where a replica belongs.
+pub struct Membership {
+    pub revision: RevisionId,
+    pub number: ReplicaNumber,
+    pub answers: Option<Arc<Answers>>,
+}
+
+impl Membership {
+    /// For an app that something else runs.
+    pub const ONLY: Self = Self { revision: RevisionId::FIRST, number: ReplicaNumber::FIRST, answers: None };
+}
+
 impl Replica {
-    pub fn new(revision: RevisionId, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
+    pub fn new(of: Membership, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
+        let Membership { revision, number, answers } = of;
         let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
         let (pool, speaks_http2, tls, is_checking, is_retiring, first_use) = Default::default();
         Arc::new(Self {
             revision,
+            number,
+            answers,
             dialer,
             monitor,
             settings,
@@ -208,7 +237,7 @@ mod tests {
         let address = listener.local_addr().unwrap();
         let monitor = HealthMonitor::new(AppOwner::Supervised, String::new(), Arc::default());
         let replica = Replica::new(
-            RevisionId::FIRST,
+            Membership::ONLY,
             Dialer::new(vec![address]),
             monitor,
             UpstreamSettings {

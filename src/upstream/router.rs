@@ -1,4 +1,4 @@
-//! The route table at work: `Admission` behind a lock, with the wake-ups and the timer that it needs.
+//! The route table at work: `Split` behind a lock, with the wake-ups and the timer that it needs.
 
 use std::{
     pin::Pin,
@@ -13,8 +13,9 @@ use tokio::{
 };
 
 use super::{
-    Class, Intake, Limits, Queueing, Refusal, Replica, Route,
+    Affinity, Class, Intake, Limits, Queueing, Refusal, Replica, RevisionId, Target,
     admission::{Admission, Decision, Ticket},
+    split::Split,
 };
 
 type Wake = oneshot::Sender<Result<Slot, Refusal>>;
@@ -30,17 +31,22 @@ pub struct Router {
 }
 
 struct State {
-    admission: Admission<Arc<Replica>, Wake>,
-    serving_since: Instant,
+    split: Split<Arc<Replica>, Wake>,
     publications: u64,
     deadline: Option<Instant>,
     holding: bool,
     /// Until somebody asks, requests are spared the notification.
     load_watched: bool,
-    /// Kept only once a scaler has asked for it.
-    peak_demand: Option<usize>,
-    /// The demand above which the scaler wants to be woken.
-    capacity: usize,
+    /// Demand is noted only once a scaler has asked for it.
+    is_scaling: bool,
+    /// The demand above which each revision's scaler wants to be woken.
+    capacities: Vec<(RevisionId, usize)>,
+}
+
+impl State {
+    fn is_over_capacity(&self) -> bool {
+        self.capacities.iter().any(|&(revision, capacity)| self.split.peak_demand(revision) > capacity)
+    }
 }
 
 pub enum Arrival {
@@ -51,18 +57,9 @@ pub enum Arrival {
 
 impl Router {
     pub fn start(limits: Limits) -> &'static Self {
-        let now = Instant::now();
-        let admission = Admission::new(limits, now);
-        let state = State {
-            admission,
-            serving_since: now,
-            publications: 0,
-            deadline: None,
-            holding: false,
-            load_watched: false,
-            peak_demand: None,
-            capacity: usize::MAX,
-        };
+        let split = Split::new(limits, fastrand::Rng::new(), Instant::now());
+        let (publications, deadline, holding, load_watched, is_scaling, capacities) = Default::default();
+        let state = State { split, publications, deadline, holding, load_watched, is_scaling, capacities };
         let router: &Self = crate::forever(Self {
             state: Mutex::new(state),
             has_limit: limits.concurrency.is_some(),
@@ -75,40 +72,36 @@ impl Router {
         router
     }
 
-    pub fn arrive(&'static self, queueing: Queueing, now: Instant) -> Arrival {
-        self.change(|state| match state.admission.check_intake(now) {
-            Ok(()) => self.decide(state, queueing, now),
-            Err(refusal) => Arrival::Refused(refusal),
-        })
+    pub fn arrive(&'static self, affinity: Affinity, queueing: Queueing, now: Instant) -> Arrival {
+        self.decide((affinity, queueing), false, now)
     }
 
     /// For a request that arrives only once its body has.
-    pub fn receive(&'static self, now: Instant) -> Result<Receiving, Refusal> {
-        self.change(|state| state.admission.begin_receiving(now)).map(|()| Receiving(self))
+    pub fn receive(&'static self, affinity: Affinity, now: Instant) -> Result<Receiving, Refusal> {
+        self.change(|state| state.split.begin_receiving(affinity, now)).map(|()| Receiving(self))
     }
 
-    fn decide(&'static self, state: &mut State, queueing: Queueing, now: Instant) -> Arrival {
-        match state.admission.arrive(queueing, now) {
-            (ticket, Decision::Go(replica)) => Arrival::Admitted(self.slot(state, replica, ticket)),
-            (ticket, Decision::Wait) => Arrival::Waiting(self.enqueue(state, ticket)),
-            (_, Decision::Refuse(refusal)) => Arrival::Refused(refusal),
-        }
-    }
-
-    /// The only way in which the route table changes. `revision` is its one caller.
-    pub fn publish(&'static self, route: Route<Arc<Replica>>) {
+    fn decide(&'static self, wish: (Affinity, Queueing), was_received: bool, now: Instant) -> Arrival {
         self.change(|state| {
-            let now = Instant::now();
-            if !state.admission.is_serving() {
-                state.serving_since = now;
+            let (ticket, decision) = state.split.arrive(wish, was_received, now, oneshot::channel);
+            match decision {
+                Decision::Go(replica) => Arrival::Admitted(self.slot(state, replica, ticket)),
+                Decision::Wait(woken) => Arrival::Waiting(Waiter { router: self, ticket: Some(ticket), woken }),
+                Decision::Refuse(refusal) => Arrival::Refused(refusal),
             }
-            state.admission.publish(route, now);
+        })
+    }
+
+    /// The only way in which the route table changes. `revision` is its one caller. The shares add up to 100.
+    pub fn publish(&'static self, table: Vec<Target<Arc<Replica>>>) {
+        self.change(|state| {
+            state.split.publish(table, Instant::now());
             state.publications += 1;
         });
     }
 
     pub fn restrict(&'static self, intake: Intake) {
-        self.change(|state| state.admission.restrict(intake));
+        self.change(|state| state.split.restrict(intake));
     }
 
     pub fn holding(&self) -> watch::Receiver<bool> {
@@ -116,55 +109,55 @@ impl Router {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.state.lock().admission.is_serving()
+        self.state.lock().split.is_serving()
     }
 
     pub fn waiting(&self) -> usize {
-        self.state.lock().admission.waiting()
+        self.state.lock().split.waiting()
     }
 
     pub fn receiving(&self) -> usize {
-        self.state.lock().admission.receiving()
+        self.state.lock().split.receiving()
     }
 
     pub fn running(&self) -> usize {
-        self.state.lock().admission.running(Class::Endless, |_| true)
+        self.state.lock().split.running(Class::Endless, |_| true)
     }
 
     pub fn running_at(&self, replica: &Replica) -> usize {
-        self.state.lock().admission.running(Class::Endless, |other| **other == *replica)
+        self.state.lock().split.running(Class::Endless, |other| **other == *replica)
     }
 
-    /// The most slots that were wanted at once since the last call.
-    pub fn take_peak_demand(&self) -> usize {
+    /// How many of one revision's requests wait, and how many run.
+    pub fn load_of(&self, revision: RevisionId) -> (usize, usize) {
+        let load = |queue: &Admission<_, _>| (queue.waiting(), queue.running(Class::Endless, |_| true));
+        self.state.lock().split.queue(revision).map(load).unwrap_or_default()
+    }
+
+    /// The most of its slots that were wanted at once since the last call.
+    pub fn take_peak_demand(&self, revision: RevisionId) -> usize {
         let mut state = self.state.lock();
-        let now = state.admission.demand();
-        state.peak_demand.replace(now).unwrap_or(now)
+        state.is_scaling = true;
+        state.split.take_peak_demand(revision)
     }
 
-    /// Resolves when the peak demand is above this. Cancel safe.
-    pub async fn demand_exceeds(&self, capacity: usize) {
-        loop {
-            {
-                let mut state = self.state.lock();
-                if state.peak_demand > Some(capacity) {
-                    return;
-                }
-                state.capacity = capacity;
-            }
+    /// Resolves when the peak demand of one of these revisions is above its number. Cancel safe.
+    pub async fn demand_exceeds(&self, capacities: Vec<(RevisionId, usize)>) {
+        self.state.lock().capacities = capacities;
+        while !self.state.lock().is_over_capacity() {
             self.demand_rose.notified().await;
         }
     }
 
     /// Resolves when no request is being received or waits, and none up to this class runs.
     pub async fn drained(&self, up_to: Class) {
-        let open = |it: &Admission<_, _>| it.receiving() + it.waiting() + it.running(up_to, |_| true);
-        self.until(|state| open(&state.admission) == 0).await;
+        let open = |it: &Split<_, _>| it.receiving() + it.waiting() + it.running(up_to, |_| true);
+        self.until(|state| open(&state.split) == 0).await;
     }
 
     /// Resolves when these replicas run no request up to this class.
     pub async fn vacated(&self, replicas: &[Arc<Replica>], up_to: Class) {
-        self.until(|state| state.admission.running(up_to, |replica| replicas.contains(replica)) == 0).await;
+        self.until(|state| state.split.running(up_to, |replica| replicas.contains(replica)) == 0).await;
     }
 
     async fn until(&self, done: impl Fn(&State) -> bool) {
@@ -182,13 +175,13 @@ impl Router {
     }
 
     fn slot(&'static self, state: &State, replica: Arc<Replica>, ticket: Ticket) -> Slot {
-        Slot { router: self, replica, ticket, class: Class::Ordinary, ready_since: state.serving_since }
+        let ready_since = state.split.queue(replica.revision).map_or_else(Instant::now, Admission::serving_since);
+        Slot { router: self, replica, ticket, class: Class::Ordinary, ready_since }
     }
 
-    fn enqueue(&'static self, state: &mut State, ticket: Ticket) -> Waiter {
-        let (wake, woken) = oneshot::channel();
-        state.admission.enqueue(ticket, wake);
-        Waiter { router: self, ticket: Some(ticket), woken }
+    /// For a replica that has a slot taken, which keeps its queue in being.
+    fn change_queue(&'static self, replica: &Arc<Replica>, change: impl FnOnce(&mut Admission<Arc<Replica>, Wake>)) {
+        self.change(|state| state.split.queue_of(replica).map(change));
     }
 
     /// Every change goes through here, so that whoever it releases is woken.
@@ -196,23 +189,21 @@ impl Router {
         let mut state = self.state.lock();
         let result = change(&mut state);
         let mut undelivered = Vec::new();
-        while let Some((ticket, wake, result)) = state.admission.next(Instant::now) {
+        while let Some((ticket, wake, result)) = state.split.next(Instant::now) {
             let result = result.map(|replica| self.slot(&state, replica, ticket));
             undelivered.extend(wake.send(result).err());
         }
-        if let Some(peak) = state.peak_demand {
-            let demand = state.admission.demand();
-            state.peak_demand = Some(peak.max(demand));
-            if demand > state.capacity {
-                state.capacity = usize::MAX;
+        if state.is_scaling {
+            state.split.note_demand();
+            if state.is_over_capacity() {
                 self.demand_rose.notify_one();
             }
         }
-        let deadline = state.admission.deadline();
+        let deadline = state.split.deadline();
         if std::mem::replace(&mut state.deadline, deadline) != deadline {
             self.deadline_moved.notify_one();
         }
-        let holding = !state.admission.is_serving() && state.admission.waiting() > 0;
+        let holding = state.split.is_holding();
         if std::mem::replace(&mut state.holding, holding) != holding {
             self.holding.send_replace(holding);
         }
@@ -240,14 +231,14 @@ impl Router {
 pub struct Receiving(&'static Router);
 
 impl Receiving {
-    pub fn arrive(self, queueing: Queueing, now: Instant) -> Arrival {
-        self.0.change(|state| self.0.decide(state, queueing, now))
+    pub fn arrive(self, affinity: Affinity, queueing: Queueing, now: Instant) -> Arrival {
+        self.0.decide((affinity, queueing), true, now)
     }
 }
 
 impl Drop for Receiving {
     fn drop(&mut self) {
-        self.0.change(|state| state.admission.end_receiving());
+        self.0.change(|state| state.split.end_receiving());
     }
 }
 
@@ -282,14 +273,14 @@ impl Slot {
     /// For work that outlasts its request: a slot that stays taken when this one is dropped.
     pub fn prolong(&self) -> Self {
         let (replica, class) = (Arc::clone(&self.replica), Class::Endless);
-        self.router.change(|state| state.admission.prolong(&replica, class, self.ticket.queueing));
+        self.router.change_queue(&replica, |queue| queue.prolong(&replica, class, self.ticket.queueing));
         Self { replica, class, ..*self }
     }
 
     pub fn reclassify(&mut self, class: Class) {
         let before = std::mem::replace(&mut self.class, class);
         if before != class {
-            self.router.change(|state| state.admission.reclassify(&self.replica, before, class));
+            self.router.change_queue(&self.replica, |queue| queue.reclassify(&self.replica, before, class));
         }
     }
 
@@ -299,8 +290,11 @@ impl Slot {
         let Self { router, replica, .. } = &self;
         let seen = router.state.lock().publications;
         replica.monitor.republish();
-        router.until(|state| state.publications != seen || !state.admission.is_routed(replica)).await;
-        router.change(|state| router.enqueue(state, self.ticket))
+        let is_routed = |state: &State| state.split.queue(replica.revision).is_some_and(|it| it.is_routed(replica));
+        router.until(|state| state.publications != seen || !is_routed(state)).await;
+        let (wake, woken) = oneshot::channel();
+        router.change(|state| state.split.requeue(replica, self.ticket, wake));
+        Waiter { router, ticket: Some(self.ticket), woken }
     }
 
     /// After a broken connection. The slot is kept until it is known whether the app went too, so that it does not pass
@@ -315,7 +309,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.router.change(|state| state.admission.release(&self.replica, self.class, self.ticket.queueing));
+        self.router.change_queue(&self.replica, |queue| queue.release(&self.replica, self.class, self.ticket.queueing));
     }
 }
 
@@ -339,7 +333,7 @@ impl Future for Waiter {
 impl Drop for Waiter {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket {
-            self.router.change(|state| state.admission.cancel(ticket));
+            self.router.change(|state| state.split.cancel(ticket));
         }
     }
 }

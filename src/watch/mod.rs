@@ -6,7 +6,7 @@ mod saves;
 mod scanner;
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
@@ -23,9 +23,8 @@ use self::{
 };
 use crate::{
     health::Status,
-    process::SpecChanges,
     proxy::AwaitEdit,
-    revision::{Control, Refused, Snapshot, StatusStore},
+    revision::{Control, Refused, Release, RevisionView, Snapshot, StatusStore},
     unblock,
 };
 
@@ -42,9 +41,14 @@ pub struct Watch {
 
 impl Watch {
     /// It blocks on the disk. `hold_timeout` is how long a browser waits for the verdict on an edit.
-    pub fn new(paths: &[PathBuf], store: &'static StatusStore, hold_timeout: Duration) -> anyhow::Result<Self> {
+    pub fn new(
+        paths: &[PathBuf],
+        state_folder: Option<&Path>,
+        store: &'static StatusStore,
+        hold_timeout: Duration,
+    ) -> anyhow::Result<Self> {
         let saves = crate::forever(Saves { tally: watch::Sender::default(), store, hold_timeout });
-        Ok(Self { scanner: Scanner::new(paths, saves)?, saves })
+        Ok(Self { scanner: Scanner::new(paths, state_folder, saves)?, saves })
     }
 
     pub fn edits(&self) -> &'static dyn AwaitEdit {
@@ -78,10 +82,11 @@ impl Watch {
             if let Some(first) = edits.first() {
                 let others = if edits.len() > 1 { format!(" and {} more", edits.len() - 1) } else { String::new() };
                 info!("{}{others} changed; deploying", scanner.short(first).display());
-                let deployed = control.deploy(SpecChanges::default()).await;
+                let deployed = control.deploy(Release::default()).await;
                 authorship.deployed(deployed.as_ref().ok().map(|deployment| deployment.id), now);
-                if let Err(error @ Refused::Invalid(_)) = deployed {
-                    warn!("cannot deploy: {error}");
+                match deployed {
+                    Ok(_) | Err(Refused::ShuttingDown) => {}
+                    Err(refused) => warn!("cannot deploy: {refused}"),
                 }
             }
             saves.tally.send_modify(|tally| {
@@ -94,10 +99,7 @@ impl Watch {
 
 /// Once somebody has used the new revision, a change may well be their answer to it.
 fn moment(snapshot: &Snapshot, at: SystemTime) -> Moment {
-    let Some((newest, revision)) = snapshot.revisions.last().and_then(|view| Some((view, view.name.parse().ok()?)))
-    else {
-        return Moment::Other;
-    };
+    let Some(newest @ &RevisionView { id: revision, .. }) = snapshot.revisions.last() else { return Moment::Other };
     let serving = snapshot.serving.as_ref().filter(|replica| replica.revision == revision);
     let ready = &newest.conditions.ready;
     match (ready.verdict.status, at.duration_since(ready.last_transition)) {

@@ -14,11 +14,13 @@ use super::{
     authorship::is_scratch,
     files::{self, Change, Files},
 };
-use crate::{discovery::reloader, process::Launcher};
+use crate::{discovery::reloader, process::Launcher, revision::StateFile};
 
 pub struct Scanner {
     roots: Vec<PathBuf>,
     files: Files,
+    /// Each deploy writes there.
+    state_folder: Option<PathBuf>,
     /// Each folder is watched by itself: a recursive watch would spend inotify's limit on ignored ones.
     watcher: RecommendedWatcher,
     saves: &'static Saves,
@@ -26,7 +28,7 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn new(paths: &[PathBuf], saves: &'static Saves) -> anyhow::Result<Self> {
+    pub fn new(paths: &[PathBuf], state_folder: Option<&Path>, saves: &'static Saves) -> anyhow::Result<Self> {
         let absolute = |path: &PathBuf| path.canonicalize().with_context(|| format!("--watch {}", path.display()));
         let roots: Vec<PathBuf> = paths.iter().map(absolute).collect::<anyhow::Result<_>>()?;
         let named = roots.clone();
@@ -40,7 +42,14 @@ impl Scanner {
             }
         });
         let (files, watcher) = (Files::scan(&roots)?, watcher.context("--watch")?);
-        let mut scanner = Self { roots, files: Files::default(), watcher, saves, told_of_reloader: false };
+        let mut scanner = Self {
+            roots,
+            files: Files::default(),
+            state_folder: state_folder.map(Into::into),
+            watcher,
+            saves,
+            told_of_reloader: false,
+        };
         scanner.watch_folders(&files).context("--watch")?;
         scanner.files = files;
         Ok(scanner)
@@ -66,6 +75,7 @@ impl Scanner {
             warn!("some new folders cannot be watched: {error}");
         }
         let mut changes = files.changes_since(&self.files);
+        changes.retain(|change| !self.state_folder.as_ref().is_some_and(|it| StateFile::owns(it, &change.path)));
         self.files = files;
         if changes.is_empty() {
             return Ok(changes);

@@ -2,6 +2,7 @@
 //! it behaves, so that a test can edit it as a developer edits code:
 //!
 //! - `ok NAME` serves, and answers with its name and process id;
+//! - `broken NAME` does too, but with the status 500, except on `/healthz`;
 //! - `crash` prints an error and exits with 1;
 //! - `gate` serves only once it has been able to remove the file `open`;
 //! - `doomed` opens its port, takes one connection and dies;
@@ -52,6 +53,7 @@ type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 static PROBED: AtomicBool = AtomicBool::new(false);
 static ONLY_UPGRADES: AtomicBool = AtomicBool::new(false);
+static IS_BROKEN: AtomicBool = AtomicBool::new(false);
 static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
 static CLOSE: Notify = Notify::const_new();
 static BUSY: AtomicUsize = AtomicUsize::new(0);
@@ -76,6 +78,7 @@ async fn main() {
     }
     let port = if ["port", "upgrade"].contains(&verb) { argument.into() } else { std::env::var("PORT").unwrap() };
     let name: &str = format!("{argument} {}", std::process::id()).leak();
+    IS_BROKEN.store(verb == "broken", SeqCst);
     ONLY_UPGRADES.store(verb == "upgrade", SeqCst);
     loop {
         let Ok(listener) = TcpListener::bind(format!("127.0.0.1:{port}")).await else { std::process::exit(98) };
@@ -128,8 +131,11 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
     } else if !PROBED.load(SeqCst) {
         note("unprobed");
     }
+    let status = if IS_BROKEN.load(SeqCst) && request.uri().path() != "/healthz" { 500 } else { 200 };
     match request.uri().path() {
         _ if ONLY_UPGRADES.load(SeqCst) => return Response::builder().status(426).body(text("")).unwrap(),
+        "/status" => return Response::builder().status(argument.as_str()).body(text(name.to_owned())).unwrap(),
+        "/print" => println!("{argument}"),
         "/variable" => return Response::new(text(std::env::var(argument).unwrap_or("unset".into()))),
         "/connections" => return Response::new(text(CONNECTIONS.load(SeqCst).to_string())),
         "/header" => {
@@ -204,5 +210,5 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
         }
         _ => {}
     }
-    Response::new(text(name.to_owned()))
+    Response::builder().status(status).body(text(name.to_owned())).unwrap()
 }

@@ -4,13 +4,17 @@
 mod support;
 
 mod forwarding;
+mod guard;
 mod https;
 mod instances;
 mod liveness;
+mod logs;
 mod releases;
 mod revisions;
 mod scaling;
+mod state;
 mod then;
+mod traffic;
 mod watching;
 
 // These use `/proc`, util-linux, systemd's protocols, or a loopback address for each sidecar.

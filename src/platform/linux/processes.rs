@@ -67,6 +67,10 @@ impl Process {
         Some(open(self.pid)?.environ().ok()?.get(OsStr::new(name))?.to_string_lossy().into_owned())
     }
 
+    pub fn resident_bytes(&self) -> u64 {
+        open(self.pid).and_then(|process| process.statm().ok()).map_or(0, |it| it.resident * procfs::page_size())
+    }
+
     /// Whether it is being torn down. A zombie is past that once its last thread has gone.
     pub fn is_exiting(&self) -> bool {
         let Some(stat) = open(self.pid).and_then(|process| process.stat().ok()) else { return false };

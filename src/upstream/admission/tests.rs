@@ -1,10 +1,29 @@
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use proptest::prelude::*;
 
 use super::*;
 
 const HOLD: Duration = Duration::from_secs(10);
+
+impl Endpoint for u8 {
+    fn revision(&self) -> RevisionId {
+        RevisionId::FIRST
+    }
+
+    fn number(&self) -> ReplicaNumber {
+        ReplicaNumber::FIRST
+    }
+}
+
+fn arrive(admission: &mut Admission<u8, ()>, queueing: Queueing, now: Instant) -> (Ticket, Decision<u8, ()>) {
+    static TICKETS: AtomicU64 = AtomicU64::new(0);
+    let ticket = Ticket::new(TICKETS.fetch_add(1, Relaxed), now, queueing, false);
+    (ticket, admission.arrive(ticket, None, || ((), ())))
+}
 
 fn admission(concurrency: usize, hold_clock: HoldClock) -> (Admission<u8, ()>, Instant) {
     let limits = Limits {
@@ -22,12 +41,14 @@ fn admission(concurrency: usize, hold_clock: HoldClock) -> (Admission<u8, ()>, I
 fn a_sidecars_hold_is_for_the_outage_and_runs_for_each_request() {
     for (clock, late_comer_waits) in [(HoldClock::PerOutage, false), (HoldClock::PerRequest, true)] {
         let (mut admission, start) = admission(0, clock);
-        let (ticket, _) = admission.arrive(Queueing::InTurn, start);
-        admission.enqueue(ticket, ());
+        arrive(&mut admission, Queueing::InTurn, start);
         admission.publish(Route::Hold(Reason::ExitCode(1)), start + HOLD / 2);
         assert_eq!(admission.deadline(), Some(start + HOLD));
         assert_eq!(admission.next(|| start + HOLD).unwrap().2, Err(Refusal::HoldTimeout(Reason::ExitCode(1))));
-        assert_eq!(matches!(admission.arrive(Queueing::InTurn, start + HOLD).1, Decision::Wait), late_comer_waits);
+        assert_eq!(
+            matches!(arrive(&mut admission, Queueing::InTurn, start + HOLD).1, Decision::Wait(())),
+            late_comer_waits
+        );
     }
 }
 
@@ -35,10 +56,9 @@ fn a_sidecars_hold_is_for_the_outage_and_runs_for_each_request() {
 fn a_request_that_comes_back_keeps_its_place() {
     let (mut admission, now) = admission(1, HoldClock::PerRequest);
     admission.publish(Route::Serve(vec![7]), now);
-    let [(first, _), (second, _)] = [(); 2].map(|()| admission.arrive(Queueing::InTurn, now));
-    admission.enqueue(second, ());
+    let [(first, _), _] = [(); 2].map(|()| arrive(&mut admission, Queueing::InTurn, now));
     admission.publish(Route::Hold(Reason::Unreachable), now);
-    admission.enqueue(first, ());
+    admission.enqueue(first, None, ());
     admission.release(&7, Class::Ordinary, Queueing::InTurn);
     assert!(admission.next(|| now).is_none());
     admission.publish(Route::Serve(vec![7]), now);
@@ -50,15 +70,14 @@ fn a_bypass_waits_for_readiness_but_neither_for_a_slot_nor_behind_others() {
     let (mut admission, now) = admission(1, HoldClock::PerRequest);
     let queueings = [Queueing::InTurn, Queueing::InTurn, Queueing::Bypass];
     let [first, _, bypass] = queueings.map(|queueing| {
-        let (ticket, decision) = admission.arrive(queueing, now);
-        assert!(matches!(decision, Decision::Wait));
-        admission.enqueue(ticket, ());
+        let (ticket, decision) = arrive(&mut admission, queueing, now);
+        assert!(matches!(decision, Decision::Wait(())));
         ticket
     });
     admission.publish(Route::Serve(vec![7]), now);
     let released: Vec<_> = std::iter::from_fn(|| admission.next(|| now)).map(|(ticket, ..)| ticket).collect();
-    assert_eq!((released, admission.demand()), (vec![bypass, first], 2));
-    assert!(matches!(admission.arrive(Queueing::Bypass, now).1, Decision::Go(7)));
+    assert_eq!((released, admission.demand()), (vec![first, bypass], 2));
+    assert!(matches!(arrive(&mut admission, Queueing::Bypass, now).1, Decision::Go(7)));
 }
 
 #[derive(Clone, Debug)]
@@ -93,16 +112,15 @@ proptest! {
         let least = |running: &[u8], routed: &[u8]| routed.iter().map(|&it| load(running, it)).min().filter(|&least| least < limit);
         for step in steps {
             match step {
-                Step::Arrive => match admission.arrive(Queueing::InTurn, now) {
+                Step::Arrive => match arrive(&mut admission, Queueing::InTurn, now) {
                     (_, Decision::Go(replica)) => {
                         prop_assert!(line.is_empty() && routed.contains(&replica));
                         prop_assert_eq!(Some(load(&running, replica)), least(&running, &routed));
                         running.push(replica);
                     }
-                    (ticket, Decision::Wait) => {
+                    (ticket, Decision::Wait(())) => {
                         let bound = if routed.is_empty() { 4 } else { 2 };
                         prop_assert!(line.len() < bound && !failed);
-                        admission.enqueue(ticket, ());
                         line.push_back(ticket);
                     }
                     (_, Decision::Refuse(Refusal::QueueFull)) => prop_assert!(line.len() >= 2 && !routed.is_empty()),

@@ -46,6 +46,7 @@ impl Setup {
         command.env("ANTEROOM_LISTEN", address.to_string()).env("ANTEROOM_ADMIN", admin.to_string());
         command.env("XDG_RUNTIME_DIR", folder.path());
         command.env("ANTEROOM_TERMINATION_LOG", "termination").env_remove("KUBERNETES_SERVICE_HOST");
+        command.env_remove("STATE_DIRECTORY").env_remove("SYSTEMD_EXEC_PID");
         Self { command, folder, address, admin }
     }
 
@@ -59,6 +60,13 @@ impl Setup {
 
     pub fn app(flags: &str, script: &str) -> Self {
         Self::run(flags).file("script", script).args(&["--", &test_app()])
+    }
+
+    /// With the releases `one` and `two`, `bad`, which crashes, and `broken`, which answers 500. `current` names the first.
+    pub fn releases(flags: &str) -> Self {
+        let setup = Self::run(flags).file("one/script", "ok one").file("two/script", "ok two");
+        let setup = setup.file("bad/script", "crash").file("broken/script", "broken broken");
+        setup.link("current", "one").args(&["--", &test_app()])
     }
 
     pub fn shell(flags: &str, script: &str) -> Self {
@@ -142,16 +150,13 @@ impl Setup {
     }
 
     pub fn spawn(mut self) -> Anteroom {
-        Anteroom { child: self.command.spawn().unwrap(), folder: self.folder, address: self.address, admin: self.admin }
+        let Self { folder, address, admin, .. } = self;
+        Anteroom { child: self.command.spawn().unwrap(), command: self.command, folder, address, admin }
     }
 
     pub async fn start(self) -> Anteroom {
         let mut anteroom = self.spawn();
-        until("the admin port", async || {
-            assert_eq!(anteroom.child.try_wait().unwrap(), None, "anteroom has exited");
-            tokio::net::TcpStream::connect(anteroom.admin).await.is_ok()
-        })
-        .await;
+        anteroom.until_listening().await;
         anteroom
     }
 
@@ -164,12 +169,99 @@ impl Setup {
 
 pub struct Anteroom {
     child: Child,
+    /// For the next start.
+    pub command: Command,
     pub folder: TempDir,
     pub address: SocketAddr,
     pub admin: SocketAddr,
 }
 
 impl Anteroom {
+    async fn until_listening(&mut self) {
+        until("the admin port", async || {
+            assert_eq!(self.child.try_wait().unwrap(), None, "anteroom has exited");
+            tokio::net::TcpStream::connect(self.admin).await.is_ok()
+        })
+        .await;
+    }
+
+    /// Ends it with this signal, and waits for its app to go too.
+    pub async fn end(&mut self, signal: Signal) {
+        let children = self.children();
+        self.signal(signal);
+        self.exit_code().await;
+        until("its children to go", async || children.iter().all(|pid| super::has_ended(pid))).await;
+    }
+
+    /// After its end. The log goes on where it was.
+    pub fn spawn_again(&mut self) {
+        self.child = self.command.spawn().unwrap();
+    }
+
+    pub async fn start_again(&mut self) {
+        self.spawn_again();
+        self.until_listening().await;
+        self.until_condition("Ready", "True").await;
+    }
+
+    pub async fn restart(&mut self, signal: Signal) {
+        self.end(signal).await;
+        self.start_again().await;
+    }
+
+    /// Makes the symlink `current` name this folder.
+    pub fn switch(&self, release: &str) {
+        fs::remove_file(self.folder.path().join("current")).unwrap();
+        std::os::unix::fs::symlink(release, self.folder.path().join("current")).unwrap();
+    }
+
+    /// The name of the test app that answers.
+    pub async fn serving(&self) -> String {
+        self.get("/").await.text().split(' ').next().unwrap().into()
+    }
+
+    pub async fn revision(&self, number: usize) -> Value {
+        let revisions = self.status().await["revisions"].take();
+        revisions
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == format!("{number:05}"))
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// As `traffic` prints it, without the zeros.
+    pub async fn traffic(&self) -> String {
+        self.succeed("traffic").await.trim().replace("0000", "")
+    }
+
+    pub async fn until_traffic(&self, expected: &str) {
+        until(expected, async || self.traffic().await == expected).await;
+    }
+
+    /// Runs a command that has to fail with these words.
+    pub async fn fail(&self, arguments: &str, words: &str) {
+        let (code, printed) = self.command(arguments).await.unwrap();
+        assert!(code != 0 && printed.contains(words), "{arguments}: {code}: {printed}");
+    }
+
+    /// Starts a command whose output goes to the file `printed`.
+    pub fn launch(&self, arguments: &[&str]) -> tokio::process::Child {
+        let (mut command, printed) = (self.client_command(), File::create(self.folder.path().join("printed")).unwrap());
+        command.args(arguments).stdout(printed.try_clone().unwrap()).stderr(printed).kill_on_drop(true).spawn().unwrap()
+    }
+
+    pub async fn until_printed(&self, text: &str) {
+        until(text, async || self.read("printed").contains(text)).await;
+    }
+
+    pub fn client_command(&self) -> tokio::process::Command {
+        let mut command = tokio::process::Command::new(binary());
+        command.env("ANTEROOM_ADMIN", self.admin.to_string()).current_dir(&self.folder);
+        command
+    }
+
     pub fn pid(&self) -> String {
         self.child.id().to_string()
     }
@@ -278,8 +370,8 @@ impl Anteroom {
 
     /// Runs a command such as `status` or `deploy` against it, in its folder, and gives the exit code and all output.
     pub fn command(&self, arguments: &str) -> JoinHandle<(i32, String)> {
-        let mut command = tokio::process::Command::new(binary());
-        command.args(arguments.split(' ')).env("ANTEROOM_ADMIN", self.admin.to_string()).current_dir(&self.folder);
+        let mut command = self.client_command();
+        command.args(arguments.split(' '));
         tokio::spawn(super::finish(command))
     }
 

@@ -11,13 +11,13 @@ use std::collections::BTreeMap;
 use anyhow::{anyhow, ensure};
 
 use self::{assignments::Assignments, expansion::Scope};
-use crate::process::Template;
+use super::Template;
 
 /// For the file, and again for its values once they are expanded. Linux allows a process little more for its variables.
 pub const MAX_BYTES: usize = 1024 * 1024;
 
 #[derive(Default)]
-pub struct EnvFile {
+pub struct Parsed {
     pub variables: BTreeMap<String, Template>,
     pub warnings: Vec<String>,
 }
@@ -27,10 +27,10 @@ pub fn parse(
     text: &str,
     overrides: &BTreeMap<String, Template>,
     shell: &dyn Fn(&str) -> Option<String>,
-) -> anyhow::Result<EnvFile> {
+) -> anyhow::Result<Parsed> {
     ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut file, mut room) = (EnvFile::default(), MAX_BYTES);
+    let (mut file, mut room) = (Parsed::default(), MAX_BYTES);
     for (line, assignment) in Assignments::new(&text) {
         let at_line = |fault: anyhow::Error| anyhow!("line {line} {fault}");
         let assignment = assignment.map_err(at_line)?;

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn read(text: &str) -> anyhow::Result<EnvFile> {
+fn read(text: &str) -> anyhow::Result<Parsed> {
     let shell = |name: &str| match name {
         "USER" => Some("shell".to_owned()),
         "EMPTY" => Some(String::new()),

@@ -1,0 +1,195 @@
+//! The variables that a revision adds to anteroom's own, and where each came from.
+//!
+//! Nothing here has `Debug`, and no message quotes a value, since variables hold secrets.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    fs::File,
+    io::Read,
+    path::Path,
+};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Template, env_file};
+
+const MAX_FILES: usize = 32;
+
+pub type Variables = BTreeMap<String, Template>;
+
+/// An env file as it was when it was last read.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EnvFile {
+    /// Absolute, with its symlinks. Not a `PathBuf`, which serde takes only as UTF-8.
+    pub path: OsString,
+    pub variables: Variables,
+    /// What it took from the shell of whoever named it, which is gone when the file is read again.
+    pub shell: BTreeMap<String, String>,
+    /// It was a pipe or the like, which has its content only once.
+    pub is_stream: bool,
+}
+
+impl EnvFile {
+    /// `shell` comes before this process's own variables. It blocks on the file system, and returns the warnings too.
+    pub fn read(
+        path: &Path,
+        overrides: &Variables,
+        shell: &BTreeMap<String, String>,
+    ) -> anyhow::Result<(Self, Vec<String>)> {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        // `/dev/stdin` may be a plain file, but it is another one in each process.
+        let is_stream =
+            !file.metadata()?.is_file() || ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|it| path.starts_with(it));
+        file.take(env_file::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() <= env_file::MAX_BYTES, "it is larger than 1 MiB");
+        let text = String::from_utf8(bytes).ok().context("it is not UTF-8 text; save it as that")?;
+        let taken = RefCell::new(BTreeMap::new());
+        let look_up = |name: &str| {
+            let value = shell.get(name).cloned().or_else(|| std::env::var(name).ok())?;
+            taken.borrow_mut().insert(name.to_owned(), value.clone());
+            Some(value)
+        };
+        let env_file::Parsed { variables, warnings } = env_file::parse(&text, overrides, &look_up)?;
+        Ok((Self { path: path.into(), variables, shell: taken.into_inner(), is_stream }, warnings))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Environment {
+    /// A later one wins over an earlier.
+    pub files: Vec<EnvFile>,
+    /// By `--env`. They win over the files.
+    pub given: Variables,
+}
+
+impl Environment {
+    pub fn variables(&self) -> BTreeMap<&String, &Template> {
+        self.files.iter().flat_map(|file| &file.variables).chain(&self.given).collect()
+    }
+
+    pub fn file(&self, path: &OsString) -> Option<&EnvFile> {
+        self.files.iter().find(|file| file.path == *path)
+    }
+
+    /// That of the next revision. The files that it inherits are read again, which blocks on the file system.
+    pub fn with(&self, given: Variables, named: Option<EnvFile>, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
+        let mut next = self.clone();
+        if let Some(named) = &named {
+            next.files.retain(|file| file.path != named.path);
+            next.given.retain(|name, _| !named.variables.contains_key(name));
+        }
+        next.given.extend(given);
+        let inherited = next.files.len();
+        next.files.extend(named);
+        for index in (0..inherited).rev() {
+            let is_there = next.read_again(index, warnings)?;
+            if !next.supplies_any(index) && (!is_there || next.files.len() > MAX_FILES) {
+                next.files.remove(index);
+            } else if !is_there && !next.files[index].is_stream {
+                let path = next.files[index].path.display();
+                warnings.push(format!("anteroom cannot read {path}, so its variables stay as they were"));
+            }
+        }
+        ensure!(next.files.len() <= MAX_FILES, "a revision cannot have more than {MAX_FILES} env files");
+        Ok(next)
+    }
+
+    /// Returns false for a file that has gone, or that only the user who named it may read.
+    fn read_again(&mut self, index: usize, warnings: &mut Vec<String>) -> anyhow::Result<bool> {
+        let EnvFile { path, shell, is_stream, .. } = &self.files[index];
+        let (path, name) = (Path::new(path), format!("env file {}", path.display()));
+        if *is_stream || !path.is_file() {
+            return Ok(false);
+        }
+        match EnvFile::read(path, &self.given, shell) {
+            Ok((file, found)) => {
+                warnings.extend(found.iter().map(|warning| format!("{name}: {warning}")));
+                self.files[index] = file;
+                Ok(true)
+            }
+            Err(error) if error.is::<std::io::Error>() => {
+                tracing::debug!("{name}: {error}");
+                Ok(false)
+            }
+            Err(error) => Err(error.context(name)),
+        }
+    }
+
+    /// Whether this file sets a variable that nothing overrides.
+    fn supplies_any(&self, index: usize) -> bool {
+        let later = || self.files[index + 1..].iter().map(|file| &file.variables).chain([&self.given]);
+        self.files[index].variables.keys().any(|name| !later().any(|variables| variables.contains_key(name)))
+    }
+
+    /// This one, changed in the ways that turn `before` into `after`.
+    pub fn with_edits(&self, before: &Self, after: &Self) -> Self {
+        let mut next = self.clone();
+        next.given.retain(|name, _| after.given.contains_key(name) || !before.given.contains_key(name));
+        let edited = after.given.iter().filter(|(name, value)| before.given.get(*name) != Some(value));
+        next.given.extend(edited.map(|(name, value)| (name.clone(), value.clone())));
+        next.files.retain(|file| after.file(&file.path).is_some() || before.file(&file.path).is_none());
+        for file in &after.files {
+            match next.files.iter_mut().find(|known| known.path == file.path) {
+                Some(known) => *known = file.clone(),
+                None => next.files.push(file.clone()),
+            }
+        }
+        next
+    }
+
+    /// The names that only one of the two sets, or that they set differently.
+    pub fn differences(&self, other: &Self) -> BTreeSet<String> {
+        let (ours, theirs) = (self.variables(), other.variables());
+        let differing = ours.keys().chain(theirs.keys()).filter(|name| ours.get(*name) != theirs.get(*name));
+        differing.map(ToString::to_string).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn shown(environment: &Environment) -> String {
+        let pairs = environment.variables().into_iter().map(|(name, value)| format!("{name}={}", value.fill(1)));
+        pairs.collect::<Vec<_>>().join(" ")
+    }
+
+    fn name(environment: &Environment, path: &Path, text: &str) -> Environment {
+        fs::write(path, text).unwrap();
+        let (file, _) = EnvFile::read(path, &Variables::new(), &[("WHO".into(), "caller".into())].into()).unwrap();
+        environment.with(Variables::new(), Some(file), &mut Vec::new()).unwrap()
+    }
+
+    #[test]
+    fn files_are_read_again_in_their_order_under_the_flags_and_with_their_callers_shell() {
+        let (folder, mut warnings) = (tempfile::tempdir().unwrap(), Vec::new());
+        let [first, second] = ["first", "second"].map(|name| folder.path().join(name));
+        let both = name(&name(&Environment::default(), &first, "A=1\nB=1\nGONE=1\nU=${WHO}"), &second, "B=2");
+        let flagged = both.with([("A".into(), "flag".into())].into(), None, &mut warnings).unwrap();
+        fs::write(&first, "A=3\nB=3\nNEW=${A}\nU=${WHO}").unwrap();
+        let next = flagged.with(Variables::new(), None, &mut warnings).unwrap();
+        assert_eq!((shown(&next).as_str(), warnings.len()), ("A=flag B=2 NEW=flag U=caller", 0));
+        assert_eq!(Vec::from_iter(flagged.differences(&next)), ["GONE", "NEW"]);
+
+        fs::remove_file(&second).unwrap();
+        assert_eq!(shown(&next.with(Variables::new(), None, &mut warnings).unwrap()), shown(&next));
+        assert!(warnings.len() == 1 && warnings[0].contains("second, so its variables stay"), "{warnings:?}");
+        fs::write(&first, "top secret").unwrap();
+        let error = format!("{:#}", next.with(Variables::new(), None, &mut warnings).err().unwrap());
+        assert!(error.contains("first: line 1 is not NAME=VALUE") && !error.contains("secret"), "{error}");
+    }
+
+    #[test]
+    fn a_file_for_each_release_does_not_pile_up() {
+        let (folder, mut environment) = (tempfile::tempdir().unwrap(), Environment::default());
+        for release in 0..3 * MAX_FILES {
+            environment = name(&environment, &folder.path().join(release.to_string()), &format!("A={release}"));
+        }
+        assert_eq!((shown(&environment).as_str(), environment.files.len()), ("A=95", MAX_FILES));
+    }
+}

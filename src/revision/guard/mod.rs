@@ -1,0 +1,114 @@
+//! Judges a revision that has just gained traffic by its answers, against those of the revision before it. No I/O.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Percent;
+use crate::telemetry::answers::{Count, Tally};
+
+/// Fewer prove nothing.
+const MIN_ANSWERS: u64 = 10;
+/// The least time that other clients get to show up, when all errors are one client's on one path.
+const MIN_WAIT_FOR_OTHERS: Duration = Duration::from_secs(3);
+/// The answers are looked at hundreds of times, so the gap has to be wider than for a single test.
+const STANDARD_ERRORS: f64 = 4.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct GuardSettings {
+    /// Zero is off.
+    pub period: Duration,
+    pub max_errors: Percent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Judgement {
+    Watching { until: Instant },
+    Passed(Count),
+    Failed { own: Count, earlier: Count },
+}
+
+/// What the earlier revision answered before the guard began.
+pub struct Baseline {
+    pub tally: Tally,
+    pub since: Instant,
+}
+
+pub struct Guard {
+    settings: GuardSettings,
+    began: Instant,
+    /// The share of the revision that is judged.
+    share: Percent,
+    before: Baseline,
+}
+
+impl Guard {
+    pub fn new(settings: GuardSettings, share: Percent, before: Baseline, now: Instant) -> Self {
+        Self { settings, began: now, share, before }
+    }
+
+    /// `own` and `earlier` are what the two revisions have answered since the guard began.
+    pub fn judge(&self, own: &Tally, earlier: &Tally, now: Instant) -> Judgement {
+        // Beside a canary the earlier revision meets the same clients and the same database, which is the fairest test.
+        let earlier =
+            if earlier.all().total >= MIN_ANSWERS && self.share < Percent::ALL { earlier } else { &self.before.tally };
+        let until = self.began + self.settings.period;
+        if self.is_failing(own, earlier, now) {
+            Judgement::Failed { own: own.all(), earlier: earlier.all() }
+        } else if now >= until {
+            Judgement::Passed(own.all())
+        } else {
+            Judgement::Watching { until }
+        }
+    }
+
+    /// One client on one path may be hammering a broken corner, so the others have to be badly served too, or be absent.
+    fn is_failing(&self, own: &Tally, earlier: &Tally, now: Instant) -> bool {
+        let (all, worst) = (own.all(), own.source_of_most_errors());
+        let others = own.without(worst);
+        if all.total < MIN_ANSWERS || !self.has_too_many_errors(all) {
+            return false;
+        }
+        if others.total >= MIN_ANSWERS {
+            return self.has_too_many_errors(others) && is_clearly_better(earlier.without(worst), others);
+        }
+        now >= self.began + self.wait_for_others(self.before.tally.without(worst))
+            && (others.total == 0 || self.has_too_many_errors(others))
+            && is_clearly_better(earlier.all(), all)
+    }
+
+    fn has_too_many_errors(&self, count: Count) -> bool {
+        count.errors * 100 > count.total * u64::from(self.settings.max_errors.get())
+    }
+
+    /// How long enough other answers would take, at the rate at which they came before.
+    fn wait_for_others(&self, others_before: Count) -> Duration {
+        let wait = match others_before.total {
+            0 => Duration::ZERO,
+            total => (self.began - self.before.since)
+                .mul_f64(MIN_ANSWERS as f64 / total as f64 * 100.0 / f64::from(self.share.get().max(1))),
+        };
+        wait.max(MIN_WAIT_FOR_OTHERS).min(self.settings.period)
+    }
+}
+
+pub fn explain(own: Count, earlier: Count) -> String {
+    let before = match earlier {
+        Count { total: 0, .. } => "the revision before it had no requests".into(),
+        Count { total, errors } => format!("the revision before it had {errors} in {total}"),
+    };
+    format!("{} of its {} answers were 5xx, and {before}", own.errors, own.total)
+}
+
+/// It had no requests, or at most half the rate of errors, and the gap is more than chance would make.
+fn is_clearly_better(earlier: Count, own: Count) -> bool {
+    if earlier.total == 0 {
+        return true;
+    }
+    let (good, bad) = (earlier.error_rate(), own.error_rate());
+    let standard_error = (good * (1.0 - good) * (1.0 / earlier.total as f64 + 1.0 / own.total as f64)).sqrt();
+    good <= bad / 2.0 && bad - good > STANDARD_ERRORS * standard_error
+}
+
+#[cfg(test)]
+mod tests;

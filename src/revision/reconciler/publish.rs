@@ -1,0 +1,94 @@
+//! Telling the router, the status and the log how things stand.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::Reconciler;
+use crate::{
+    health::Reason,
+    revision::{
+        Snapshot, TrafficTable,
+        rollout::{Outcome, Role},
+        status::Attempt,
+    },
+    upstream::{Replica, RevisionId, Route, Target},
+};
+
+impl Reconciler {
+    fn route_of(&self, id: RevisionId) -> Route<Arc<Replica>> {
+        let known = self.records.get(&id).zip(self.rollout.role(id));
+        known.map_or(Route::Hold(Reason::Deploying), |(record, role)| record.route(role))
+    }
+
+    /// The shares as they are at this moment. A revision that is down lends its own to the others.
+    fn live_table(&self) -> Option<TrafficTable> {
+        let is_down = |id| !matches!(self.route_of(id), Route::Serve(_) | Route::Hold(Reason::Deploying));
+        self.rollout.table().map(|table| table.without(is_down).unwrap_or_else(|| table.clone()))
+    }
+
+    /// Returns a replica that serves, if the revision with most of the traffic has one.
+    pub(super) fn route(&mut self) -> Option<Arc<Replica>> {
+        let live = self.live_table();
+        for (&id, record) in &mut self.records {
+            record.view.percent = live.as_ref().map(|table| table.percent(id)).unwrap_or_default();
+        }
+        let table = live.or_else(|| self.rollout.current().map(TrafficTable::all_to))?;
+        let targets = self.records.values().filter_map(|record| {
+            let (revision, percent) = (record.id, table.percent(record.id).get());
+            let has_ended = self.rollout.role(revision)?.outcome().is_some();
+            let private_port = record.private_port.as_ref().filter(|_| !has_ended).map(|port| port.number);
+            // The replicas of one that has ended may still be there, but must get nothing new.
+            let route = || if has_ended { Route::Hold(Reason::Deploying) } else { self.route_of(revision) };
+            (percent > 0 || private_port.is_some()).then(|| Target { revision, percent, private_port, route: route() })
+        });
+        let (targets, main): (Vec<_>, _) = (targets.collect(), table.main());
+        let serving =
+            targets.iter().find(|target| Some(target.revision) == main).and_then(|target| match &target.route {
+                Route::Serve(replicas) => replicas.first().cloned(),
+                Route::Hold(_) | Route::Refuse(_) => None,
+            });
+        self.shared.router.publish(targets);
+        serving
+    }
+
+    pub(super) fn publish(&mut self, serving: Option<Arc<Replica>>) {
+        let current = self.live_table().and_then(|table| table.main()).or(self.rollout.current());
+        let Some(current) = current.and_then(|id| self.records.get(&id)) else { return };
+        let is_news = |role: Role| role.is_starting() || role.outcome() == Some(Outcome::Failed);
+        let attempt =
+            self.rollout.latest().filter(|&id| id != current.id && self.rollout.role(id).is_some_and(is_news));
+        let attempt = attempt.and_then(|id| self.records.get(&id));
+        let snapshot = Snapshot {
+            revisions: self.records.values().map(|record| record.view.clone()).collect(),
+            current: current.view.clone(),
+            output: current.output.clone(),
+            attempt: attempt.map(|record| Attempt { view: record.view.clone(), output: record.output.clone() }),
+            serving,
+            base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
+            previous: self.rollout.previous(),
+            table: self.rollout.table().cloned().unwrap_or_default(),
+            has_state: self.writer.is_some(),
+            is_settled: self.is_settled(),
+            store_error: self.writer.as_ref().and_then(|writer| writer.error()),
+        };
+        self.announce(&snapshot);
+        self.store.publish(snapshot);
+    }
+
+    fn announce(&mut self, snapshot: &Snapshot) {
+        let Some(table) = self.rollout.table().filter(|&table| *table != self.announced) else { return };
+        let before = std::mem::replace(&mut self.announced, table.clone());
+        match (before.revisions().next_back(), table.main()) {
+            _ if table.is_split() => info!("the traffic is shared: {table}"),
+            (Some(old), Some(new)) if new < old => {
+                info!("revision {new} has the traffic back from revision {old}");
+                if let Some(warning) = snapshot.shared_folder(new).filter(|_| !before.contains(new)) {
+                    info!("{warning}");
+                }
+            }
+            (_, Some(new)) if new != RevisionId::FIRST => info!("revision {new} has the traffic"),
+            _ => {}
+        }
+    }
+}
