@@ -20,6 +20,7 @@ import latency
 import memory
 import reactions
 import scaling
+import splits
 import stalls
 from contenders import Bench, Figures
 from host import warning_of_steal
@@ -36,6 +37,7 @@ SECTIONS = {
     "latency": latency.percentiles,
     "scaling": scaling.connections,
     "features": cpu.features,
+    "splits": splits.routing,
     "autoscaler": scaling.reported_concurrency,
     "memory": memory.footprint,
     "stress": memory.stress,

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -97,6 +97,8 @@ class Contender:
     # Each has a loopback address of its own, except one that takes its ports on all of them.
     ip: str = EVERY_ADDRESS
     environment: Mapping[str, str] = field(default_factory=dict)
+    # Runs once it has been started.
+    prepare: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -213,6 +215,7 @@ class Bench:
             process_group=0,
         )
         try:
+            contender.prepare()
             yield Running(process.pid, contender.ip)
         finally:
             # With its workers, if it has any.

@@ -6,7 +6,7 @@ import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -84,7 +84,9 @@ def in_turns(bench: Bench, contenders: Mapping[str, Contender], load: Load) -> d
         return {name: (proxy.cpu_seconds() - before[name]) / counts[name] * 1e6 for name, proxy in proxies.items()}
 
 
-def cost(bench: Bench, title: str, contenders: Mapping[str, Contender], load: Load, measure: Round = in_turns) -> Figures:
+def cost(
+    bench: Bench, title: str, contenders: Mapping[str, Contender], load: Load, measure: Round = in_turns, peers: Sequence[str] = PEERS
+) -> Figures:
     """The median of the rounds, and the median of each round's own ratio. The order of starting rotates."""
     together = [name for name, contender in contenders.items() if contender.ip != EVERY_ADDRESS]
     alone = [[name] for name in contenders if name not in together]
@@ -95,7 +97,7 @@ def cost(bench: Bench, title: str, contenders: Mapping[str, Contender], load: Lo
             groups = [{name: contenders[name] for name in group} for group in [together[first:] + together[:first], *alone]]
             rounds.append({name: value for group in groups for name, value in measure(bench, group, load).items()})
     figures = {title: {name: statistics.median(costs[name] for costs in rounds) for name in contenders}}
-    if peers := [name for name in PEERS if name in contenders]:
+    if peers := [name for name in peers if name in contenders]:
         ratios = [{name: costs[name] / min(costs[peer] for peer in peers) for name in costs} for costs in rounds]
         figures[title + RATIOS] = {name: statistics.median(ratio[name] for ratio in ratios) for name in contenders}
     return figures

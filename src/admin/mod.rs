@@ -47,8 +47,8 @@ use crate::{
 };
 
 const NO_REVISIONS: &str = "there are no revisions, because anteroom does not start this app";
-const NOT_THE_OWNER: &str = "this is only for root and the user who started anteroom, on a loopback --admin \
-                             address, and never for a browser\n";
+const NOT_THE_OWNER: &str = "commands are taken only from root and the user who started anteroom, on a loopback --admin \
+                             address, and never from a browser\n";
 /// A client that accepts this gets a deploy's progress, not only its outcome.
 pub const EVENT_STREAM: &str = "application/x-ndjson";
 

@@ -5,7 +5,10 @@ use std::{
     fs::{self, DirBuilder, Permissions},
     io,
     net::{Ipv4Addr, SocketAddr},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{DirBuilderExt, PermissionsExt},
+    },
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -14,6 +17,7 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::process::Uid;
 use tokio::{
+    io::Interest,
     net::{UnixListener, UnixStream},
     sync::Semaphore,
     time::sleep,
@@ -63,9 +67,8 @@ impl ControlSocket {
                     continue;
                 };
                 tokio::spawn(async move {
-                    match owner(&stream) {
-                        Ok(peer) => server.serve_stream(Box::new(stream), peer).await,
-                        Err(error) => debug!("control socket: {error:#}"),
+                    if let Err(error) = serve_caller(stream, server).await {
+                        debug!("control socket: {error:#}");
                     }
                     drop(place);
                 });
@@ -77,6 +80,23 @@ impl ControlSocket {
 impl Drop for ControlSocket {
     fn drop(&mut self) {
         fs::remove_file(&self.path).unwrap_or_else(|error| debug!("cannot remove the control socket: {error}"));
+    }
+}
+
+async fn serve_caller(stream: UnixStream, server: &'static Server) -> anyhow::Result<()> {
+    let (peer, watched) = (owner(&stream)?, UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?);
+    // The server notices only a TCP client's leaving, and one that follows a quiet app would keep its place for ever.
+    let has_left = async {
+        while !watched.ready(Interest::WRITABLE).await?.is_write_closed() {
+            // This tells tokio to wait for the next event.
+            drop(watched.try_io(Interest::WRITABLE, || io::Result::<()>::Err(io::ErrorKind::WouldBlock.into())));
+        }
+        Ok(())
+    };
+    tokio::select! {
+        biased;
+        () = server.serve_stream(Box::new(stream), peer) => Ok(()),
+        left = has_left => left,
     }
 }
 

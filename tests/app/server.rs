@@ -134,6 +134,7 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
     let status = if IS_BROKEN.load(SeqCst) && request.uri().path() != "/healthz" { 500 } else { 200 };
     match request.uri().path() {
         _ if ONLY_UPGRADES.load(SeqCst) => return Response::builder().status(426).body(text("")).unwrap(),
+        "/kibibytes" | "/messages" if status == 500 => {}
         "/status" => return Response::builder().status(argument.as_str()).body(text(name.to_owned())).unwrap(),
         "/print" => println!("{argument}"),
         "/variable" => return Response::new(text(std::env::var(argument).unwrap_or("unset".into()))),

@@ -1,6 +1,7 @@
-//! Mixed traffic under kills, freezes, deploys, cold rollbacks, scaling and drains, with a ledger on both sides. anteroom
-//! has a cap on its memory, the app sends GOAWAY every few requests, and some clients keep their connections, stall or leave.
-//! Rounds differ in what is buffered, and one has a full disk and a crowd of silent connections at the limit.
+//! Mixed traffic under kills, freezes, deploys, splits, guards, cold rollbacks, scaling, restarts of anteroom and drains,
+//! with a ledger on both sides. anteroom has a cap on its memory, the app sends GOAWAY every few requests, and some
+//! clients keep their connections, stall or leave. Rounds differ in what is buffered, and one has a full disk and a crowd of
+//! silent connections at the limit.
 //!
 //! `SOAK_SECONDS` sets how long it runs and `SOAK_SEED` what it does, though not how that interleaves.
 
@@ -54,6 +55,8 @@ enum Outcome {
     Served,
     /// By a stated limit, or because anteroom had stopped.
     Refused,
+    /// By a broken release, before the guard had taken its traffic away.
+    Broken,
     Left,
     /// After it had sent all of its request.
     LeftLate,
@@ -76,6 +79,7 @@ fn judge(got: hyper::Result<Got>, is_right: impl Fn(&Got) -> bool) -> Outcome {
             assert!(is_right(&got), "a cut or wrong body looked complete: {} bytes", got.bytes.len());
             Outcome::Served
         }
+        Ok(got) if got.said().starts_with("500 broken") => Outcome::Broken,
         Ok(got) if got.said() == "503 pending request queue full\n" => Outcome::Refused,
         Ok(got) => Outcome::Failed(got.said()),
         Err(error) => Outcome::Failed(format!("{error:?}")),
@@ -232,25 +236,33 @@ async fn under_load(address: SocketAddr, rng: &mut Rng, meanwhile: impl Future<O
     futures_util::future::join_all(clients).await.into_iter().flat_map(Result::unwrap).collect()
 }
 
-/// A process of the routed revision. Scaling may end it at any time, so a signal can come too late.
-async fn signal_one(anteroom: &Anteroom, signal: Signal) -> Option<String> {
+/// A process of a revision that has traffic. Scaling may end it at any time, so a signal can come too late.
+async fn signal_one(anteroom: &Anteroom, signal: Signal, rng: &mut Rng) -> Option<String> {
     let status = anteroom.status().await;
-    let routed = status["revisions"].as_array()?.iter().find(|revision| revision["percent"] == 100)?;
+    let routed: Vec<_> = status["revisions"].as_array()?.iter().filter(|revision| revision["percent"] != 0).collect();
+    let routed = rng.choice(routed)?;
     let pid = rustix::process::Pid::from_raw(routed["pids"][0].as_i64()? as i32)?;
     rustix::process::kill_process(pid, signal).ok().map(|()| pid.to_string())
 }
 
+async fn split(anteroom: &Anteroom, rng: &mut Rng) {
+    let printed = anteroom.succeed("deploy --no-traffic").await;
+    let revision = printed.lines().next().unwrap().strip_prefix("Starting revision ").unwrap();
+    anteroom.succeed(&format!("traffic {revision}={}", rng.u8(1..100))).await;
+}
+
 /// Returns when the app died, from the signal to its being gone.
-async fn disturb(anteroom: &Anteroom, rng: &mut Rng) -> Option<(Instant, Instant)> {
+async fn disturb(anteroom: &Anteroom, rng: &mut Rng, own_requests: &mut usize) -> Option<(Instant, Instant)> {
     let began = Instant::now();
-    match rng.u8(0..5) {
+    match rng.u8(0..8) {
         0 => {
             // One that dies before it is ready has its requests refused until the next attempt.
-            let pid = signal_one(anteroom, Signal::KILL).await?;
+            let pid = signal_one(anteroom, Signal::KILL, rng).await?;
             until("the app to be gone", async || !is_alive(&pid)).await;
             let mut gone = Instant::now();
             let is_listed = async || anteroom.status().await["revisions"].to_string().contains(&format!("[{pid}"));
             until("the exit to be seen", async || !is_listed().await).await;
+            *own_requests += 1;
             if anteroom.get("/healthz").await.text().starts_with("the app has failed") {
                 anteroom.until_condition("ContainerHealthy", "True").await;
                 gone = Instant::now();
@@ -259,13 +271,33 @@ async fn disturb(anteroom: &Anteroom, rng: &mut Rng) -> Option<(Instant, Instant
             return Some((began, gone));
         }
         1 => {
-            let pid = signal_one(anteroom, Signal::STOP).await?;
+            let pid = signal_one(anteroom, Signal::STOP, rng).await?;
             sleep(Duration::from_millis(rng.u64(10..200))).await;
             // A stop by anteroom wakes it too.
             rustix::process::kill_process(rustix::process::Pid::from_raw(pid.parse().ok()?)?, Signal::CONT).ok()?;
         }
         2 => drop(anteroom.succeed("deploy").await),
         3 => assert_eq!(anteroom.command("deploy --env SCRIPT=crash").await.unwrap().0, 1),
+        4 | 5 => split(anteroom, rng).await,
+        6 => {
+            // Only the guard can get rid of it.
+            let mut deploy = anteroom.launch(&["deploy", "--wait-guard", "--env", "SCRIPT=broken broken"]);
+            let failing = async {
+                loop {
+                    anteroom.get(&format!("/{}", rng.u8(..))).await;
+                    *own_requests += 1;
+                    if let Some(status) = deploy.try_wait().unwrap() {
+                        return status;
+                    }
+                }
+            };
+            assert!(!soon("the guard", failing).await.success());
+            assert!(
+                anteroom.read("printed").contains("gets no traffic: ErrorRateExceeded"),
+                "{}",
+                anteroom.read("printed")
+            );
+        }
         _ => {
             let (code, printed) = anteroom.command("rollback").await.unwrap();
             assert!(code == 0 || printed.contains("there is no"), "{printed}");
@@ -285,7 +317,8 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
     for entry in ledger {
         if let Some((id, length)) = &entry.post {
             match (&entry.outcome, at_app.get(id).copied()) {
-                (Outcome::Served, seen) | (Outcome::Failed(_) | Outcome::LeftLate, seen @ Some(_)) => {
+                (Outcome::Served | Outcome::Broken, seen)
+                | (Outcome::Failed(_) | Outcome::LeftLate, seen @ Some(_)) => {
                     assert_eq!(seen, *length, "{entry:?}")
                 }
                 (_, seen) => assert_eq!(seen, None, "a refused or cut POST looked whole to the app: {entry:?}"),
@@ -302,7 +335,7 @@ fn reconcile(anteroom: &Anteroom, ledger: &[Entry], excused: &[(Instant, Instant
 
 async fn round(variation @ Variation { flags, is_cramped }: &Variation, rng: &mut Rng) -> usize {
     let flags = format!(
-        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {flags} --keep-warm 0 --stall-timeout 3s --threads {}",
+        "--concurrency {CONCURRENCY} --queue-depth 6 --probe http:/healthz {flags} --keep-warm 0 --stall-timeout 3s --state state --threads {}",
         rng.u8(1..=2)
     );
     println!("a round with {flags}");
@@ -311,6 +344,7 @@ async fn round(variation @ Variation { flags, is_cramped }: &Variation, rng: &mu
     let mut anteroom = setup.through("prlimit", &["--data=134217728"]).ready().await;
     let (descriptors, tasks, heap) = (anteroom.descriptors(), anteroom.metric("tasks").await, anteroom.heap_kib());
     let (mut excused, mut chaos, began) = (Vec::new(), rng.fork(), Instant::now());
+    let mut own_requests = 0;
     let disturbing = async {
         let mut silent = Vec::new();
         while began.elapsed() < ROUND {
@@ -318,10 +352,12 @@ async fn round(variation @ Variation { flags, is_cramped }: &Variation, rng: &mu
                 silent.push(anteroom.raw("").await);
             }
             sleep(Duration::from_millis(chaos.u64(20..150))).await;
-            excused.extend(disturb(&anteroom, &mut chaos).await);
+            excused.extend(disturb(&anteroom, &mut chaos, &mut own_requests).await);
         }
     };
     let mut ledger = under_load(anteroom.address, rng, disturbing).await;
+    // Only one revision's tasks and descriptors were counted at the start.
+    anteroom.succeed("deploy").await;
 
     for gauge in
         ["requests_buffering", "queue_length", "requests_in_flight", "buffer_file_bytes", "memory_reserved_bytes"]
@@ -333,14 +369,26 @@ async fn round(variation @ Variation { flags, is_cramped }: &Variation, rng: &mu
     until("the memory to be back", async || anteroom.heap_kib() <= heap + 4096).await;
     let is_told_to_retry = |entry: &Entry| entry.outcome == Outcome::ToldToRetry;
     assert!(!variation.buffers_everything() || !ledger.iter().any(is_told_to_retry), "a whole body was not sent again");
-    // After each kill, `disturb` made one request of its own.
-    let sent = ledger.len() + excused.len();
-    let answered = ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count() + excused.len();
+    let sent = ledger.len() + own_requests;
+    let answered = ledger.iter().filter(|entry| entry.outcome == Outcome::Served).count() + own_requests;
     let counted = anteroom.metric("requests_total").await as usize;
     assert!((answered..=sent).contains(&counted), "{counted} counted, {answered} answered, {sent} sent");
 
+    // A restart under load, which may cut whatever is open, but has to bring the same shares back.
+    split(&anteroom, rng).await;
+    let (address, shares, signal) =
+        (anteroom.address, anteroom.traffic().await, [Signal::KILL, Signal::TERM][rng.usize(..2)]);
+    let restarting = async {
+        sleep(Duration::from_millis(50)).await;
+        let began = Instant::now();
+        anteroom.restart(signal).await;
+        excused.push((began, Instant::now()));
+        assert_eq!(anteroom.traffic().await, shares);
+    };
+    ledger.extend(under_load(address, rng, restarting).await);
+
     // A drain under load. Connections that come as the port closes are lost, but no request that has reached the app.
-    let (address, mut signalled) = (anteroom.address, Instant::now());
+    let mut signalled = Instant::now();
     let draining = async {
         sleep(Duration::from_millis(100)).await;
         signalled = Instant::now();

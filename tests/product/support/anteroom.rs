@@ -131,7 +131,7 @@ impl Setup {
         if !trial.unwrap().status.success() {
             return self.env("TMPDIR", "/proc");
         }
-        let mount = r#"mkdir small && mount -t tmpfs -o size=2m small small && TMPDIR=$PWD/small exec "$0" "$@""#;
+        let mount = r#"mkdir -p small && mount -t tmpfs -o size=2m small small && TMPDIR=$PWD/small exec "$0" "$@""#;
         self.through("unshare", &[&own_mounts[..], &["sh", "-c", mount]].concat())
     }
 

@@ -1,0 +1,32 @@
+"""What sharing the traffic among revisions costs."""
+
+import subprocess
+
+from contenders import NGINX, ORIGIN_SERVER, PROXY, Bench, Contender, Figures
+from cpu import SATURATION, at_once, cost, h2load
+
+
+def routing(bench: Bench) -> Figures:
+    """`anteroom run` starts an nginx for each revision, on the load's core. One revision has all, or two have 90% and 10%."""
+    server = "listen 127.0.0.1:PORT backlog=4096;" + ORIGIN_SERVER.split("client_body_buffer_size 2m;")[1]
+    (bench.folder / "revision.conf").write_text(NGINX.format(name="PORT", server=server, app=1))
+    app = f'sed "s/PORT/$PORT/" revision.conf > $PORT.conf && exec taskset -c {bench.load_core} nginx -e stderr -p . -c $PORT.conf'
+
+    def contender(*commands: str) -> Contender:
+        ip = next(bench.addresses)
+
+        def prepare() -> None:
+            for command in ("status --wait 10s", *commands):
+                subprocess.run([bench.binary, *command.split(), "--admin", ip], check=True, capture_output=True)
+
+        run = [bench.binary, "run", "--listen", f"{ip}:{PROXY}", "--admin", ip, "--dir", bench.folder, "--guard", "1h"]
+        return Contender([*run, "--", "sh", "-c", app], ip, prepare=prepare)
+
+    def contenders() -> dict[str, Contender]:
+        split = ("deploy --no-traffic", "traffic 2=10")
+        return {"one revision": contender(), "a split, under its guard": contender(*split)}
+
+    paced = h2load("--h1", "-c8", "--rps=250")
+    return cost(bench, "CPU per request in run, at 2,000 a second (µs)", contenders(), paced, at_once, ("one revision",)) | cost(
+        bench, "CPU per request in run, at saturation (µs)", contenders(), SATURATION, peers=("one revision",)
+    )
