@@ -1,11 +1,24 @@
-# The optional controller that puts exit reasons on Knative Revisions. See docs/controller.md.
-# Put your own image in place of the one under example.com.
+# The optional controller that puts the reasons of failures on Revisions. See docs/controller.md.
+# Put your own image in place of the one under example.com. deploy/render writes this file from the chart.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: anteroom-system
   labels:
     pod-security.kubernetes.io/enforce: restricted
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: anteroom-controller
+  namespace: anteroom-system
+spec:
+  # So it never keeps a node from being drained, even with one replica.
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: anteroom-controller
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -27,9 +40,10 @@ rules:
   - apiGroups: [serving.knative.dev]
     resources: [revisions/status]
     verbs: [patch]
+  # Only kubelet's Events say that a probe had a container killed, or why a volume is missing.
   - apiGroups: [""]
     resources: [events]
-    verbs: [get, create, update]
+    verbs: [get, list, watch, create, update]
   # For the label that wakes Knative. RBAC cannot limit a patch to one label. With --fail-after 0, remove this rule.
   - apiGroups: [apps]
     resources: [deployments]
@@ -73,6 +87,19 @@ subjects:
     name: anteroom-controller
     namespace: anteroom-system
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: anteroom-controller
+  namespace: anteroom-system
+  labels:
+    app.kubernetes.io/name: anteroom-controller
+spec:
+  selector:
+    app.kubernetes.io/name: anteroom-controller
+  ports:
+    - {name: metrics, port: 8025, targetPort: metrics}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -99,7 +126,22 @@ spec:
               app.kubernetes.io/name: anteroom-controller
       containers:
         - name: controller
-          image: example.com/anteroom-controller:0.1.0
+          image: "example.com/anteroom-controller:0.1.0"
+          resources:
+            limits:
+              cpu: "1"
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
@@ -115,14 +157,3 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5
-          resources:
-            requests: {cpu: 10m, memory: 32Mi}
-            limits: {cpu: "1", memory: 128Mi}
-          securityContext:
-            runAsNonRoot: true
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-            seccompProfile:
-              type: RuntimeDefault

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use crate::{
     failure::{Failure, Mark},
-    replicas::Summary,
+    replicas::{Overdue, Summary},
     resources::{Condition, Revision, Status},
 };
 
@@ -26,14 +26,34 @@ pub fn desired(
     history: History,
     now: SystemTime,
 ) -> Option<Condition> {
-    let is_reported = last.is_some_and(|last| last.status == Status::False);
-    // Knative takes a failed Revision's pods away, and that is no recovery.
-    let was_given_up = summary.total == 0 && revision.condition("Ready").is_some_and(|it| it.status == Status::False);
-    let (status, reason, message) = match &summary.failure {
-        Some(_) if summary.affected == 0 && is_reported => return last.cloned(),
-        Some(failure) => (Status::False, Some(failure.reason.clone()), Some(message(failure, summary))),
-        None if !is_reported || history == History::Partial || was_given_up => return last.cloned(),
-        None => (Status::True, None, None),
+    let is_given_up = revision.is_given_up();
+    let (status, reason, message) = match (&summary.failure, &summary.overdue, last) {
+        (Some(failure), ..) if summary.affected > 0 => {
+            (Status::False, Some(failure.reason.clone()), Some(message(failure, summary)))
+        }
+        // A model may load for minutes, so it has failed only once Knative says so.
+        (_, Some(Overdue { count, pod, cause }), _) => {
+            let status = if is_given_up && summary.ready == 0 { Status::False } else { Status::Unknown };
+            let message =
+                format!("Pod {pod} is not ready ({count} of {} replicas affected): {}", summary.total, cause.message);
+            (status, Some(cause.reason.clone()), Some(message))
+        }
+        (Some(_), _, Some(last)) if last.status == Status::False => return Some(last.clone()),
+        (Some(failure), ..) => (Status::False, Some(failure.reason.clone()), Some(message(failure, summary))),
+        (None, None, Some(last)) if last.status == Status::Unknown => match summary.ready {
+            0 if is_given_up => (Status::False, last.reason.clone(), last.message.clone()),
+            // Knative may take the pods away before it says that it has given up.
+            0 if summary.total > 0 || !revision.is_idle() => return Some(last.clone()),
+            _ => (Status::True, None, None),
+        },
+        (None, None, Some(last)) if last.status == Status::False => {
+            // Knative takes a failed Revision's pods away, and that is no recovery.
+            if history == History::Partial || (is_given_up && summary.ready == 0) {
+                return Some(last.clone());
+            }
+            (Status::True, None, None)
+        }
+        (None, None, last) => return last.cloned(),
     };
     let unchanged_since = last.filter(|last| last.status == status).and_then(|last| last.last_transition_time.clone());
     Some(Condition {
@@ -55,8 +75,11 @@ fn message(failure: &Failure, summary: &Summary) -> String {
 }
 
 /// The value for the label that wakes Knative, if it should be woken. It changes with each further failed start.
-pub fn wake_up(summary: &Summary, fail_after: u32) -> Option<Mark> {
-    let failure = summary.most_failed.as_ref()?;
+///
+/// A Revision that has been ready is left alone. Knative would mark its Service as not ready, and stop minding its
+/// `min-scale`, for a crash that the next start may well mend.
+pub fn wake_up(summary: &Summary, may_have_been_ready: bool, fail_after: u32) -> Option<Mark> {
+    let failure = summary.most_failed.as_ref().filter(|_| !may_have_been_ready)?;
     let is_due = summary.ready == 0 && fail_after > 0 && failure.failed_starts >= fail_after;
     is_due.then(|| Mark::of(&[&failure.id.to_string(), &failure.is_visible_to_knative.to_string()]))
 }
@@ -68,9 +91,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::{failure::Kind, unready::Cause};
 
     fn failing(affected: usize, ready: usize, failed_starts: u32) -> Summary {
         let failure = Failure {
+            kind: Kind::Exited,
             id: Mark::of(&["a"]),
             series: Mark::of(&["a"]),
             reason: "ExitCode1".into(),
@@ -81,7 +106,14 @@ mod tests {
             failed_starts,
             is_visible_to_knative: true,
         };
-        Summary { total: 2, ready, affected, failure: Some(failure.clone()), most_failed: Some(failure), expires: None }
+        Summary {
+            total: 2,
+            ready,
+            affected,
+            failure: Some(failure.clone()),
+            most_failed: Some(failure),
+            ..Summary::default()
+        }
     }
 
     fn at(second: u64) -> SystemTime {
@@ -121,7 +153,36 @@ mod tests {
         for (ready, failed_starts, fail_after, is_woken) in
             [(0, 2, 2, true), (0, 3, 2, true), (0, 1, 2, false), (1, 9, 2, false), (0, 9, 0, false)]
         {
-            assert_eq!(wake_up(&failing(1, ready, failed_starts), fail_after).is_some(), is_woken);
+            assert_eq!(wake_up(&failing(1, ready, failed_starts), false, fail_after).is_some(), is_woken);
+            assert_eq!(wake_up(&failing(1, ready, failed_starts), true, fail_after), None);
+        }
+    }
+
+    #[test]
+    fn an_overdue_pod_is_unknown_until_it_is_ready_or_knative_gives_up_and_its_cause_outlives_it() {
+        let revision = |ready: &str, active: &str, why: &str| {
+            let conditions =
+                json!([{"type": "Ready", "status": ready}, {"type": "Active", "status": active, "reason": why}]);
+            serde_json::from_value::<Revision>(json!({"status": {"conditions": conditions}})).unwrap()
+        };
+        let (deploying, failed) = (revision("Unknown", "Unknown", "Queued"), revision("False", "False", "NoTraffic"));
+        let overdue = Some(Overdue { count: 1, pod: "a".into(), cause: Cause::new("PortClosed", "nothing on 80") });
+        let (waiting, gone) = (Summary { total: 1, overdue, ..Summary::default() }, Summary::default());
+        let first = desired(&deploying, None, &waiting, History::Partial, at(1)).unwrap();
+        assert_eq!(first.message.as_deref(), Some("Pod a is not ready (1 of 1 replicas affected): nothing on 80"));
+        for (revision, summary, expected) in [
+            (&deploying, &waiting, Status::Unknown),
+            (&deploying, &gone, Status::Unknown),
+            (&deploying, &Summary { total: 1, ready: 1, ..Summary::default() }, Status::True),
+            (&failed, &waiting, Status::False),
+            (&failed, &gone, Status::False),
+            (&revision("True", "Unknown", "Queued"), &gone, Status::Unknown),
+            (&revision("True", "False", "TimedOut"), &gone, Status::False),
+            (&revision("True", "False", "NoTraffic"), &gone, Status::True),
+        ] {
+            let next = desired(revision, Some(&first), summary, History::Complete, at(2)).unwrap();
+            assert_eq!((&next.status, next.message == first.message), (&expected, expected != Status::True));
+            assert_eq!(desired(revision, Some(&next), summary, History::Complete, at(3)), Some(next));
         }
     }
 }

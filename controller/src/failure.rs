@@ -6,6 +6,7 @@ use md5::{Digest, Md5};
 
 use crate::{
     container::{ContainerStatus, Ending, Terminated, WaitCause},
+    remarks::{Probe, Remarks},
     resources::{Pod, Role},
 };
 
@@ -13,7 +14,7 @@ use crate::{
 const MAX_DETAIL_BYTES: usize = 4096;
 
 /// A digest that is the same in every process and release, so that it can be left in the cluster as a mark.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mark([u8; 8]);
 
 impl Mark {
@@ -33,8 +34,20 @@ impl std::fmt::Display for Mark {
     }
 }
 
+/// A reason, coarse enough to be a metric's label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Exited,
+    OomKilled,
+    LivenessProbe,
+    StartupProbe,
+    CannotStart,
+    Lost,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
+    pub kind: Kind,
     pub id: Mark,
     /// The same for all failures of one container with one reason.
     pub series: Mark,
@@ -54,18 +67,19 @@ pub struct Failure {
 }
 
 /// For each container, oldest first.
-pub fn failures(pod: &Pod) -> Vec<Failure> {
-    pod.containers().flat_map(|(status, role)| of_container(pod, status, role)).collect()
+pub fn failures(pod: &Pod, remarks: &Remarks) -> Vec<Failure> {
+    pod.containers().flat_map(|(status, role)| of_container(pod, status, role, remarks)).collect()
 }
 
-fn of_container(pod: &Pod, status: &ContainerStatus, role: Role) -> Vec<Failure> {
+fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, remarks: &Remarks) -> Vec<Failure> {
     let (name, uid) =
         (pod.metadata.name.as_deref().unwrap_or_default(), pod.metadata.uid.as_deref().unwrap_or_default());
     let is_failure = |end: &Terminated| role == Role::Server || end.ending() != Ending::Exited(0);
     let is_down = status.state.running.is_none() && status.state.terminated.as_ref().is_none_or(is_failure);
     let has_ended = status.ended_runs().any(is_failure);
-    let failure = |reason: String, run: &str, what: &str, detail: &str, finished| Failure {
-        id: Mark::of(&[uid, &status.name, &reason, run]),
+    let failure = |kind, reason: String, id: [&str; 2], what: &str, detail: &str, finished| Failure {
+        kind,
+        id: Mark::of(&[uid, &status.name, id[0], id[1]]),
         series: Mark::of(&[uid, &status.name, &reason]),
         reason,
         summary: format!("Container {} of pod {name} {what}", status.name),
@@ -77,13 +91,26 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role) -> Vec<Failure>
     };
     let mut failures = Vec::new();
     for end in status.ended_runs().filter(|end| is_failure(end)) {
-        let what = match end.ending() {
-            Ending::Exited(code) => format!("exited with code {code}"),
-            Ending::OomKilled => "ran out of memory and was killed".to_owned(),
-            Ending::NeverStarted(_) => "could not be started".to_owned(),
-            Ending::Lost => "can no longer be found by kubelet".to_owned(),
+        let (ending, own_reason) = (end.ending(), end.ending().to_string());
+        let (kind, what) = match (ending, remarks.killer(uid, &status.name, end)) {
+            (Ending::Exited(_), Some(Probe::Liveness)) => {
+                (Kind::LivenessProbe, "failed its liveness probe and was killed".into())
+            }
+            (Ending::Exited(_), Some(Probe::Startup)) => {
+                (Kind::StartupProbe, "failed its startup probe and was killed".into())
+            }
+            (Ending::Exited(code), None) => (Kind::Exited, format!("exited with code {code}")),
+            (Ending::OomKilled, _) => (Kind::OomKilled, "ran out of memory and was killed".into()),
+            (Ending::NeverStarted(_), _) => (Kind::CannotStart, "could not be started".into()),
+            (Ending::Lost, _) => (Kind::Lost, "can no longer be found by kubelet".into()),
         };
-        failures.push(failure(end.ending().to_string(), &end.id(), &what, &end.message, end.finished()));
+        let reason = match kind {
+            Kind::LivenessProbe => "LivenessProbeFailed".into(),
+            Kind::StartupProbe => "StartupProbeFailed".into(),
+            _ => own_reason.clone(),
+        };
+        // It stays the same exit when kubelet's Event comes late, or expires.
+        failures.push(failure(kind, reason, [&own_reason, &end.id()], &what, &end.message, end.finished()));
     }
     if let Some(waiting) = &status.state.waiting {
         let is_stuck = match waiting.cause() {
@@ -93,7 +120,19 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role) -> Vec<Failure>
             WaitCause::PassingError | WaitCause::PermanentError => true,
         };
         if is_stuck {
-            failures.push(failure(waiting.reason.clone(), "", "cannot start", &waiting.message, None));
+            // This one names a missing Secret, ConfigMap or key, and never a value. Others can quote the command.
+            let (what, detail) = match waiting.reason.as_str() {
+                "CreateContainerConfigError" => (format!("cannot start: {:.500}", waiting.message), ""),
+                _ => ("cannot start".into(), waiting.message.as_str()),
+            };
+            failures.push(failure(
+                Kind::CannotStart,
+                waiting.reason.clone(),
+                [&waiting.reason, ""],
+                &what,
+                detail,
+                None,
+            ));
         }
     }
     if let Some(latest) = failures.last_mut() {

@@ -1,17 +1,22 @@
 //! Watches the pods of Knative Revisions, and puts the reason of each failure where the Revision's owner looks.
 //!
 //! `replicas` decides what the pods say, and `condition` what follows for a Revision. `reconcile` and `events` write it.
+//! `inquiry` asks the sidecars of pods that do not get ready.
 
+mod clean_up;
 mod condition;
 mod container;
 mod election;
 mod events;
 mod failure;
+mod inquiry;
 mod metrics;
 mod pacing;
 mod reconcile;
+mod remarks;
 mod replicas;
 mod resources;
+mod unready;
 mod watch;
 
 use std::{
@@ -25,6 +30,7 @@ use clap::Parser;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
+    time::timeout,
 };
 use tracing::{Level, info, level_filters::LevelFilter, warn};
 use tracing_subscriber::{filter::Targets, prelude::*};
@@ -32,6 +38,8 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 use crate::{election::Election, metrics::METRICS};
 
 const NAME: &str = "anteroom-controller";
+/// Longer than the Lease of a controller that was killed lasts.
+const LEASE_WAIT: Duration = Duration::from_secs(45);
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8025);
 
 /// Puts the reason of each container's exit on its Knative Revision.
@@ -48,7 +56,7 @@ struct Settings {
     #[arg(long, env = "ANTEROOM_RECOVERY_PERIOD", value_name = "TIME", default_value = "60s")]
     #[arg(value_parser = recovery_period)]
     recovery_period: Duration,
-    /// With no replica ready, wake Knative after this many failed starts of a container; 0 is off
+    /// For a Revision that has never been ready, wake Knative after this many failed starts of a container; 0 is off
     #[arg(long, env = "ANTEROOM_FAIL_AFTER", value_name = "STARTS", default_value = "2")]
     fail_after: u32,
     /// The most writes a second to Revisions and Deployments, and as many again for Events
@@ -63,6 +71,9 @@ struct Settings {
     /// debug, info, warn or error
     #[arg(long, env = "ANTEROOM_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
+    /// Remove the condition and the label from wherever they were written, and exit. Stop the controller first
+    #[arg(long)]
+    clean_up: bool,
 }
 
 fn address(text: &str) -> anyhow::Result<SocketAddr> {
@@ -99,6 +110,17 @@ async fn main() -> anyhow::Result<()> {
 
     let lease = settings.namespace.as_ref().map_or_else(|| NAME.to_owned(), |namespace| format!("{NAME}.{namespace}"));
     let mut election = Election::new(client.clone(), &settings.lease_namespace, lease);
+    if settings.clean_up {
+        // A controller that still acts would put the conditions back.
+        let stopped = timeout(LEASE_WAIT, election.win()).await;
+        stopped.ok().context("the Lease is not to be had; stop the controller first, and check the rights")?;
+        let cleaned = tokio::select! {
+            cleaned = clean_up::run(&client, &settings) => cleaned,
+            () = election.hold() => Err(anyhow::anyhow!("the Lease was lost before all was cleared")),
+        };
+        election.resign().await;
+        return cleaned;
+    }
     let taking_turns = async {
         loop {
             election.win().await;

@@ -21,7 +21,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use crate::pacing::CallError;
+use crate::{failure::Kind, pacing::CallError};
 
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,7 +32,9 @@ pub static METRICS: LazyLock<Metrics> =
 pub struct Metrics {
     pub leader: IntGauge,
     pub pods: IntGauge,
-    pub failures: IntCounter,
+    failures: IntCounter,
+    causes: IntCounterVec,
+    pub questions: IntCounter,
     pub watch_errors: IntCounter,
     pub dropped_events: IntCounter,
     writes: IntCounterVec,
@@ -46,6 +48,7 @@ pub enum Target {
 }
 
 const TARGETS: [&str; 3] = ["revision", "deployment", "event"];
+const KINDS: [&str; 6] = ["exited", "oom_killed", "liveness_probe", "startup_probe", "cannot_start", "lost"];
 const RESULTS: [&str; 3] = ["success", "conflict", "error"];
 
 impl Metrics {
@@ -55,7 +58,20 @@ impl Metrics {
         for labels in TARGETS.into_iter().flat_map(|target| RESULTS.map(|result| [target, result])) {
             writes.with_label_values(&labels);
         }
+        let causes = register_int_counter_vec!(
+            "anteroom_controller_failure_causes_total",
+            "Container failures, by cause",
+            &["cause"]
+        )?;
+        for kind in KINDS {
+            causes.with_label_values(&[kind]);
+        }
         Ok(Self {
+            causes,
+            questions: register_int_counter!(
+                "anteroom_controller_questions_total",
+                "Sidecars asked why their app is not ready"
+            )?,
             leader: register_int_gauge!("anteroom_controller_leader", "1 on the replica that acts")?,
             pods: register_int_gauge!("anteroom_controller_pods", "Pods of Revisions that are followed")?,
             failures: register_int_counter!("anteroom_controller_failures_total", "Container failures seen")?,
@@ -63,6 +79,11 @@ impl Metrics {
             dropped_events: register_int_counter!("anteroom_controller_dropped_events_total", "Events given up on")?,
             writes,
         })
+    }
+
+    pub fn count_failure(&self, kind: Kind) {
+        self.failures.inc();
+        self.causes.with_label_values(&[KINDS[kind as usize]]).inc();
     }
 
     pub fn count_write<T>(&self, target: Target, result: Result<T, CallError>) -> Result<T, CallError> {

@@ -1,7 +1,7 @@
 //! Bringing one Revision's condition, and the label on its Deployment, in line with its replicas.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// Knative's reconciler wakes on any change to the Deployment. This one leaves its generation, and so its pods, alone.
-const WAKE_LABEL: &str = "anteroom/failed-start";
+pub const WAKE_LABEL: &str = "anteroom/failed-start";
 /// Between two writes for one Revision, so that a crowd of its pods failing together costs a few.
 const MIN_INTERVAL: Duration = Duration::from_millis(300);
 
@@ -40,9 +40,11 @@ pub struct Reconciler {
     fail_after: u32,
     history_complete_at: Instant,
     rate: RateLimit,
-    pub replicas: Mutex<Replicas>,
+    pub replicas: Arc<Mutex<Replicas>>,
     /// By uid, for the Revisions that have had a failure. It is a cache: losing it costs at most a write that changes nothing.
     records: Mutex<HashMap<String, Record>>,
+    /// The uids of the Revisions that have been seen ready.
+    proven: Mutex<HashSet<Mark>>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -60,13 +62,17 @@ impl Reconciler {
             fail_after: settings.fail_after,
             history_complete_at: Instant::now() + settings.recovery_period,
             rate: RateLimit::new(settings.write_rate),
-            replicas: Mutex::new(Replicas::new(settings.recovery_period)),
+            replicas: Arc::new(Mutex::new(Replicas::new(settings.recovery_period))),
             records: Mutex::default(),
+            proven: Mutex::default(),
         }
     }
 
     pub async fn reconcile(revision: Arc<Revision>, this: Arc<Self>) -> Result<Action, CallError> {
         let uid = revision.uid().unwrap_or_default();
+        if *revision.readiness() == Status::True {
+            this.proven.lock().insert(Mark::of(&[&uid]));
+        }
         let mut record = this.records.lock().get(&uid).cloned().unwrap_or_default();
         let result = this.write(&revision, &mut record).await;
         if record != Record::default() {
@@ -111,7 +117,12 @@ impl Reconciler {
             record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
         record.condition = desired;
-        if let Some(label) = condition::wake_up(&summary, self.fail_after).filter(|&it| Some(it) != record.label) {
+        // One that Knative has marked failed by itself may have been ready before we watched.
+        let may_have_been_ready = self.proven.lock().contains(&Mark::of(&[&revision.uid().unwrap_or_default()]))
+            || (*revision.readiness() == Status::False && record.label.is_none());
+        if let Some(label) =
+            condition::wake_up(&summary, may_have_been_ready, self.fail_after).filter(|&it| Some(it) != record.label)
+        {
             self.wake_knative(revision, label).await?;
             (record.label, record.not_before) = (Some(label), Some(Instant::now() + MIN_INTERVAL));
         }
@@ -161,12 +172,14 @@ impl Reconciler {
         let mut replicas = self.replicas.lock();
         replicas.prune(Instant::now());
         METRICS.pods.set(replicas.count() as i64);
-        let mut records = self.records.lock();
-        let kept = revisions.state().iter().filter_map(|it| records.remove_entry(it.metadata.uid.as_ref()?)).collect();
-        *records = kept;
+        replicas.remarks.prune(SystemTime::now());
+        let existing: HashSet<Mark> =
+            revisions.state().iter().filter_map(|it| Some(Mark::of(&[it.metadata.uid.as_ref()?]))).collect();
+        self.records.lock().retain(|uid, _| existing.contains(&Mark::of(&[uid])));
+        self.proven.lock().retain(|uid| existing.contains(uid));
     }
 }
 
-fn patch_params() -> PatchParams {
+pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(NAME.into()), ..PatchParams::default() }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    net::IpAddr,
     time::{Duration, SystemTime},
 };
 
@@ -10,7 +11,9 @@ use tokio::time::Instant;
 
 use crate::{
     failure::{Failure, Mark, failures},
+    remarks::Remarks,
     resources::{Pod, Revision},
+    unready::{Cause, Stage, Unready},
 };
 
 /// A list shows exits of any age. Those this recent may have come while no controller was acting, and still get Events.
@@ -18,7 +21,11 @@ const EVENT_HORIZON: Duration = Duration::from_secs(300);
 /// kubelet marks a pod as not ready within this time of an exit.
 const READINESS_LAG: Duration = Duration::from_secs(5);
 
+/// Between two questions about one Revision. It starts afresh when the answer changes.
+const ASKING_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(16));
+
 pub struct Replicas {
+    pub remarks: Remarks,
     recovery_period: Duration,
     revisions: HashMap<ObjectRef<Revision>, ReplicaSet>,
     /// Counts the lists, so that a pod which the latest did not show can be told apart.
@@ -31,6 +38,30 @@ struct ReplicaSet {
     pods: HashMap<String, Replica>,
     /// The latest trouble of a pod that has since gone.
     departed: Option<Box<Trouble>>,
+    inquiry: Option<Box<Inquiry>>,
+}
+
+/// The pods of a Revision are alike, so only the one that has been overdue the longest is asked.
+struct Inquiry {
+    pod: String,
+    cause: Option<Cause>,
+    next: Instant,
+    pause: Duration,
+}
+
+pub struct Question {
+    revision: ObjectRef<Revision>,
+    pub pod: String,
+    /// `None` if it has no sidecar running.
+    pub address: Option<IpAddr>,
+}
+
+/// A Revision's pods that have not failed, and are overdue.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Overdue {
+    pub count: usize,
+    pub pod: String,
+    pub cause: Cause,
 }
 
 struct Replica {
@@ -41,6 +72,7 @@ struct Replica {
     /// The failures that its status showed last time.
     seen: Vec<Mark>,
     trouble: Option<Box<Trouble>>,
+    unready: Option<Box<Unready>>,
 }
 
 struct Trouble {
@@ -69,13 +101,14 @@ pub struct Summary {
     pub failure: Option<Failure>,
     /// Of the pods that are failing now, the one that has failed most often.
     pub most_failed: Option<Failure>,
+    pub overdue: Option<Overdue>,
     /// When this changes by itself.
     pub expires: Option<Instant>,
 }
 
 impl Replicas {
     pub fn new(recovery_period: Duration) -> Self {
-        Self { recovery_period, revisions: HashMap::new(), list: 0 }
+        Self { remarks: Remarks::default(), recovery_period, revisions: HashMap::new(), list: 0 }
     }
 
     /// Returns the failures that are news.
@@ -86,12 +119,14 @@ impl Replicas {
         };
         let pods = &mut self.revisions.entry(revision).or_default().pods;
         let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Mark::of(&[&uid]));
-        let (seen, mut trouble, source) = match pods.remove(name) {
+        let known = pods.remove(name);
+        let unready = Unready::of(pod, known.as_ref().and_then(|known| known.unready.as_deref()), now).map(Box::new);
+        let (seen, mut trouble, source) = match known {
             // Whatever a known pod shows anew has happened since we last saw it.
             Some(known) => (known.seen, known.trouble, Source::Watch),
             None => (Vec::new(), None, source),
         };
-        let shown = failures(pod);
+        let shown = failures(pod, &self.remarks);
         let is_sound = pod.is_ready() && !shown.iter().any(|failure| failure.is_current);
         let age = |failure: &Failure| match source {
             Source::List(time) if !failure.is_current && !has_kept_unready(pod, failure) => {
@@ -117,7 +152,10 @@ impl Replicas {
             trouble.expires.get_or_insert(now + self.recovery_period);
         }
         let seen = shown.iter().map(|failure| failure.id).collect();
-        pods.insert(name.clone(), Replica { revision_uid, list: self.list, is_ready: pod.is_ready(), seen, trouble });
+        pods.insert(
+            name.clone(),
+            Replica { revision_uid, list: self.list, is_ready: pod.is_ready(), seen, trouble, unready },
+        );
         news
     }
 
@@ -144,6 +182,46 @@ impl Replicas {
         changed
     }
 
+    /// Those that have waited longest, up to this many. Pods that are ready, new or failing are never among them.
+    pub fn questions(&mut self, now: Instant, most: usize) -> Vec<Question> {
+        let mut due = Vec::new();
+        for (revision, set) in &mut self.revisions {
+            let overdue = set.pods.iter().filter_map(|(name, replica)| Some((name, replica.overdue(now)?)));
+            // One that runs has the most to tell.
+            let Some((pod, unready)) =
+                overdue.min_by_key(|(name, it)| (it.stage == Stage::Creating, it.overdue_at, *name))
+            else {
+                set.inquiry = None;
+                continue;
+            };
+            set.inquiry.take_if(|inquiry| inquiry.pod != *pod);
+            let first = || Box::new(Inquiry { pod: pod.clone(), cause: None, next: now, pause: ASKING_PAUSE.0 });
+            let next = set.inquiry.get_or_insert_with(first).next;
+            let address = if let Stage::Running { address, .. } = unready.stage { address } else { None };
+            due.extend((next <= now).then_some((next, revision, pod, address)));
+        }
+        due.sort_by_key(|(next, ..)| *next);
+        let questions = due.into_iter().take(most);
+        questions
+            .map(|(_, revision, pod, address)| Question { revision: revision.clone(), pod: pod.clone(), address })
+            .collect()
+    }
+
+    /// `told` is what the sidecar said. Returns the Revision if that changes its cause.
+    pub fn answer(&mut self, question: Question, told: Option<Cause>, now: Instant) -> Option<ObjectRef<Revision>> {
+        let set = self.revisions.get_mut(&question.revision)?;
+        let (unready, inquiry) = (set.pods.get(&question.pod)?.unready.as_ref()?, set.inquiry.as_mut()?);
+        let cause = match &unready.stage {
+            Stage::Unscheduled(cause) => Some(cause.clone()),
+            Stage::Creating => self.remarks.failed_mount(unready.pod_uid),
+            Stage::Running { shown, .. } => told.or_else(|| Some(shown.clone())),
+        };
+        let has_changed = cause != inquiry.cause;
+        inquiry.pause = if has_changed { ASKING_PAUSE.0 } else { ASKING_PAUSE.1.min(inquiry.pause * 2) };
+        (inquiry.cause, inquiry.next) = (cause, now + inquiry.pause);
+        has_changed.then_some(question.revision)
+    }
+
     /// Lets go of what no longer counts.
     pub fn prune(&mut self, now: Instant) {
         self.revisions.retain(|_, set| {
@@ -168,7 +246,13 @@ impl Replicas {
         // The ids make each choice the same in every process.
         let newest = troubles().max_by_key(|it| (it.expires.is_none(), it.failure.finished, it.failure.id));
         let failing = troubles().filter(|trouble| trouble.expires.is_none()).map(|trouble| &trouble.failure);
+        let overdue = set.inquiry.as_ref().and_then(|inquiry| {
+            set.pods.get(&inquiry.pod).filter(|replica| is_its(replica.revision_uid))?.overdue(now)?;
+            let count = pods().filter(|replica| replica.overdue(now).is_some()).count();
+            Some(Overdue { count, pod: inquiry.pod.clone(), cause: inquiry.cause.clone()? })
+        });
         Summary {
+            overdue,
             total: pods().count(),
             ready: pods().filter(|replica| replica.is_ready).count(),
             affected: troubles().count(),
@@ -186,6 +270,14 @@ impl ReplicaSet {
         if self.departed.as_ref().is_none_or(|earlier| earlier.expires <= trouble.expires) {
             self.departed = Some(trouble);
         }
+    }
+}
+
+impl Replica {
+    /// A failure says more than the wait that follows it.
+    fn overdue(&self, now: Instant) -> Option<&Unready> {
+        let has_failed = self.trouble.as_ref().is_some_and(|trouble| trouble.counts(now));
+        self.unready.as_deref().filter(|unready| unready.overdue_at <= now && !has_failed)
     }
 }
 

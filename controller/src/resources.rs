@@ -1,6 +1,7 @@
-//! The few fields of Pods and Revisions that the controller reads. The rest is skipped while parsing, to save memory.
+//! The few fields of Pods, Revisions and Events that the controller reads. The rest is skipped while parsing, to save
+//! memory.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{collections::BTreeMap, net::IpAddr, time::SystemTime};
 
 use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::Time};
 use kube::{api::ObjectMeta, runtime::reflector::ObjectRef};
@@ -16,11 +17,11 @@ const SERVICE_LABEL: &str = "serving.knative.dev/service";
 const SERVICE_UID_LABEL: &str = "serving.knative.dev/serviceUID";
 
 macro_rules! resource {
-    ($type:ident, $api_version:expr, $group:literal, $plural:literal) => {
+    ($type:ident, $api_version:expr, $group:literal, $kind:literal, $plural:literal) => {
         impl k8s_openapi::Resource for $type {
             const API_VERSION: &str = $api_version;
             const GROUP: &str = $group;
-            const KIND: &str = stringify!($type);
+            const KIND: &str = $kind;
             const VERSION: &str = "v1";
             const URL_PATH_SEGMENT: &str = $plural;
             type Scope = NamespaceResourceScope;
@@ -39,8 +40,9 @@ macro_rules! resource {
         }
     };
 }
-resource!(Pod, "v1", "", "pods");
-resource!(Revision, KNATIVE_API, "serving.knative.dev", "revisions");
+resource!(Pod, "v1", "", "Pod", "pods");
+resource!(KubeletEvent, "v1", "", "Event", "events");
+resource!(Revision, KNATIVE_API, "serving.knative.dev", "Revision", "revisions");
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -57,20 +59,33 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
     #[serde(deserialize_with = "or_empty")]
-    init_containers: Vec<InitContainer>,
+    init_containers: Vec<Container>,
+    #[serde(deserialize_with = "or_empty")]
+    containers: Vec<Container>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct InitContainer {
+struct Container {
     name: String,
     restart_policy: Option<String>,
+    #[serde(deserialize_with = "or_empty")]
+    ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Port {
+    name: String,
+    container_port: u16,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodStatus {
     phase: String,
+    #[serde(rename = "podIP")]
+    pod_ip: String,
     #[serde(deserialize_with = "or_empty")]
     conditions: Vec<Condition>,
     #[serde(deserialize_with = "or_empty")]
@@ -135,6 +150,22 @@ impl Pod {
         self.status.conditions.iter().find(|condition| condition.kind == "Ready")
     }
 
+    pub fn scheduling_refusal(&self) -> Option<&Condition> {
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == "PodScheduled" && condition.status == Status::False)
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        self.status.pod_ip.parse().ok()
+    }
+
+    pub fn app_port(&self) -> Option<u16> {
+        let mut ports = self.spec.containers.iter().flat_map(|container| &container.ports);
+        ports.find(|port| port.name == "user-port").map(|port| port.container_port)
+    }
+
     pub fn is_ready(&self) -> bool {
         self.ready().is_some_and(|ready| ready.status == Status::True)
     }
@@ -145,9 +176,26 @@ impl Pod {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeletEvent {
+    #[serde(deserialize_with = "bare_metadata")]
+    pub metadata: ObjectMeta,
+    pub involved_object: InvolvedObject,
+    pub reason: String,
+    pub message: String,
+    pub last_timestamp: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct InvolvedObject {
+    pub uid: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Revision {
-    #[serde(deserialize_with = "revision_metadata")]
+    #[serde(deserialize_with = "bare_metadata")]
     pub metadata: ObjectMeta,
     #[serde(deserialize_with = "or_empty")]
     pub status: RevisionStatus,
@@ -163,6 +211,23 @@ pub struct RevisionStatus {
 impl Revision {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    pub fn readiness(&self) -> &Status {
+        self.condition("Ready").map_or(&Status::Unknown, |ready| &ready.status)
+    }
+
+    /// It works, and has been scaled to zero.
+    pub fn is_idle(&self) -> bool {
+        *self.readiness() == Status::True
+            && self.condition("Active").is_none_or(|active| active.status == Status::False)
+    }
+
+    /// Knative has marked it failed, or has stopped waiting for it to come up from zero.
+    pub fn is_given_up(&self) -> bool {
+        let has_timed_out =
+            |active: &Condition| active.status == Status::False && active.reason.as_deref() == Some("TimedOut");
+        *self.readiness() == Status::False || self.condition("Active").is_some_and(has_timed_out)
     }
 }
 
@@ -223,7 +288,7 @@ fn pod_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta
 }
 
 /// Every Revision stays in memory, so its labels go too.
-fn revision_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+fn bare_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     Ok(ObjectMeta { labels: None, ..pod_metadata(deserializer)? })
 }
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future::join, stream};
 use kube::{
     Api, Client, Resource,
     core::NamespaceResourceScope,
@@ -15,23 +15,30 @@ use kube::{
         watcher::{self, Event, watcher},
     },
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 use tracing::{debug, info, warn};
 
 use crate::{
     Settings,
     events::{self, Events},
+    inquiry,
     metrics::METRICS,
     reconcile::Reconciler,
+    remarks::{FAILED_MOUNT, KILLING},
     replicas::Source,
-    resources::{Pod, REVISION_LABEL, Revision},
+    resources::{KubeletEvent, Pod, REVISION_LABEL, Revision},
 };
 
 /// One page is in memory at a time.
-const PAGE_SIZE: u32 = 250;
+pub const PAGE_SIZE: u32 = 250;
 /// Renewing a watch uncovers a connection that has died silently.
 const WATCH_SECONDS: u32 = 120;
 const CONCURRENT_RECONCILES: u16 = 16;
+/// How long the pods wait for the list of kubelet's Events, without which an exit is named by its code.
+const EVENTS_WAIT: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(10);
 
 /// Works until it is dropped.
@@ -42,7 +49,27 @@ pub async fn run(client: Client, settings: &Settings) {
     let pods = watcher(api::<Pod>(&client, settings), config.clone().labels(REVISION_LABEL)).default_backoff();
     let mut pods = Box::pin(pods.filter_map(async |event| event.inspect_err(|error| complain("pods", error)).ok()));
 
+    let kills_listed = Notify::new();
+    let follow_events = |reason: &'static str| {
+        let selector = format!("involvedObject.kind=Pod,reason={reason}");
+        let found = watcher(api::<KubeletEvent>(&client, settings), config.clone().fields(&selector)).default_backoff();
+        let (reconciler, kills_listed) = (&reconciler, &kills_listed);
+        found.for_each(move |event| {
+            match event {
+                Ok(Event::Apply(event) | Event::InitApply(event)) => reconciler.replicas.lock().remarks.note(&event),
+                Ok(Event::InitDone) if reason == KILLING => kills_listed.notify_one(),
+                Ok(_) => {}
+                Err(error) => complain("Events", &error),
+            }
+            std::future::ready(())
+        })
+    };
+    let following_events = join(follow_events(KILLING), follow_events(FAILED_MOUNT));
+
     let reconciling = async {
+        timeout(EVENTS_WAIT, kills_listed.notified())
+            .await
+            .unwrap_or_else(|_| debug!("going on without kubelet's Events"));
         // Half a list could show a Revision as having no ready replica.
         while let Some(event) = pods.next().await {
             let is_complete = matches!(event, Event::InitDone);
@@ -56,8 +83,9 @@ pub async fn run(client: Client, settings: &Settings) {
         info!("watching {count} pods");
 
         let owned = Arc::clone(&reconciler);
-        let controller = Controller::new(api::<Revision>(&client, settings), config)
+        let controller = Controller::new(api::<Revision>(&client, settings), config.clone())
             .with_config(controller::Config::default().concurrency(CONCURRENT_RECONCILES))
+            .reconcile_on(inquiry::changes(Arc::clone(&reconciler.replicas)))
             .reconcile_on(pods.flat_map(move |event| stream::iter(apply(event, &owned, &events))));
         let revisions = controller.store();
         let pruning = async {
@@ -80,10 +108,14 @@ pub async fn run(client: Client, settings: &Settings) {
     tokio::select! {
         () = reconciling => {}
         () = publishing => {}
+        _ = following_events => {}
     }
 }
 
-fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(client: &Client, settings: &Settings) -> Api<K> {
+pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
+    client: &Client,
+    settings: &Settings,
+) -> Api<K> {
     match &settings.namespace {
         Some(namespace) => Api::namespaced(client.clone(), namespace),
         None => Api::all(client.clone()),
@@ -115,7 +147,7 @@ fn apply(event: Event<Pod>, reconciler: &Reconciler, events: &Events) -> Vec<Obj
         Event::Apply(pod) => (pod, Source::Watch),
     };
     for failure in replicas.observe(&pod, source, now) {
-        METRICS.failures.inc();
+        METRICS.count_failure(failure.kind);
         events.publish(&pod, &failure);
     }
     Vec::from_iter(pod.revision_ref())

@@ -18,7 +18,7 @@ use crate::{
     config::Sidecar,
     forever,
     health::AppOwner,
-    knative::{self, Headers, ProbeAnswers, Readiness, kserve::AgentErrors, stats::Stats},
+    knative::{self, Headers, ProbeAnswers, Readiness, Unready, kserve::AgentErrors, stats::Stats},
     net::{Dialer, loopbacks, tls},
     pod,
     probe::{Handler, ServingPort},
@@ -57,6 +57,8 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     );
     let readiness =
         if has_probe { Readiness::Probed(Arc::clone(&prober), Arc::clone(&monitor)) } else { Readiness::Always };
+    let unready = forever(Unready { prober: Arc::clone(&prober), monitor: Arc::clone(&monitor) });
+    tokio::spawn(unready.explain(|| drain.is_signalled()));
     let admin = forever(Admin {
         store,
         router,
@@ -68,7 +70,7 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     });
 
     let mut side_servers = vec![
-        side_server(knative::hook(drain), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
+        side_server(knative::hook(drain, unready), bind("the drain hook", ip, knative::HOOK_PORT)?, None),
         side_server(stats.handler(identity.pod.clone()), bind("autoscaler stats", ip, knative::STATS_PORT)?, None),
     ];
     let taken = &[app_port, settings.tls_port];

@@ -7,6 +7,8 @@ use clap::{Args, Command};
 use super::flags::{SidecarTuning, one_line};
 
 const PREFIX: &str = "anteroom/";
+/// It is for the admission policy that puts anteroom into the pod.
+const OPT_IN: &str = "sidecar";
 /// Kubernetes allows 256 KiB of annotations, and quoting can make them longer.
 const MAX_BYTES: u64 = 2 * 1024 * 1024;
 
@@ -17,7 +19,7 @@ pub struct Annotations {
     pub warnings: Vec<String>,
 }
 
-/// The file exists only with Knative's `queueproxy.mount-podinfo` feature.
+/// The file exists only with anteroom's admission policy, or Knative's `queueproxy.mount-podinfo` feature.
 pub fn read(path: &Path) -> Annotations {
     let mut bytes = Vec::new();
     match File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)) {
@@ -31,7 +33,8 @@ pub fn read(path: &Path) -> Annotations {
 /// kubelet writes one `key="value"` to a line, quoted as Go does.
 pub fn parse(text: &str) -> Annotations {
     let mut annotations = Annotations::default();
-    for (name, value) in text.lines().filter_map(|line| line.trim().strip_prefix(PREFIX)?.split_once('=')) {
+    let ours = text.lines().filter_map(|line| line.trim().strip_prefix(PREFIX)?.split_once('='));
+    for (name, value) in ours.filter(|(name, _)| *name != OPT_IN) {
         // For any value that a flag could take, Go's quoting is also JSON's.
         let value = serde_json::from_str::<String>(value).unwrap_or_else(|_| value.into());
         let flag = format!("--{name}={}", value.trim());
@@ -57,7 +60,7 @@ mod tests {
 
     #[test]
     fn only_valid_tuning_is_taken() {
-        let text = "anteroom/queue-depth=\"5\"\r\nother/x=\"a\\nanteroom/concurrency=9\"\nanteroom/timeout=\"1m\\n\"\n\
+        let text = "anteroom/sidecar=\"true\"\nanteroom/queue-depth=\"5\"\r\nother/x=\"a\\nanteroom/concurrency=9\"\nanteroom/timeout=\"1m\\n\"\n\
                     anteroom/admin=\"0.0.0.0:1\"\nanteroom/probe-file=\"/etc/passwd\"\nanteroom/hold-limit=\"many\"\nanteroom/=\"\"";
         let Annotations { flags, warnings } = parse(text);
         assert_eq!(flags.iter().map(|(_, flag)| flag).collect::<Vec<_>>(), ["--queue-depth=5", "--timeout=1m"]);

@@ -199,6 +199,7 @@ impl Health {
             Event::DeadlinePassed(_) | Event::ContainerRunning | Event::LongBackOff | Event::ShortBackOff => {
                 return false;
             }
+            Event::Hint(hint) if self.hint == hint => return false,
             Event::Hint(hint) => self.hint = hint,
             Event::RestartCount(count) => return std::mem::replace(&mut self.restarts, count) != count,
             Event::HelperDown(verdict) if self.helper_down == verdict => return false,
@@ -223,6 +224,10 @@ impl Health {
             Some(hint) => self.detail.map(|detail| format!("{detail}; {hint}")),
             None => self.detail.clone(),
         }
+    }
+
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
     }
 
     fn failure_reason(&self) -> Option<Reason> {

@@ -1,20 +1,26 @@
-//! The port that user containers call from their preStop hook.
+//! Knative's admin port, which user containers call from their preStop hook, and anteroom's controller asks.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Response;
 
-use crate::proxy::{Handler, ProxyRequest, drain::Drain, not_found};
+use super::Unready;
+use crate::proxy::{Handler, ProxyRequest, document, drain::Drain, not_found};
 
-pub fn hook(drain: &'static Drain) -> Handler {
+pub fn hook(drain: &'static Drain, unready: &'static Unready) -> Handler {
     Arc::new(move |call: ProxyRequest| {
         Box::pin(async move {
-            if call.request.head.path() != b"/wait-for-drain" {
-                return Ok(call.answer(not_found()));
-            }
-            drain.hook().await;
-            Ok(call.answer(Response::new(Bytes::new())))
+            let response = match call.request.head.path() {
+                b"/wait-for-drain" => {
+                    drain.hook().await;
+                    Response::new(Bytes::new())
+                }
+                // `null` if nothing is known to be wrong.
+                b"/anteroom/unready" => document("application/json", serde_json::json!(unready.cause()).to_string()),
+                _ => not_found(),
+            };
+            Ok(call.answer(response))
         })
     })
 }

@@ -12,12 +12,14 @@ pub mod request_log;
 mod semantics;
 pub mod stats;
 pub mod traces;
+mod unready;
 
 pub use environment::{Environment, Identity, Variables};
 pub use headers::Headers;
 pub use hook::hook;
 pub use logging::log_settings;
 pub use probe_answers::{ProbeAnswers, Readiness};
+pub use unready::Unready;
 
 pub const HOOK_PORT: u16 = 8022;
 pub const STATS_PORT: u16 = 9090;

@@ -14,8 +14,8 @@ use std::{io, net::SocketAddr, os::fd::BorrowedFd, os::unix::process::CommandExt
 use rustix::process::{Pid, Resource, Rlimit, ioctl_tiocsctty, setrlimit, setsid};
 pub use system::{
     OomCounter, REFUSED_SOCKETS_ARE_REUSABLE, adopt_orphans, client_user, descendants, has_peer_closed, hung_up,
-    ignores_signal, is_accepted, listeners, memory_limit, process, processes, set_process_name, tcp_socket,
-    unacknowledged_bytes,
+    ignores_signal, is_accepted, listeners, listening_addresses, memory_limit, process, processes, set_process_name,
+    tcp_socket, unacknowledged_bytes,
 };
 
 /// A process may vanish at any point, so what cannot be read of it just counts as not there.

@@ -128,6 +128,11 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
     addresses.into_iter().map(|address| Listener { address, identity: address.port().into() }).collect()
 }
 
+/// Of the processes that can be seen from here.
+pub fn listening_addresses() -> Vec<SocketAddr> {
+    listeners(&processes(|_| true)).into_iter().map(|listener| listener.address).collect()
+}
+
 /// The user whose processes have a connection from the client's address. The other end of a socket is not listed, but
 /// macOS lets no second user bind an address that is in use.
 pub fn client_user(client: SocketAddr, _server: SocketAddr) -> Option<Uid> {

@@ -21,6 +21,11 @@ pub struct ContainerStatus {
     #[serde(deserialize_with = "or_empty")]
     pub last_state: State,
     pub restart_count: u32,
+    #[allow(dead_code, reason = "only the controller reads it")]
+    pub ready: bool,
+    /// Whether it has passed its startup probe.
+    #[allow(dead_code, reason = "only the controller reads it")]
+    pub started: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

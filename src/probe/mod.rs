@@ -9,7 +9,7 @@ mod prober;
 mod schedule;
 mod spec;
 
-pub use attempt::accepts;
+pub use attempt::{Failure, accepts};
 pub use destination::{Destination, NamedPorts, SeenPorts};
 pub use http::serves_pages;
 pub use liveness::{Hang, RestartProbe};

@@ -3,6 +3,7 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until, timeout},
@@ -54,6 +55,8 @@ pub struct Prober {
     /// Announces each finished attempt. Its receivers are the open health checks.
     attempts: watch::Sender<()>,
     created: Instant,
+    /// `None` if the last attempt passed.
+    last_failure: Mutex<Option<Failure>>,
 }
 
 impl Prober {
@@ -78,6 +81,7 @@ impl Prober {
             asked: Notify::new(),
             attempts: watch::Sender::new(()),
             created: Instant::now(),
+            last_failure: Mutex::default(),
         }
     }
 
@@ -100,6 +104,10 @@ impl Prober {
         let mut attempts = self.attempts.subscribe();
         self.asked.notify_waiters();
         attempts.changed().await.is_ok() && self.monitor.health().is_ready()
+    }
+
+    pub fn last_failure(&self) -> Option<Failure> {
+        self.last_failure.lock().clone()
     }
 
     /// Starts an attempt now, unless one is under way.
@@ -208,6 +216,7 @@ impl Prober {
 
     fn record(&self, schedule: &mut Schedule, result: Result<(), Observed>, epoch: Epoch, availability: Availability) {
         metrics().probe(if result.is_ok() { ProbeResult::Success } else { ProbeResult::Failure });
+        *self.last_failure.lock() = result.as_ref().err().map(|observed| observed.failure.clone());
         let (observation, event) = match result {
             Ok(()) => (Observation::Passed, Event::ProbePassed(epoch)),
             Err(Observed { failure, on_app_port }) => match failure {

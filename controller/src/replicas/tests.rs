@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::resources::KubeletEvent;
 
 const RECOVERY: Duration = Duration::from_secs(60);
 
@@ -145,4 +146,121 @@ fn a_failed_pod_that_a_later_list_lacks_counts_for_one_more_period_and_is_then_f
     );
     replicas.prune(now + RECOVERY);
     assert!(replicas.revisions.is_empty());
+}
+
+fn unready(name: &str, change: impl FnOnce(&mut Value)) -> Pod {
+    pod_with(name, |pod| {
+        let containers =
+            json!([{"name": "app", "state": running(), "ready": true}, {"name": "queue-proxy", "state": running()}]);
+        pod["spec"] = json!({"containers": [{"name": "app", "ports": [{"name": "user-port", "containerPort": 8080}]}]});
+        pod["status"] = json!({"podIP": "10.0.0.7", "containerStatuses": containers});
+        change(pod);
+    })
+}
+
+fn kubelet_event(reason: &str, message: &str, second: u64) -> KubeletEvent {
+    let at = humantime::format_rfc3339(time(second)).to_string();
+    serde_json::from_value(
+        json!({"involvedObject": {"uid": "a"}, "reason": reason, "message": message, "lastTimestamp": at}),
+    )
+    .unwrap()
+}
+
+#[test]
+fn one_overdue_pod_of_a_revision_is_asked_ever_more_rarely_and_no_other_pod_ever() {
+    let (mut replicas, start) = (Replicas::new(RECOVERY), Instant::now());
+    let crashed = pod("crashed", &waiting("CrashLoopBackOff"), &ended(1, 1, "Error"), 1);
+    for pod in [pod("sound", &running(), &Value::Null, 0), crashed, unready("a", |_| {}), unready("b", |_| {})] {
+        replicas.observe(&pod, Source::Watch, start);
+    }
+    let mut asked = Vec::new();
+    for second in 0..60 {
+        let now = start + Duration::from_secs(second);
+        replicas.observe(&unready("a", |_| {}), Source::Watch, now);
+        for question in replicas.questions(now, 100) {
+            assert_eq!((question.pod.as_str(), question.address), ("a", Some([10, 0, 0, 7].into())));
+            let reason = if second < 30 { "PortClosed" } else { "ProbeFailed" };
+            asked.push((second, replicas.answer(question, Some(Cause::new(reason, "")), now).is_some()));
+        }
+    }
+    assert_eq!(
+        asked,
+        [(10, true), (12, false), (16, false), (24, false), (40, true), (42, false), (46, false), (54, false)]
+    );
+    let overdue = replicas.summary(&revision(), start + RECOVERY).overdue.unwrap();
+    assert_eq!((overdue.count, overdue.cause.reason.as_str()), (2, "ProbeFailed"));
+}
+
+#[test]
+fn ten_thousand_overdue_revisions_take_turns() {
+    let (mut replicas, start) = (Replicas::new(RECOVERY), Instant::now());
+    for number in 0..10_000 {
+        let label =
+            |pod: &mut Value| pod["metadata"]["labels"]["serving.knative.dev/revision"] = number.to_string().into();
+        replicas.observe(&unready("a", label), Source::Watch, start);
+    }
+    for round in 0..10 {
+        let now = start + Duration::from_secs(10 + round);
+        let questions = replicas.questions(now, 1000);
+        assert_eq!(questions.into_iter().filter_map(|question| replicas.answer(question, None, now)).count(), 1000);
+    }
+}
+
+#[test]
+fn with_no_word_from_a_sidecar_the_cause_is_what_the_pod_and_kubelet_show() {
+    let unscheduled =
+        json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no GPU"});
+    for (pod, expected) in [
+        (
+            unready("a", |_| {}),
+            "ContainersNotReady queue-proxy is not ready, so the app does not listen on its port 8080,",
+        ),
+        (
+            unready("a", |pod| {
+                pod["status"]["containerStatuses"][0] = json!({"name": "app", "state": running(), "started": false})
+            }),
+            "ContainersNotReady container app has not passed its startup probe",
+        ),
+        (
+            pod_with("a", |pod| pod["status"]["conditions"] = json!([unscheduled])),
+            "Unschedulable no node takes it: no GPU",
+        ),
+        (pod("a", &waiting("ContainerCreating"), &Value::Null, 0), "FailedMount secret \"keys\" not found"),
+        (pod("pulling", &waiting("ContainerCreating"), &Value::Null, 0), "none"),
+    ] {
+        let (mut replicas, start) = (Replicas::new(RECOVERY), Instant::now());
+        replicas.remarks.note(&kubelet_event("FailedMount", "secret \"keys\"\nnot found", 1));
+        replicas.observe(&pod, Source::Watch, start);
+        for question in replicas.questions(start + RECOVERY, 1) {
+            replicas.answer(question, None, start + RECOVERY);
+        }
+        let cause = replicas.summary(&revision(), start + RECOVERY).overdue.map(|overdue| overdue.cause);
+        let found = cause.map_or("none".into(), |cause| format!("{} {}", cause.reason, cause.message));
+        assert!(found.starts_with(expected), "{found}");
+    }
+}
+
+#[test]
+fn only_the_run_that_a_probe_ended_is_named_after_it() {
+    let (mut replicas, now) = (Replicas::new(RECOVERY), Instant::now());
+    let run = |started: u64, finished| {
+        let mut run = ended(finished, 2, "Error");
+        run["terminated"]["startedAt"] = humantime::format_rfc3339(time(started)).to_string().into();
+        run
+    };
+    replicas.remarks.note(&kubelet_event("Killing", "Container app failed startup probe, will be restarted", 5));
+    replicas.remarks.note(&kubelet_event("Killing", "Container app failed liveness probe, will be restarted", 20));
+    replicas.remarks.note(&kubelet_event("Killing", "Stopping container app", 25));
+    let (first, second, third) = (run(0, 9), run(10, 20), run(20, 30));
+    let mut news = |state, last| reasons(replicas.observe(&pod("a", state, last, 1), Source::Watch, now));
+    assert_eq!([news(&second, &first), news(&third, &second)], ["StartupProbeFailed LivenessProbeFailed", "ExitCode2"]);
+    replicas.remarks.prune(time(10_000));
+    assert_eq!(replicas.observe(&pod("a", &third, &second, 1), Source::Watch, now), []);
+}
+
+#[test]
+fn a_missing_secret_is_named_in_the_part_that_an_event_has() {
+    let stuck = json!({"waiting": {"reason": "CreateContainerConfigError", "message": "secret \"keys\" not found"}});
+    let news = Replicas::new(RECOVERY).observe(&pod("a", &stuck, &Value::Null, 0), Source::Watch, Instant::now());
+    assert_eq!(news[0].summary, "Container app of pod a cannot start: secret \"keys\" not found");
 }

@@ -54,6 +54,13 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
     sockets(TcpState::Listen).filter(|socket| inodes.contains(&socket.inode)).map(listener).collect()
 }
 
+/// Of every listener in our network, whoever holds it.
+pub fn listening_addresses() -> Vec<SocketAddr> {
+    sockets(TcpState::Listen)
+        .map(|it| SocketAddr::new(it.local_address.ip().to_canonical(), it.local_address.port()))
+        .collect()
+}
+
 /// Whether the server has accepted our connection. One that is still in its backlog has no inode yet.
 pub fn is_accepted(server_port: u16, our_port: u16) -> Option<bool> {
     let is_ours = |it: &TcpNetEntry| (it.local_address.port(), it.remote_address.port()) == (server_port, our_port);
