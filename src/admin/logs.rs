@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
-use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tokio::sync::{Semaphore, broadcast::error::RecvError, mpsc};
 
 use super::progress::SKIPPED;
 use crate::{
@@ -12,6 +12,10 @@ use crate::{
 };
 
 pub const LOGS_PATH: &str = "/logs";
+/// Half of the control socket's connections, so that a rollback always gets one.
+const MAX_FOLLOWERS: usize = 16;
+
+static FOLLOWERS: Semaphore = Semaphore::const_new(MAX_FOLLOWERS);
 
 #[derive(Clone, Copy, Default)]
 pub struct LogsQuery {
@@ -66,8 +70,17 @@ pub(super) fn serve(call: ProxyRequest, store: &'static StatusStore) -> ProxyRes
         Part::Recent => call.answer(plain_text(StatusCode::OK, log.read().0)),
         Part::Crash => call.answer(last_crash(&snapshot, revision)),
         Part::Follow => {
+            let Ok(place) = FOLLOWERS.try_acquire() else {
+                return call.answer(plain_text(
+                    StatusCode::TOO_MANY_REQUESTS,
+                    format!("{MAX_FOLLOWERS} others follow the output already\n"),
+                ));
+            };
             let (pieces, body) = mpsc::channel(16);
-            tokio::spawn(follow(store, revision, pieces));
+            tokio::spawn(async move {
+                follow(store, revision, pieces).await;
+                drop(place);
+            });
             let mut response = Response::new(body);
             response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
             call.exchange.stream(response)

@@ -36,6 +36,11 @@ pub enum DeployEvent {
         percent: Percent,
         seconds: f64,
     },
+    /// What the guard says, to follow the revision's name.
+    Passed {
+        revision: String,
+        verdict: String,
+    },
     Outcome(Outcome),
 }
 

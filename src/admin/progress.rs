@@ -77,6 +77,9 @@ async fn narrate(
                 let (revision, seconds) = (deployment.id.to_string(), time.as_secs_f64());
                 send(DeployEvent::Watched { revision, percent, seconds }).await?;
             }
+            Progress::Passed(verdict) => {
+                send(DeployEvent::Passed { revision: deployment.id.to_string(), verdict }).await?
+            }
             Progress::Ended(verdict) => {
                 return send(DeployEvent::Outcome(Outcome::new(&deployment, &verdict, &store.snapshot()))).await;
             }

@@ -74,8 +74,8 @@ impl Supervised {
         private_listeners: mpsc::Sender<PrivateListener>,
         hold_timeout: std::time::Duration,
     ) -> anyhow::Result<Self> {
-        let config::Supervised { spec, state, revisions, supervisors, watch, termination_log } = settings;
-        let beginning = Beginning::new(state, spec)?;
+        let config::Supervised { launch, state, revisions, supervisors, watch, termination_log } = settings;
+        let beginning = Beginning::new(state, launch)?;
         let app_folder = beginning.app_folder().into();
         if let Some(port) = supervisors.port {
             ensure!(ports::is_free(port)?, "port {port} (--port) is already in use, so the app could not listen on it");

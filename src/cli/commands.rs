@@ -71,25 +71,24 @@ async fn change<T: Serialize + Default + PartialEq>(
         Err(_) if arguments == T::default() => port,
         Err(error) => bail!("cannot {verb} with arguments: {NEEDS_SOCKET}: {error:#}"),
     };
-    let mut interrupts = signal(SignalKind::interrupt())?;
     let body = if matches!(remote, Remote::Socket(_)) { serde_json::to_vec(&arguments)? } else { Vec::new() };
     let mut events = match remote.call(Method::POST, command.path(), body.into()).await? {
         response if response.status() == StatusCode::OK => Lines::new(response.into_body(), MAX_BYTES),
         response => bail!("cannot {verb}: {:.200}", remote::read(response).await?.trim()),
     };
+    let mut interrupts = signal(SignalKind::interrupt())?;
     let (mut output, mut started, mut is_interrupted) = (AppOutput::default(), None::<String>, false);
     loop {
         let line = tokio::select! {
-            biased;
-            // Until the first event it is not known what to cancel, and that comes at once.
-            _ = interrupts.recv(), if started.is_some() => {
+            _ = interrupts.recv() => {
                 output.end_line();
-                if std::mem::replace(&mut is_interrupted, true) || !cancel(&remote, started.as_deref().unwrap_or_default()).await? {
-                    return Ok(ExitCode::from(INTERRUPTED));
+                let is_first = !std::mem::replace(&mut is_interrupted, true);
+                match started.as_deref().filter(|_| is_first) {
+                    Some(revision) if cancel(&remote, revision).await? => continue,
+                    _ => return Ok(ExitCode::from(INTERRUPTED)),
                 }
-                continue;
             }
-            line = events.next() => line?.context("anteroom stopped before there was a verdict")?,
+            line = events.next() => line.ok().flatten().context("anteroom went away before there was a verdict; see `anteroom status`")?,
         };
         let event = serde_json::from_slice(&line).context("the answer is not anteroom's")?;
         if !matches!(event, DeployEvent::Output(_)) {
@@ -113,6 +112,7 @@ async fn change<T: Serialize + Default + PartialEq>(
                 ));
                 started = Some(revision);
             }
+            DeployEvent::Passed { revision, verdict } => print(&format!("Revision {revision} {verdict}\n")),
             DeployEvent::Outcome(outcome) => {
                 conclude(command, &outcome);
                 return Ok(ExitCode::from(if outcome.routed {
@@ -154,6 +154,7 @@ fn conclude(command: Command, outcome: &Outcome) {
         (true, Some(url)) if *percent == Percent::NONE => {
             print(&format!("Revision {revision} is ready, with no traffic, at {url}\n"));
         }
+        (true, _) if *percent > Percent::NONE && *percent < Percent::ALL => print(&format!("{traffic}\n")),
         (true, _) => print(&format!("Revision {revision} has the traffic\n")),
     }
     let guard = outcome.guard_seconds.map(|seconds| {

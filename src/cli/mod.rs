@@ -215,6 +215,11 @@ fn execute(mut arguments: Vec<OsString>) -> Result<ExitCode, Exit> {
         }
         Command::Status { target, json, wait } => remote::block_on(status::status(target, json, wait)).map_err(usage),
         Command::Deploy { target, launch, no_traffic, canary, before, wait } => {
+            let has_options_with_words = before.is_some() || !canary.is_empty();
+            if has_options_with_words && !launch.command.is_empty() && !arguments.iter().any(|word| word == "--") {
+                let fault = "put the --before command in quotes, commas between the --canary shares, and -- before the app's command";
+                return Err(Exit(USAGE_ERROR, fault.into()));
+            }
             let (changes, warnings) = launch.changes().map_err(usage)?;
             for warning in warnings {
                 telemetry::logs::early_warning(&warning);

@@ -15,7 +15,7 @@ use crate::{
     message::HeaderCase,
     net::{Dialer, ListenAddress, tls},
     probe::{self, Handler, Probes, ServingPort},
-    process::Spec,
+    process::{Spec, SpecChanges},
     proxy::{BufferMode, Timeouts, TrustedProxies, access_log},
     revision::{GuardSettings, RevisionSettings, Scale, StateSettings, Strategy},
     supervisor::SupervisorSettings,
@@ -76,7 +76,7 @@ pub enum App {
 
 pub struct Supervised {
     /// An error only with a state folder, which may hold something else to run.
-    pub spec: anyhow::Result<Spec>,
+    pub launch: anyhow::Result<SpecChanges>,
     pub state: Option<StateSettings>,
     pub revisions: RevisionSettings,
     pub supervisors: SupervisorSettings,
@@ -190,10 +190,12 @@ impl App {
                     port.is_none() || supervision.strategy != Strategy::Overlap,
                     "--strategy overlap cannot go with --port: two revisions cannot share one port"
                 );
-                let spec = match first_spec(launch, warnings) {
-                    Err(error) if state.as_ref().is_none_or(|state| state.is_fresh) => return Err(error),
-                    spec => spec,
-                };
+                let mut launch = first_launch(launch, warnings);
+                if state.is_none() {
+                    let changes = launch?;
+                    Spec::default().with(changes.clone(), &mut Vec::new())?;
+                    launch = Ok(changes);
+                }
                 let serving_port = if port.is_some() { ServingPort::App } else { ServingPort::AppsChoice };
                 // The new revision needs the other half to start in. After a save, the developer is waiting.
                 let displace_timeout =
@@ -222,19 +224,26 @@ impl App {
                     guard: GuardSettings { period, max_errors },
                 };
                 let Supervision { watch, termination_log, .. } = supervision;
-                Ok(Self::Command(Box::new(Supervised { spec, state, revisions, supervisors, watch, termination_log })))
+                Ok(Self::Command(Box::new(Supervised {
+                    launch,
+                    state,
+                    revisions,
+                    supervisors,
+                    watch,
+                    termination_log,
+                })))
             }
         }
     }
 }
 
-fn first_spec(launch: Launch, warnings: &mut Vec<String>) -> anyhow::Result<Spec> {
+fn first_launch(launch: Launch, warnings: &mut Vec<String>) -> anyhow::Result<SpecChanges> {
     let (mut changes, found) = launch.changes()?;
     warnings.extend(found);
     if changes.folder.is_none() {
         changes.folder = Some(working_folder()?.into());
     }
-    Spec::default().with(changes, warnings)
+    Ok(changes)
 }
 
 /// Everything below a unit inherits its `$STATE_DIRECTORY`, such as a CI runner's jobs. So it counts only for a service.

@@ -107,6 +107,11 @@ impl Environment {
         match EnvFile::read(path, &self.given, shell) {
             Ok((file, found)) => {
                 warnings.extend(found.iter().map(|warning| format!("{name}: {warning}")));
+                let has_changed = |name: &&String| file.variables.get(*name) != self.files[index].variables.get(*name);
+                for hidden in self.given.keys().filter(has_changed).filter(|name| file.variables.contains_key(*name)) {
+                    warnings
+                        .push(format!("{name}: {hidden} has changed, but --env overrides it; --env-file ends that"));
+                }
                 self.files[index] = file;
                 Ok(true)
             }
@@ -173,7 +178,8 @@ mod tests {
         let flagged = both.with([("A".into(), "flag".into())].into(), None, &mut warnings).unwrap();
         fs::write(&first, "A=3\nB=3\nNEW=${A}\nU=${WHO}").unwrap();
         let next = flagged.with(Variables::new(), None, &mut warnings).unwrap();
-        assert_eq!((shown(&next).as_str(), warnings.len()), ("A=flag B=2 NEW=flag U=caller", 0));
+        assert_eq!((shown(&next).as_str(), warnings.len()), ("A=flag B=2 NEW=flag U=caller", 1));
+        assert!(warnings.remove(0).contains("first: A has changed, but --env overrides it"));
         assert_eq!(Vec::from_iter(flagged.differences(&next)), ["GONE", "NEW"]);
 
         fs::remove_file(&second).unwrap();

@@ -24,7 +24,7 @@ pub struct Spec {
 }
 
 /// What a new revision does not inherit.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SpecChanges {
     /// Absolute. Not a `PathBuf`, which serde takes only as UTF-8.
     pub folder: Option<OsString>,
@@ -37,8 +37,12 @@ pub struct SpecChanges {
 impl Spec {
     /// The spec of the next revision. It blocks on the file system.
     pub fn with(&self, changes: SpecChanges, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
-        let named_folder = changes.folder.map_or_else(|| self.named_folder.clone(), PathBuf::from);
+        let mut named_folder = changes.folder.map_or_else(|| self.named_folder.clone(), PathBuf::from);
         let folder = resolve_folder(&named_folder)?;
+        // To name the folder that serves is to stay there for now. The next deploy has to follow the symlink again.
+        if folder == self.folder && !named_folder.is_symlink() && self.named_folder.is_symlink() {
+            named_folder.clone_from(&self.named_folder);
+        }
         let command = if changes.command.is_empty() { self.command.clone() } else { changes.command };
         ensure!(!command.is_empty(), "there is no command");
         let environment = self.environment.with(changes.variables, changes.env_file, warnings)?;

@@ -105,13 +105,22 @@ impl Control {
     }
 
     pub async fn rollback(&self, revision: Option<RevisionId>) -> Result<Deployment, Refused> {
-        let snapshot = self.store.snapshot();
+        let mut snapshot = self.store.snapshot();
+        if let Some(pending) = snapshot.pending_release.filter(|_| revision.is_none()) {
+            match self.cancel(pending).await {
+                Ok(()) => {
+                    let (serving, warning) =
+                        (snapshot.current.id, format!("revision {pending} was still starting, and is cancelled"));
+                    return Ok(Deployment::new(self.store, serving, Goal::Rollback, None, vec![warning]));
+                }
+                Err(Refused::Rejected(Rejected::HasStarted(_))) => snapshot = self.store.snapshot(),
+                Err(refused) => return Err(refused),
+            }
+        }
         let id = revision.or(snapshot.previous).ok_or(Rejected::NoEarlier)?;
         let (spec, warnings) = self.check_return(id).await?;
         let start = self.send(Change::Rollback(id), None, self.facts(Some(spec)).await).await?;
-        let cancelled = snapshot.attempt.iter().filter(|it| it.view.role.is_starting() && it.view.id != id);
-        let cancelled = cancelled.map(|it| format!("revision {} was still starting, and has been stopped", it.view.id));
-        Ok(Deployment::new(self.store, id, Goal::Rollback, start, cancelled.chain(warnings).collect()))
+        Ok(Deployment::new(self.store, id, Goal::Rollback, start, warnings))
     }
 
     /// A revision that has stopped is started again first, and the result follows that one.
@@ -123,10 +132,15 @@ impl Control {
             None => (None, Vec::new()),
         };
         let start = self.send(Change::Traffic(shares.clone()), None, self.facts(spec).await).await?;
-        // The newest in the table is the one that a guard watches.
+        // Of those that gain, the newest is the one that a guard watches.
         let after = self.store.snapshot();
-        let id =
-            start.as_ref().map(|start| start.id).or(after.table.revisions().next_back()).unwrap_or(after.current.id);
+        let gainer = after.table.revisions().rfind(|&id| after.table.percent(id) > snapshot.table.percent(id));
+        let id = start
+            .as_ref()
+            .map(|start| start.id)
+            .or(gainer)
+            .or(after.table.revisions().next_back())
+            .unwrap_or(after.current.id);
         Ok(Deployment::new(self.store, id, Goal::Shares(shares), start, warnings))
     }
 

@@ -29,7 +29,6 @@ pub use table::{Percent, Share, TrafficTable};
 
 use std::time::Duration;
 
-use self::guard::Judgement;
 use crate::upstream;
 
 /// For an app that anteroom starts itself.

@@ -29,3 +29,7 @@ impl PrivatePort {
         Ok(port)
     }
 }
+
+pub fn url(port: u16) -> String {
+    format!("http://localhost:{port}")
+}

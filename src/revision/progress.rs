@@ -9,8 +9,9 @@ use tokio::{
 };
 
 use super::{
-    Judgement, Percent, RevisionView, Snapshot, StatusStore,
+    Percent, RevisionView, Snapshot, StatusStore,
     rollout::{Goal, Outcome, Role},
+    status::GuardStatus,
 };
 use crate::{
     health::{Reason, Status, Verdict},
@@ -43,6 +44,8 @@ pub enum Progress {
     Waiting(String),
     /// It has this share, and is watched for this long.
     Watched(Percent, Duration),
+    /// What a guard that has not failed it says, to follow the revision's name.
+    Passed(String),
     Ended(Verdict),
 }
 
@@ -57,6 +60,8 @@ pub struct Deployment {
     /// What has been told so far, and when.
     told: (String, Instant),
     told_share: Percent,
+    /// The last trial whose end is no news.
+    told_trial: Option<u64>,
 }
 
 impl Deployment {
@@ -67,7 +72,17 @@ impl Deployment {
         start: Option<Start>,
         warnings: Vec<String>,
     ) -> Self {
-        Self { id, start, warnings, store, goal, told: (String::new(), Instant::now()), told_share: Percent::NONE }
+        let told_trial = store.snapshot().revision(id).and_then(|view| Some(view.last_pass.as_ref()?.0));
+        Self {
+            id,
+            start,
+            warnings,
+            store,
+            goal,
+            told: (String::new(), Instant::now()),
+            told_share: Percent::NONE,
+            told_trial,
+        }
     }
 
     /// Nothing is told before it is on disk. Cancel safe.
@@ -76,6 +91,7 @@ impl Deployment {
         let mut look = |snapshot: &Snapshot| snapshot.is_settled.then(|| self.news(snapshot, until)).flatten();
         match timeout_at(quiet_until, store.until(&mut look)).await {
             Ok(progress) => progress,
+            // What was held back as too soon is news now, though the status may not change again.
             Err(_) => store.until(&mut look).await,
         }
     }
@@ -84,6 +100,10 @@ impl Deployment {
         let Some(view) = snapshot.revision(self.id) else {
             return Some(Progress::Ended(Verdict::fails(Reason::Superseded, "newer revisions have taken its place")));
         };
+        if let Some((trial, verdict)) = view.last_pass.clone().filter(|(trial, _)| Some(*trial) != self.told_trial) {
+            self.told_trial = Some(trial);
+            return Some(Progress::Passed(verdict));
+        }
         if let Some(verdict) = self.result(view, snapshot, until) {
             return Some(Progress::Ended(verdict));
         }
@@ -104,29 +124,28 @@ impl Deployment {
         let share = snapshot.table.percent(self.id);
         let ready = || view.conditions.ready.verdict.clone();
         let is_canary = matches!(&self.goal, Goal::Deploy(steps) if !steps.is_empty());
-        let is_last_step = matches!(&self.goal, Goal::Deploy(steps) if steps.last() == Some(&Percent::ALL));
-        let awaits_guard = until == Until::Judged || is_last_step;
-        match (view.role, view.guard) {
+        let awaits_guard = until == Until::Judged || is_canary;
+        match (view.role, &view.guard) {
             // With nothing else to serve it keeps trying, but whoever deployed it has to know.
             (Role::Candidate, _) if view.conditions.container_healthy.verdict.status == Status::False => Some(ready()),
             (Role::Migrating | Role::Pending | Role::Candidate, _) => None,
             (Role::Standby, _) => Some(Verdict::holds()),
             (Role::Routed, _) if view.is_condemned || view.has_next_step => None,
-            (Role::Routed, Some(Judgement::Failed { own, earlier }))
+            (Role::Routed, Some(GuardStatus::Failed(failure)))
                 if awaits_guard || matches!(self.goal, Goal::Deploy(_)) =>
             {
-                let cause = super::guard::explain(own, earlier);
+                let cause = failure.message.summary();
                 let message = format!("{cause}; it keeps the traffic, since the earlier revision did not start");
-                Some(Verdict::fails(Reason::ErrorRateExceeded, message))
+                Some(Verdict { message: message.into(), ..failure.clone() })
             }
             (Role::Routed, _) if is_canary && share < Percent::ALL => {
                 let cause = snapshot.store_error.as_deref().unwrap_or("another command has moved the traffic");
-                Some(Verdict::fails(Reason::Superseded, format!("the canary stops here: {cause}")))
+                Some(Verdict::fails(Reason::Superseded, format!("the canary stops here ({cause})")))
             }
-            (Role::Routed, Some(Judgement::Watching { .. })) if awaits_guard => None,
+            (Role::Routed, Some(GuardStatus::Watching { .. })) if awaits_guard => None,
             (Role::Routed, _) => Some(Verdict::holds()),
             (role, guard) if role.outcome().is_none_or(|it| matches!(it, Outcome::Replaced | Outcome::Displaced)) => {
-                let was_cut_short = (awaits_guard || is_canary) && matches!(guard, Some(Judgement::Watching { .. }));
+                let was_cut_short = awaits_guard && matches!(guard, Some(GuardStatus::Watching { .. }));
                 let cut_short = || Verdict::fails(Reason::Superseded, "it lost its traffic before the guard's verdict");
                 Some(if was_cut_short { cut_short() } else { Verdict::holds() })
             }

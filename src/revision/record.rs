@@ -14,9 +14,9 @@ use tokio_util::{
 
 use super::{
     RevisionSettings, RevisionView,
-    guard::Guard,
+    guard::GuardWatch,
     migration,
-    private_port::PrivatePort,
+    private_port::{self, PrivatePort},
     rollout::{Outcome, ReplicaSummary, Role},
     running::{Member, Running, Urgency, spawn_tracked},
     scaler::Scaler,
@@ -26,7 +26,7 @@ use crate::{
     health::{Conditions, Health, Reason, Status, Verdict},
     process::{Log, Output, Spec},
     supervisor::Shared,
-    telemetry::answers::{Answers, Tally},
+    telemetry::answers::Answers,
     upstream::{Replica, RevisionId, Route},
 };
 
@@ -47,8 +47,6 @@ pub struct Revision {
     pub watch: Option<GuardWatch>,
     /// Why it has failed, if its processes do not show that.
     pub failure: Option<Verdict>,
-    /// How it last ended, if it has.
-    pub last_outcome: Option<Outcome>,
     tasks: TaskTracker,
     /// Those of the times that it ran before.
     earlier_failures: u64,
@@ -67,14 +65,6 @@ pub enum Migration {
         /// Dropping it stops the command.
         running: Option<DropGuard>,
     },
-}
-
-/// A guard, and where the two revisions' counts stood when it began.
-pub struct GuardWatch {
-    pub trial: u64,
-    pub guard: Guard,
-    pub own: Tally,
-    pub earlier: Tally,
 }
 
 impl Revision {
@@ -101,7 +91,6 @@ impl Revision {
             private_port: None,
             watch: None,
             failure: None,
-            last_outcome: None,
             tasks: TaskTracker::new(),
             earlier_failures: 0,
             has_been_ready: false,
@@ -128,6 +117,7 @@ impl Revision {
             all_ready: ready > 0 && ready == self.serving().count(),
             any_ready: ready > 0,
             has_been_ready: self.has_been_ready,
+            is_down: ready == 0 && self.serving().any(|member| member.health.reason() != Some(Reason::Deploying)),
             is_at_zero: !self.has_ended && self.running.as_ref().is_some_and(Running::is_at_zero),
             failures: self.earlier_failures
                 + self.running.as_ref().map_or(0, Running::failures)
@@ -184,7 +174,9 @@ impl Revision {
     pub fn start(&mut self, settings: &'static RevisionSettings, shared: &'static Shared) {
         let running = self.running.get_or_insert_with(|| {
             let shares = (Arc::clone(&self.spec), Arc::clone(&self.log), Arc::clone(&self.answers));
-            Running::new(settings, shared, self.id, shares, self.tasks.clone())
+            let url =
+                self.private_port.as_ref().map_or_else(|| shared.url.clone(), |port| private_port::url(port.number));
+            Running::new(settings, shared, self.id, shares, url, self.tasks.clone())
         });
         if running.is_at_zero() {
             running.resize(self.scaler.replicas().max(1));
@@ -209,7 +201,6 @@ impl Revision {
                 if !self.has_ended {
                     self.end(outcome, urgency);
                 }
-                self.last_outcome = Some(outcome);
                 if self.tasks.is_empty() {
                     self.forget_replicas();
                 }
@@ -241,9 +232,12 @@ impl Revision {
         let verdict = match outcome {
             Outcome::Failed => self.cause_of_failure(),
             Outcome::Superseded => {
-                Verdict::fails(Reason::Superseded, "a newer command took its place before it was ready")
+                Verdict::fails(Reason::Superseded, "a newer command took its place before it had traffic")
             }
-            Outcome::Cancelled => Verdict::fails(Reason::Cancelled, "its deploy was cancelled"),
+            Outcome::Cancelled => self
+                .failure
+                .clone()
+                .unwrap_or_else(|| Verdict::fails(Reason::Cancelled, "its deploy was stopped before it had traffic")),
             Outcome::Withdrawn => Verdict::fails(Reason::Retired, "retired before it had traffic"),
             Outcome::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
             Outcome::Replaced | Outcome::Displaced => Verdict::fails(Reason::Retired, "replaced by another revision"),
@@ -265,6 +259,10 @@ impl Revision {
         // A displaced revision may come back, and then at the same URL.
         self.view.private_port.take_if(|_| outcome != Outcome::Displaced);
         (self.private_port, self.watch, self.has_ended) = (None, None, true);
+    }
+
+    pub fn why_not_ready(&self) -> Verdict {
+        Verdict::worst(self.serving().map(|member| member.health.ready()))
     }
 
     pub fn cause_of_failure(&self) -> Verdict {

@@ -34,6 +34,8 @@ pub struct Running {
     spec: Arc<Spec>,
     log: Arc<Log>,
     answers: Arc<Answers>,
+    /// Where a browser reaches it.
+    url: String,
     /// Outlives this, so that the revision is known to be alive until its last process has gone.
     tasks: TaskTracker,
     members: Vec<Member>,
@@ -69,10 +71,11 @@ impl Running {
         shared: &'static Shared,
         id: RevisionId,
         (spec, log, answers): (Arc<Spec>, Arc<Log>, Arc<Answers>),
+        url: String,
         tasks: TaskTracker,
     ) -> Self {
         let (members, started, departed, known_port, stop) = Default::default();
-        Self { settings, shared, id, spec, log, answers, tasks, members, started, departed, known_port, stop }
+        Self { settings, shared, id, spec, log, answers, url, tasks, members, started, departed, known_port, stop }
     }
 
     pub fn look(&mut self) {
@@ -159,7 +162,7 @@ impl Running {
             _ => format!("revision {id}, replica {number}: "),
         };
         let monitor = HealthMonitor::new(AppOwner::Supervised, prefix, Arc::clone(&shared.changed));
-        let monitor = monitor.with_url((self.started == 1).then(|| shared.url.clone()));
+        let monitor = monitor.with_url((self.started == 1).then(|| self.url.clone()));
         let health = monitor.health().clone();
         let membership = Membership { revision: id, number, answers: Some(Arc::clone(&self.answers)) };
         let supervisor = Supervisor {

@@ -10,7 +10,7 @@ use rustix::process::Pid;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Judgement, Percent, TrafficTable,
+    Percent, TrafficTable, private_port,
     rollout::{Entry, Role},
     state::Standing,
 };
@@ -44,13 +44,20 @@ pub struct RevisionView {
     /// The main process of each replica.
     pub pids: Vec<Pid>,
     pub private_port: Option<u16>,
-    /// That of its last guard.
-    pub(super) guard: Option<Judgement>,
+    /// Its last trial that did not fail, and what the guard said of that.
+    pub(super) last_pass: Option<(u64, String)>,
+    pub(super) guard: Option<GuardStatus>,
     pub(super) role: Role,
     pub(super) standing: Standing,
     pub(super) is_condemned: bool,
     /// It is a canary that has further to go.
     pub(super) has_next_step: bool,
+}
+
+#[derive(Clone)]
+pub(super) enum GuardStatus {
+    Watching { until: Instant },
+    Failed(Verdict),
 }
 
 /// How many replicas have to be ready for their revision to be.
@@ -80,6 +87,7 @@ impl RevisionView {
             pids: Vec::new(),
             private_port: None,
             guard: None,
+            last_pass: None,
             role: Role::Pending,
             standing: Standing::default(),
             is_condemned: false,
@@ -94,18 +102,18 @@ impl RevisionView {
 
     /// Where it alone can be reached.
     pub fn url(&self) -> Option<String> {
-        self.private_port.filter(|_| self.role.outcome().is_none()).map(|port| format!("http://localhost:{port}"))
+        self.private_port.filter(|_| self.role.outcome().is_none()).map(private_port::url)
     }
 
     pub fn guard_time_left(&self) -> Option<Duration> {
-        match (self.role, self.guard) {
-            (Role::Routed, Some(Judgement::Watching { until })) => Some(until - Instant::now()),
+        match (self.role, &self.guard) {
+            (Role::Routed, Some(GuardStatus::Watching { until })) => Some(*until - Instant::now()),
             _ => None,
         }
     }
 
     pub(super) fn follow(&mut self, entry: &Entry) {
-        self.standing = Standing::of(entry.role.outcome(), entry.has_served);
+        self.standing = Standing::of(entry.lasting_outcome(), entry.has_served);
         self.is_condemned = entry.is_condemned;
         self.has_next_step = entry.trial.as_ref().is_some_and(|trial| !trial.steps.is_empty());
     }
@@ -168,6 +176,8 @@ pub struct Snapshot {
     pub(super) base: Option<Arc<Spec>>,
     /// Where a rollback goes.
     pub(super) previous: Option<RevisionId>,
+    /// A deploy that a rollback would cancel.
+    pub(super) pending_release: Option<RevisionId>,
     /// Empty while no revision is routed.
     pub table: TrafficTable,
     /// Whether there is a state folder.
@@ -186,7 +196,8 @@ pub struct Attempt {
 
 impl Snapshot {
     pub(super) fn of(only: RevisionView) -> Self {
-        let (attempt, output, serving, base, previous, table, has_state, store_error) = Default::default();
+        let (attempt, output, serving, base, previous, pending_release, table, has_state, store_error) =
+            Default::default();
         let (revisions, is_settled) = (vec![only.clone()], true);
         Self {
             revisions,
@@ -196,6 +207,7 @@ impl Snapshot {
             serving,
             base,
             previous,
+            pending_release,
             table,
             has_state,
             is_settled,

@@ -65,7 +65,7 @@ pub enum WrongShares {
     Repeated(Id),
     #[error("the shares add up to {0}%, which is more than 100%")]
     TooMuch(usize),
-    #[error("the shares add up to {0}%, and no other revision has traffic to take the rest; name one")]
+    #[error("the shares add up to {0}%, and no other revision has traffic to take the rest; name one, as in 1=90 2=10")]
     TooLittle(usize),
     #[error("at most {MAX_REVISIONS} revisions can share the traffic")]
     TooMany,

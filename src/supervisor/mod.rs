@@ -196,9 +196,14 @@ impl Supervisor {
             io::ErrorKind::PermissionDenied => "it is not an executable file; check its permissions".into(),
             _ => error.to_string(),
         };
+        let place = if error.kind() == io::ErrorKind::NotFound {
+            format!(" ({})", self.spec.folder.display())
+        } else {
+            String::new()
+        };
         Message::private(
             format!("cannot start the app: {why}"),
-            format!("cannot start {}: {why}", self.spec.program_name()),
+            format!("cannot start {}: {why}{place}", self.spec.program_name()),
         )
     }
 

@@ -142,8 +142,8 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
         "/header" => {
             return Response::new(text(format!("{:?} {:?}", request.version(), request.headers().get(argument))));
         }
-        // As a reloader does, until it can remove the file `open`.
-        "/close" => CLOSE.notify_one(),
+        // As a reloader does, until it can remove the file `open`. The query may name the only app that does.
+        "/close" if name.starts_with(&argument) => CLOSE.notify_one(),
         "/exit" => {
             eprintln!("fatal: told to exit");
             std::process::exit(argument.parse().unwrap());

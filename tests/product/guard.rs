@@ -99,7 +99,8 @@ async fn refusals_clients_that_leave_and_a_testers_requests_do_not_count() {
 async fn a_canary_gains_its_shares_step_by_step_and_one_that_fails_ends_the_deploy() {
     let anteroom = Setup::releases("--dir one --guard 300ms").ready().await;
     let printed = anteroom.succeed("deploy --dir two --canary 10%,50").await;
-    assert!(printed.contains("Revision 00002 has the traffic"), "{printed}");
+    let unjudged = printed.matches("Revision 00002 gave too few answers to be judged: 0 of its 0").count();
+    assert!(unjudged == 3 && printed.contains("Revision 00002 has the traffic"), "{printed}");
     let log = anteroom.log();
     let steps =
         ["00001 90%, 00002 10%", "00001 50%, 00002 50%", "revision 00002 has the traffic"].map(|it| log.find(it));
@@ -127,4 +128,28 @@ async fn there_is_no_guard_after_a_rollback_under_watch_or_when_it_is_off() {
                 && !anteroom.status().await.to_string().contains("guard")
         );
     }
+}
+
+#[tokio::test]
+async fn a_canary_that_fails_its_probe_takes_no_further_step() {
+    let anteroom = Setup::releases("--dir one --guard 2s").ready().await;
+    let deploying = anteroom.command("deploy --dir two --canary 10,50");
+    until("its share", async || anteroom.revision(2).await["percent"] == 10).await;
+    until("its port to close", async || anteroom.get("/close?two").await.text().starts_with("two")).await;
+    let (code, printed) = deploying.await.unwrap();
+    assert!(code == 1 && printed.contains("gets no traffic: ProbeFailed"), "{printed}");
+    assert_eq!(anteroom.serving().await, "one");
+}
+
+#[tokio::test]
+async fn a_second_bad_release_does_not_hide_behind_the_first() {
+    let anteroom = Setup::releases("--dir one").ready().await;
+    anteroom.succeed("deploy --dir broken").await;
+    // Too few for a verdict.
+    for _ in 0..9 {
+        anteroom.get("/").await;
+    }
+    anteroom.succeed("deploy").await;
+    let _visitors = visitors(&anteroom, PAGES);
+    anteroom.until_traffic("1 100%").await;
 }

@@ -166,7 +166,7 @@ async fn a_symlink_that_still_names_a_rolled_back_release_is_not_followed() {
         "{printed}"
     );
     assert!(anteroom.succeed("rollback").await.contains("lasts until anteroom exits"));
-    anteroom.fail("deploy --env X=1", "/two, which was rolled back in revision 00002").await;
+    anteroom.fail("deploy --env X=1", "/two, which was rolled back or retired as revision 00002").await;
     // Also when that revision has been forgotten.
     for _ in 0..12 {
         anteroom.fail("deploy --dir bad", "ExitCode1").await;
@@ -174,6 +174,13 @@ async fn a_symlink_that_still_names_a_rolled_back_release_is_not_followed() {
     until("it to be forgotten", async || anteroom.revision(2).await.is_null()).await;
     anteroom.fail("deploy", "--dir").await;
     assert_eq!(anteroom.serving().await, "one");
+    anteroom.succeed("deploy --dir one --env X=1").await;
+    anteroom.switch("broken");
+    let tried = anteroom.succeed("deploy --no-traffic").await;
+    assert!(tried.contains("/broken\n"), "{tried}");
+    anteroom.succeed("retire 16").await;
+    anteroom.fail("deploy", "retired as revision 00016").await;
+    anteroom.switch("two");
     anteroom.succeed("deploy --dir current").await;
     assert_eq!(anteroom.serving().await, "two");
 }
@@ -230,6 +237,7 @@ async fn a_migration_runs_once_in_the_new_folder_before_the_old_revision_is_stop
 
     let mut cancelled = deploy("echo $$ > pid; echo begun; exec sleep 600");
     anteroom.until_printed("begun").await;
+    anteroom.fail("deploy", "revision 00003 is running its --before command").await;
     kill(&cancelled.id().unwrap().to_string(), Signal::INT);
     assert_eq!(soon("the deploy", cancelled.wait()).await.unwrap().code(), Some(130));
     until("the migration to stop", async || !is_alive(&anteroom.read("two/pid"))).await;

@@ -181,3 +181,50 @@ async fn a_taken_admin_port_only_warns() {
     assert!(anteroom.log().contains("there is no admin port"));
     assert_eq!(check(&anteroom).await.unwrap().said(), "200 queue");
 }
+
+#[tokio::test]
+async fn it_says_why_the_app_is_not_ready_in_its_log_its_status_and_to_the_controller() {
+    let port = free_port();
+    let probe = format!(r#"{{"httpGet":{{"port":{port},"path":"/ready"}},"periodSeconds":1,"timeoutSeconds":1}}"#);
+    let anteroom = Setup::sidecar(port, "").env("SERVING_READINESS_PROBE", &probe).start().await;
+    let ask = async || {
+        let got =
+            Client::connect(anteroom.port(8022), Version::HTTP_11).await.fetch(get("/anteroom/unready", &[])).await;
+        serde_json::from_slice::<serde_json::Value>(&got.bytes).unwrap()
+    };
+    // Other tests listen on this machine too, so only the start of the hint is certain.
+    let (_elsewhere, closed) =
+        (App::start(), format!("nothing is listening on port {port} (connection refused); something listens on "));
+    anteroom.until_logged(&format!("the app is not ready: {closed}")).await;
+    assert!(anteroom.until_condition("Ready", "Deploying").await.starts_with(&closed));
+    assert_eq!(ask().await["reason"], "PortClosed");
+
+    let mut app = App::on(port);
+    let status = std::sync::Arc::new(std::sync::atomic::AtomicU16::new(404));
+    let answer = std::sync::Arc::clone(&status);
+    tokio::spawn(async move {
+        let mut unanswered = Vec::new();
+        loop {
+            let seen = app.next().await;
+            match answer.load(std::sync::atomic::Ordering::SeqCst) {
+                0 => unanswered.push(seen),
+                status => seen.answer(status, "hunter2"),
+            }
+        }
+    });
+    for (answer, reason, words) in
+        [(404, "ProbeFailed", "the HTTP probe answered 404"), (0, "ProbeTimeout", "the port is open, but")]
+    {
+        status.store(answer, std::sync::atomic::Ordering::SeqCst);
+        anteroom.until_logged(&format!("the app is not ready: {words}")).await;
+        let cause = ask().await;
+        assert!(cause["reason"] == reason && cause["message"].as_str().unwrap().starts_with(words), "{cause}");
+    }
+    status.store(200, std::sync::atomic::Ordering::SeqCst);
+    until("no cause", async || ask().await.is_null()).await;
+    assert!(
+        anteroom.log().matches("answered 404").count() == 1 && !anteroom.log().contains("hunter2"),
+        "{}",
+        anteroom.log()
+    );
+}

@@ -91,13 +91,16 @@ async fn a_run_line_that_names_something_new_is_a_deploy_with_the_stored_revisio
     anteroom.restart(Signal::TERM).await;
     assert_eq!(seen(&anteroom).await, "5 100% two kept new line");
     anteroom.switch("cleaned-up");
-    anteroom.restart(Signal::TERM).await;
-    assert_eq!(seen(&anteroom).await, "5 100% two kept new line");
+    for (variable, expected) in [("C=line", "5 100% two kept new line"), ("C=edited", "6 100% two kept new edited")] {
+        anteroom.command.env("ANTEROOM_ENV", variable);
+        anteroom.restart(Signal::TERM).await;
+        assert_eq!(seen(&anteroom).await, expected);
+    }
 
     anteroom.switch("one");
     anteroom.command.env("ANTEROOM_FRESH", "true");
     anteroom.restart(Signal::TERM).await;
-    assert_eq!(seen(&anteroom).await, "1 100% one unset new line");
+    assert_eq!(seen(&anteroom).await, "1 100% one unset new edited");
 }
 
 #[tokio::test]
@@ -187,4 +190,14 @@ async fn a_state_folder_below_a_watched_one_causes_no_deploy_and_a_test_run_inhe
 
     let mut testing = Setup::app("--then true", "ok").env("STATE_DIRECTORY", "state").spawn();
     assert_eq!((testing.exit_code().await, testing.read(STATE)), (Some(0), String::new()));
+}
+
+#[tokio::test]
+async fn a_split_is_not_resumed_on_one_port() {
+    let mut anteroom = Setup::releases("--dir one --state state").ready().await;
+    anteroom.succeed("deploy --no-traffic --dir two").await;
+    anteroom.succeed("traffic 2=10").await;
+    anteroom.command.env("ANTEROOM_PORT", free_port().to_string());
+    anteroom.restart(Signal::TERM).await;
+    assert_eq!([anteroom.traffic().await, reason(&anteroom, 2).await], ["1 100%", "Retired"]);
 }

@@ -85,6 +85,8 @@ async fn a_wrong_command_says_why_and_changes_nothing() {
         ("traffic 3=0.5", "whole percentage"),
         ("retire 1", "has 100% of the traffic"),
         ("deploy --canary 50,10", "must be above 0 and rise"),
+        ("deploy --canary 10 50", "commas between"),
+        ("deploy --before ./manage.py migrate", "in quotes"),
         ("deploy --canary 10", "--guard, and that is off"),
         ("deploy --canary 10 --no-traffic", "cannot be used with"),
     ] {
@@ -216,4 +218,15 @@ async fn the_status_and_the_metrics_tell_revisions_apart() {
             .any(|row| row.starts_with("00002") && ["20%", "100.0%", "ms", "iB"].iter().all(|cell| row.contains(cell))),
         "{table}"
     );
+}
+
+#[tokio::test]
+async fn a_rollback_during_a_deploy_leaves_a_split_as_it_is() {
+    let anteroom = Setup::releases("--dir one").ready().await;
+    anteroom.succeed("deploy --no-traffic --dir two").await;
+    anteroom.succeed("traffic 2=90").await;
+    let deploying = anteroom.command("deploy --env SCRIPT=gate");
+    until("it to start", async || !anteroom.revision(3).await.is_null()).await;
+    assert!(anteroom.succeed("rollback").await.starts_with("00001 10%, 00002 90%\n"));
+    assert_eq!((deploying.await.unwrap().0, anteroom.traffic().await.as_str()), (1, "1 10%, 2 90%"));
 }

@@ -1,11 +1,11 @@
 //! Judges a revision that has just gained traffic by its answers, against those of the revision before it. No I/O.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::Percent;
-use crate::telemetry::answers::{Count, Tally};
+use crate::telemetry::answers::{Answers, Count, Tally};
 
 /// Fewer prove nothing.
 const MIN_ANSWERS: u64 = 10;
@@ -31,7 +31,8 @@ pub enum Judgement {
 /// What the earlier revision answered before the guard began.
 pub struct Baseline {
     pub tally: Tally,
-    pub since: Instant,
+    /// `None` if it has not run since anteroom started, so that nothing is known of the visitors.
+    pub since: Option<Instant>,
 }
 
 pub struct Guard {
@@ -83,13 +84,41 @@ impl Guard {
 
     /// How long enough other answers would take, at the rate at which they came before.
     fn wait_for_others(&self, others_before: Count) -> Duration {
-        let wait = match others_before.total {
-            0 => Duration::ZERO,
-            total => (self.began - self.before.since)
+        let wait = match (self.before.since, others_before.total) {
+            (None, _) => self.settings.period,
+            (Some(_), 0) => Duration::ZERO,
+            (Some(since), total) => (self.began - since)
                 .mul_f64(MIN_ANSWERS as f64 / total as f64 * 100.0 / f64::from(self.share.get().max(1))),
         };
         wait.max(MIN_WAIT_FOR_OTHERS).min(self.settings.period)
     }
+}
+
+/// A guard on two revisions' running counts.
+pub struct GuardWatch {
+    /// The serial of the trial that it is for.
+    pub trial: u64,
+    guard: Guard,
+    /// Each with where it stood when the guard began.
+    own: (Arc<Answers>, Tally),
+    earlier: (Arc<Answers>, Tally),
+}
+
+impl GuardWatch {
+    pub fn new(trial: u64, guard: Guard, own: &Arc<Answers>, earlier: &Arc<Answers>) -> Self {
+        Self { trial, guard, own: (Arc::clone(own), own.tally()), earlier: (Arc::clone(earlier), earlier.tally()) }
+    }
+
+    pub fn judge(&self, now: Instant) -> Judgement {
+        let [own, earlier] = [&self.own, &self.earlier].map(|(answers, start)| answers.tally().since(start));
+        self.guard.judge(&own, &earlier, now)
+    }
+}
+
+/// For a revision that the guard has not failed.
+pub fn explain_pass(Count { total, errors }: Count) -> String {
+    let verdict = if total < MIN_ANSWERS { "gave too few answers to be judged" } else { "has passed the guard" };
+    format!("{verdict}: {errors} of its {total} answers were 5xx")
 }
 
 pub fn explain(own: Count, earlier: Count) -> String {

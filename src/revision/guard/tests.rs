@@ -1,4 +1,4 @@
-//! Seeded simulations of how often the guard is wrong. `--nocapture` prints the table that `docs/revisions.md` has.
+//! Seeded simulations of how often the guard is wrong. `--nocapture` prints the table that `docs/traffic.md` has.
 
 use fastrand::Rng;
 
@@ -35,7 +35,7 @@ fn simulate(world: World, rng: &mut Rng) -> Option<u64> {
         }
     }
     let settings = GuardSettings { period: PERIOD, max_errors: 50.try_into().unwrap() };
-    let baseline = Baseline { tally: before, since: start };
+    let baseline = Baseline { tally: before, since: Some(start) };
     let guard = Guard::new(settings, world.share.try_into().unwrap(), baseline, start + PERIOD);
     let (mut own, mut earlier) = (Tally::default(), Tally::default());
     for second in 1..=PERIOD.as_secs() {
@@ -108,7 +108,7 @@ fn a_broken_release_is_failed_soon() {
 #[test]
 fn it_takes_ten_answers_and_more_errors_than_the_limit() {
     let (now, settings) = (Instant::now(), GuardSettings { period: PERIOD, max_errors: 50.try_into().unwrap() });
-    let guard = Guard::new(settings, Percent::ALL, Baseline { tally: Tally::default(), since: now }, now);
+    let guard = Guard::new(settings, Percent::ALL, Baseline { tally: Tally::default(), since: Some(now) }, now);
     for (total, errors, fails) in [(9, 9, false), (10, 10, true), (100, 50, false), (100, 52, true)] {
         let mut own = Tally::default();
         for number in 0..total {
@@ -117,4 +117,16 @@ fn it_takes_ten_answers_and_more_errors_than_the_limit() {
         let judgement = guard.judge(&own, &Tally::default(), now + PERIOD);
         assert_eq!(matches!(judgement, Judgement::Failed { .. }), fails, "{errors} of {total}");
     }
+}
+
+#[test]
+fn after_a_restart_a_lone_client_gets_no_verdict_before_the_end() {
+    let (now, settings) = (Instant::now(), GuardSettings { period: PERIOD, max_errors: 50.try_into().unwrap() });
+    let (guard, mut own) =
+        (Guard::new(settings, Percent::ALL, Baseline { tally: Tally::default(), since: None }, now), Tally::default());
+    for _ in 0..1000 {
+        own.add(Source::numbered(HAMMER), true);
+    }
+    let fails = |after| matches!(guard.judge(&own, &Tally::default(), now + after), Judgement::Failed { .. });
+    assert_eq!([PERIOD - Duration::from_secs(1), PERIOD].map(fails), [false, true]);
 }

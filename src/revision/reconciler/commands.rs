@@ -71,8 +71,8 @@ impl Reconciler {
         {
             let [link, bad, good] = [&spec.named_folder, &spec.folder, &base.spec.folder].map(|path| path.display());
             return Err(Refused::Invalid(anyhow!(
-                "{link} still names {bad}, which was rolled back in revision {id}. Point it elsewhere, or say which \
-                 folder you mean: --dir {good} is the one that serves"
+                "{link} still names {bad}, which was rolled back or retired as revision {id}. Point it elsewhere, or \
+                 say which folder you mean: --dir {good} is the one that serves"
             )));
         }
         let run_line = Arc::clone(base.map_or(&self.run_line, |base| &base.run_line));
@@ -87,19 +87,19 @@ impl Reconciler {
     }
 
     fn propose(&mut self, proposal: Proposal, facts: Facts) {
-        let mut trial = self.rollout.clone();
-        let tried = trial.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.records));
+        let mut changed = self.rollout.clone();
+        let tried = changed.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.records));
         match (tried, facts.missing_program) {
             (Err(rejected), _) => self.refuse(proposal, rejected.into()),
-            (Ok(()), Some(program)) if self.rollout.table().is_some() && trial.table().is_none() => {
+            (Ok(()), Some(program)) if self.rollout.routed_table().is_some() && changed.routed_table().is_none() => {
                 self.refuse(proposal, anyhow!("{program} was not found, or is not an executable file").into());
             }
-            (Ok(()), _) => self.store_first(&trial, proposal),
+            (Ok(()), _) => self.store_first(&changed, proposal),
         }
     }
 
-    fn store_first(&mut self, trial: &Rollout, proposal: Proposal) {
-        let state = self.writer.as_ref().map(|_| self.state(trial, proposal.new.as_ref()));
+    fn store_first(&mut self, changed: &Rollout, proposal: Proposal) {
+        let state = self.writer.as_ref().map(|_| self.state(changed, proposal.new.as_ref()));
         match self.writer.as_mut().zip(state) {
             Some((writer, state)) if !writer.has_stored(&state) => writer.begin(state, Some(proposal)),
             _ => self.conclude(Some(proposal), Ok(())),
@@ -112,7 +112,7 @@ impl Reconciler {
         if let Err(error) = written {
             return self.refuse(proposal, Refused::NotStored(error));
         }
-        let was_serving = self.rollout.table().is_some();
+        let was_serving = self.rollout.routed_table().is_some();
         let applied =
             self.rollout.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.records));
         if let Err(rejected) = applied {

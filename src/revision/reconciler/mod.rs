@@ -1,6 +1,7 @@
 //! Carries out the decisions of the rollout, the guards and the scalers, and publishes the route table and the status.
 
 mod commands;
+mod guards;
 mod publish;
 mod storing;
 
@@ -10,21 +11,20 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
 };
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use self::{commands::Reply, storing::Writer};
 use super::{
-    Beginning, Control, Judgement, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
+    Beginning, Control, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
     control::Command,
-    guard::{self, Baseline, Guard},
     private_port::PrivatePort,
-    record::{GuardWatch, Revision},
-    rollout::{Goal, Outcome, ReplicaSummary, Role, Rollout, Trial},
+    record::Revision,
+    rollout::{Goal, Outcome, ReplicaSummary, Role, Rollout},
     running::{Running, Urgency},
     state::Folders,
 };
 use crate::{
-    health::{Reason, Verdict},
+    health::Reason,
     process::{Launcher, Spec},
     supervisor::{Audience, Ending, Restart, Shared, SupervisorSettings},
     upstream::{RevisionId, Router},
@@ -219,56 +219,13 @@ impl Reconciler {
         self.current().and_then(|record| record.running.as_ref()).is_some_and(Running::has_own_port)
     }
 
-    /// Runs the guard of each revision that is on trial. Its time begins once the revision is ready.
-    fn judge(&mut self, now: Instant) {
-        let trials: Vec<_> = self.rollout.entries().map(|(id, entry)| (id, entry.role, entry.trial.clone())).collect();
-        for (id, role, trial) in trials {
-            let trial = trial.filter(|trial| role == Role::Routed && !trial.has_passed);
-            let earlier =
-                trial.as_ref().and_then(|trial| Some(Arc::clone(&self.records.get(&trial.baseline)?.answers)));
-            let Some(record) = self.records.get_mut(&id) else { continue };
-            let (Some(Trial { serial, baseline, .. }), Some(earlier), true) =
-                (trial, earlier, record.summary().has_been_ready)
-            else {
-                record.watch = None;
-                record.view.guard.take_if(|it| role == Role::Routed && matches!(it, Judgement::Watching { .. }));
-                continue;
-            };
-            record.watch.take_if(|watch| watch.trial != serial);
-            let watch = record.watch.get_or_insert_with(|| {
-                let (share, (tally, since)) = (self.rollout.intended_table().percent(id), earlier.last_tally());
-                let guard = Guard::new(self.settings.guard, share, Baseline { tally, since }, now);
-                GuardWatch { trial: serial, guard, own: record.answers.tally(), earlier: earlier.tally() }
-            });
-            let (own, earlier) = (record.answers.tally().since(&watch.own), earlier.tally().since(&watch.earlier));
-            match *record.view.guard.insert(watch.guard.judge(&own, &earlier, now)) {
-                Judgement::Watching { .. } => {}
-                Judgement::Passed(count) => {
-                    info!(
-                        "revision {id} has passed the guard: {} of its {} answers were 5xx",
-                        count.errors, count.total
-                    );
-                    self.rollout.pass(id);
-                }
-                Judgement::Failed { own, earlier } => {
-                    let (reason, cause) = (Reason::ErrorRateExceeded, guard::explain(own, earlier));
-                    warn!(%reason, "revision {id}: {reason}: {cause}");
-                    record.failure = Some(Verdict::fails(reason, cause));
-                    self.rollout.condemn(id, baseline, self.strategy(), now, &summaries(&self.records));
-                    // Whatever has to start in its place does so in the next round.
-                    self.shared.changed.notify_one();
-                }
-            }
-        }
-    }
-
     fn scales(&self, record: &Revision) -> bool {
         !self.settings.scale.is_fixed() && matches!(self.rollout.role(record.id), Some(Role::Routed | Role::Standby))
     }
 
     fn start_and_scale(&mut self, now: Instant) {
         let (settings, shared) = (self.settings, self.shared);
-        let main = self.rollout.current().filter(|_| self.rollout.table().is_some()).or(self.announced.main());
+        let main = self.rollout.current().filter(|_| self.rollout.routed_table().is_some()).or(self.announced.main());
         let main_scaler = main.and_then(|id| self.records.get(&id)).map(|record| record.scaler.clone());
         // Two migrations must never meet, so a new one waits for one that is being stopped.
         let is_any_migrating = self.records.values().any(Revision::is_migrating);
@@ -309,7 +266,7 @@ impl Reconciler {
     }
 
     fn assume_roles(&mut self) {
-        let urgency = if self.rollout.table().is_some() { Urgency::AtLeisure } else { Urgency::InTheWay };
+        let urgency = if self.rollout.routed_table().is_some() { Urgency::AtLeisure } else { Urgency::InTheWay };
         for (id, entry) in self.rollout.entries() {
             let Some(record) = self.records.get_mut(&id) else { continue };
             match (record.view.role.outcome(), entry.role.outcome()) {

@@ -24,7 +24,7 @@ impl Reconciler {
     /// The shares as they are at this moment. A revision that is down lends its own to the others.
     fn live_table(&self) -> Option<TrafficTable> {
         let is_down = |id| !matches!(self.route_of(id), Route::Serve(_) | Route::Hold(Reason::Deploying));
-        self.rollout.table().map(|table| table.without(is_down).unwrap_or_else(|| table.clone()))
+        self.rollout.routed_table().map(|table| table.without(is_down).unwrap_or_else(|| table.clone()))
     }
 
     /// Returns a replica that serves, if the revision with most of the traffic has one.
@@ -67,7 +67,8 @@ impl Reconciler {
             serving,
             base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
             previous: self.rollout.previous(),
-            table: self.rollout.table().cloned().unwrap_or_default(),
+            pending_release: self.rollout.pending_release(),
+            table: self.rollout.routed_table().cloned().unwrap_or_default(),
             has_state: self.writer.is_some(),
             is_settled: self.is_settled(),
             store_error: self.writer.as_ref().and_then(|writer| writer.error()),
@@ -77,7 +78,7 @@ impl Reconciler {
     }
 
     fn announce(&mut self, snapshot: &Snapshot) {
-        let Some(table) = self.rollout.table().filter(|&table| *table != self.announced) else { return };
+        let Some(table) = self.rollout.routed_table().filter(|&table| *table != self.announced) else { return };
         let before = std::mem::replace(&mut self.announced, table.clone());
         match (before.revisions().next_back(), table.main()) {
             _ if table.is_split() => info!("the traffic is shared: {table}"),

@@ -1,6 +1,6 @@
 //! Keeping the state file in step with the rollout, and taking over from it.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use tokio::{
     task::{JoinHandle, spawn_blocking},
@@ -9,7 +9,9 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{Reconciler, commands::Proposal};
+use crate::health::Verdict;
 use crate::revision::{
+    Strategy, TrafficTable,
     record::Revision,
     rollout::{Entry, Outcome, Role, Rollout, Trial},
     state::{State, StateFile, StoredRevision},
@@ -146,16 +148,13 @@ impl Reconciler {
         let revisions = rollout.entries().filter_map(|(id, entry)| {
             let record = self.records.get(&id).or(new)?;
             let is_wanted = table.contains(id) || rollout.standby() == Some(id);
-            let outcome = match entry.role {
+            let outcome = match entry.lasting_outcome() {
                 _ if is_wanted => None,
                 _ if entry.is_condemned => Some(Outcome::Failed),
-                Role::Stopping(Outcome::Displaced) | Role::Gone(Outcome::Displaced) => Some(Outcome::Replaced),
-                Role::Stopping(outcome) | Role::Gone(outcome) => Some(outcome),
-                // If anteroom ends now, it stays as it was before this start, or has not got to serve.
-                Role::Migrating | Role::Pending | Role::Candidate => {
-                    Some(record.last_outcome.unwrap_or(Outcome::Cancelled))
-                }
-                Role::Standby | Role::Routed | Role::Warm { .. } => Some(Outcome::Replaced),
+                // If anteroom ends now, that is how it has ended.
+                None if entry.role.is_starting() => Some(Outcome::Cancelled),
+                None | Some(Outcome::Displaced) => Some(Outcome::Replaced),
+                outcome => outcome,
             };
             let failure = (outcome == Some(Outcome::Failed)).then(|| record.cause_of_failure());
             Some(StoredRevision {
@@ -167,7 +166,7 @@ impl Reconciler {
                 failure: failure.and_then(|it| Some((it.reason?, it.message.public().into()))),
                 predecessor: entry.predecessor,
                 has_served: entry.has_served,
-                guarded_against: entry.trial.as_ref().filter(|_| is_wanted).map(|trial| trial.baseline),
+                guarded_against: entry.trial.as_ref().map(|trial| trial.baseline),
                 private_port: record.view.private_port.filter(|_| is_wanted),
             })
         });
@@ -179,8 +178,16 @@ impl Reconciler {
         }
     }
 
-    pub(super) fn resume(&mut self, state: State) {
-        let (standby, mut entries) = (state.standby(), std::collections::BTreeMap::new());
+    pub(super) fn resume(&mut self, mut state: State) {
+        let running = state.revisions.iter().filter(|revision| revision.outcome.is_none());
+        if let Some(main) = state.table.main().filter(|_| running.count() > 1 && self.strategy() == Strategy::Restart) {
+            warn!("the app cannot run twice any more, so only revision {main} is resumed, with all the traffic");
+            state.table = TrafficTable::all_to(main);
+            for other in state.revisions.iter_mut().filter(|revision| revision.id != main) {
+                other.outcome.get_or_insert(if other.has_served { Outcome::Replaced } else { Outcome::Superseded });
+            }
+        }
+        let (standby, mut entries) = (state.standby(), BTreeMap::new());
         for stored in state.revisions {
             let mut entry = Entry::new(Role::Gone(stored.outcome.unwrap_or(Outcome::Displaced)));
             (entry.predecessor, entry.has_served) = (stored.predecessor, stored.has_served);
@@ -191,7 +198,7 @@ impl Reconciler {
                 has_passed: false,
             });
             let mut record = Revision::new(stored.id, stored.spec, stored.run_line, self.settings);
-            record.failure = stored.failure.map(|(reason, message)| crate::health::Verdict::fails(reason, message));
+            record.failure = stored.failure.map(|(reason, message)| Verdict::fails(reason, message));
             (record.view.role, record.view.created, record.view.private_port) =
                 (entry.role, stored.created, stored.private_port);
             entries.insert(stored.id, entry);

@@ -37,15 +37,21 @@ pub enum Rejected {
     NothingServes,
     #[error("each step of a canary lasts --guard, and that is off")]
     NoGuard,
-    #[error("revision {0} has failed; `anteroom rollback {0}` starts it again, with all the traffic")]
+    #[error("revision {0} has failed; deploy it again once it is mended")]
     HasFailed(Id),
+    #[error("the deploy of revision {0} was never finished; deploy it again")]
+    Unfinished(Id),
+    #[error("revision {0} is taking the place of one that has failed")]
+    IsNeeded(Id),
+    #[error("revision {0} is running its --before command; wait for that, or end it with `anteroom retire {0}`")]
+    IsMigrating(Id),
     #[error("revision {0} is not ready")]
     NotReady(Id),
     #[error("revisions {0} and {1} have both stopped; give one of them a share, and then the other")]
     BothStopped(Id, Id),
     #[error("revision {0} has {1} of the traffic; move that with `anteroom traffic` first")]
     HasTraffic(Id, Percent),
-    #[error("revision {0} is no longer starting; `anteroom rollback` takes its traffic away")]
+    #[error("revision {0} has traffic already, and a canary takes its further steps; `anteroom rollback` undoes it")]
     HasStarted(Id),
     #[error("there is no other revision to serve, so revision {0} goes on starting")]
     NoOther(Id),
@@ -86,7 +92,13 @@ impl Rollout {
     /// For a change from `due` that cannot be made. The traffic stays where it is.
     pub fn give_up(&mut self, change: &Change) {
         match *change {
-            Change::Promote(id) if self.role(id) == Some(Role::Candidate) => self.stop(id, Outcome::Failed),
+            // A revision that has been started again has done nothing wrong.
+            Change::Promote(id) if self.role(id) == Some(Role::Candidate) => {
+                self.stop(
+                    id,
+                    if self.entries[&id].goal.is_new_release() { Outcome::Failed } else { Outcome::Cancelled },
+                );
+            }
             Change::NextStep(id) => drop(self.entries.entry(id).and_modify(|entry| entry.trial = None)),
             _ => {}
         }
@@ -94,6 +106,15 @@ impl Rollout {
 
     fn known_role(&self, id: Id) -> Result<Role, Rejected> {
         self.role(id).ok_or(Rejected::Unknown(id))
+    }
+
+    /// Requests must not be taken from a revision that works, for one of the split that is down.
+    fn check_gains(&self, table: &TrafficTable, summary: Summaries<'_>) -> Result<(), Rejected> {
+        let Some(now) = self.routed_table().filter(|now| now.revisions().any(|id| !summary(id).is_down)) else {
+            return Ok(());
+        };
+        let mut gaining = now.revisions().filter(|&id| table.percent(id) > now.percent(id));
+        gaining.find(|&id| summary(id).is_down).map_or(Ok(()), |id| Err(Rejected::NotReady(id)))
     }
 
     fn deploy(
@@ -104,7 +125,11 @@ impl Rollout {
         summary: Summaries<'_>,
     ) -> Result<(), Rejected> {
         let (id, is_canary) = (self.next_id, matches!(&goal, Goal::Deploy(steps) if !steps.is_empty()));
-        match (is_canary || goal == Goal::Standby, strategy, self.table()) {
+        // A migration that is cut short can do harm, so only a command that means to do that may.
+        if let Some(migrating) = self.find(|entry| entry.role == Role::Migrating) {
+            return Err(Rejected::IsMigrating(migrating));
+        }
+        match (is_canary || goal == Goal::Standby, strategy, self.routed_table()) {
             (true, Strategy::Restart, _) => return Err(Rejected::CannotRunTwice),
             (true, _, None) => return Err(Rejected::NothingServes),
             _ if is_canary && !self.has_guard => return Err(Rejected::NoGuard),
@@ -112,13 +137,13 @@ impl Rollout {
         }
         (self.next_id, self.latest) = (id.next(), Some(id));
         if !migrates {
-            self.propose(id, goal, strategy, summary);
+            self.start(id, goal, strategy, summary);
             return Ok(());
         }
         // While nothing serves, requests wait for the earlier candidate, so that stays until this one can start.
-        let is_serving = self.table().is_some();
+        let is_serving = self.routed_table().is_some();
         self.stop_all(Outcome::Superseded, |entry| {
-            entry.role == Role::Migrating || (is_serving && entry.role.is_starting() && entry.goal != Goal::Revert)
+            is_serving && entry.role.is_starting() && entry.goal != Goal::Revert
         });
         self.entries.insert(id, Entry { goal, strategy, ..Entry::new(Role::Migrating) });
         Ok(())
@@ -129,8 +154,9 @@ impl Rollout {
         if role == Role::Migrating {
             return Err(Rejected::NotReady(id));
         }
+        self.check_gains(&TrafficTable::all_to(id), summary)?;
         let is_revert = self.starting_for(|goal| *goal == Goal::Revert) == Some(id);
-        if self.table.contains(id) || is_revert {
+        if self.shares.contains(id) || is_revert {
             self.stop_all(Outcome::Cancelled, |entry| entry.role.is_starting() && entry.goal.is_new_release());
         }
         match role {
@@ -140,7 +166,7 @@ impl Rollout {
                 self.entries.entry(id).and_modify(|entry| entry.is_condemned = false);
                 self.move_traffic(TrafficTable::all_to(id), Cause::Rollback, now, summary);
             }
-            _ => self.propose(id, Goal::Rollback, strategy, summary),
+            _ => self.start(id, Goal::Rollback, strategy, summary),
         }
         self.latest = Some(id);
         Ok(())
@@ -155,15 +181,21 @@ impl Rollout {
     ) -> Result<(), Rejected> {
         let mut stopped = None;
         for &Share { revision: id, percent } in shares {
-            let (role, replicas) = (self.known_role(id)?, summary(id));
+            let (role, replicas, entry) = (self.known_role(id)?, summary(id), &self.entries[&id]);
             match role {
                 _ if percent == Percent::NONE => {}
-                _ if role.outcome() == Some(Outcome::Failed) || self.entries[&id].is_condemned => {
+                _ if entry.lasting_outcome() == Some(Outcome::Failed) || entry.is_condemned => {
                     return Err(Rejected::HasFailed(id));
                 }
+                // Its migration may not have run.
+                _ if !entry.has_served
+                    && matches!(entry.lasting_outcome(), Some(Outcome::Cancelled | Outcome::Superseded)) =>
+                {
+                    return Err(Rejected::Unfinished(id));
+                }
                 Role::Routed => {}
-                Role::Standby | Role::Warm { .. } if replicas.any_ready => {}
-                Role::Standby if replicas.is_at_zero => {}
+                Role::Standby if !replicas.is_down => {}
+                Role::Warm { .. } if replicas.any_ready => {}
                 Role::Standby | Role::Migrating | Role::Pending | Role::Candidate => {
                     return Err(Rejected::NotReady(id));
                 }
@@ -174,13 +206,14 @@ impl Rollout {
                 }
             }
         }
-        let table = self.table.with(shares)?;
+        let table = self.shares.with(shares)?;
+        self.check_gains(&table, summary)?;
         match stopped {
             Some(_) if table.is_split() && strategy == Strategy::Restart => return Err(Rejected::CannotRunTwice),
-            _ if self.table().is_none() && (table.is_split() || stopped.is_none()) => {
+            _ if self.routed_table().is_none() && (table.is_split() || stopped.is_none()) => {
                 return Err(Rejected::NothingServes);
             }
-            Some(id) => self.propose(id, Goal::Shares(shares.into()), strategy, summary),
+            Some(id) => self.start(id, Goal::Shares(shares.into()), strategy, summary),
             None => {
                 let is_older_wish = |goal: &Goal| matches!(goal, Goal::Rollback | Goal::Shares(_));
                 self.stop_all(Outcome::Superseded, |entry| entry.role.is_starting() && is_older_wish(&entry.goal));
@@ -192,7 +225,7 @@ impl Rollout {
 
     fn retire(&mut self, id: Id) -> Result<(), Rejected> {
         match self.known_role(id)? {
-            Role::Routed => return Err(Rejected::HasTraffic(id, self.table.percent(id))),
+            Role::Routed => return Err(Rejected::HasTraffic(id, self.shares.percent(id))),
             Role::Migrating | Role::Pending | Role::Candidate => self.cancel(id)?,
             Role::Warm { .. } => self.stop(id, Outcome::Replaced),
             _ if self.standby == Some(id) => self.stop(id, Outcome::Withdrawn),
@@ -203,7 +236,10 @@ impl Rollout {
 
     fn cancel(&mut self, id: Id) -> Result<(), Rejected> {
         match self.known_role(id)? {
-            Role::Pending | Role::Candidate if self.table.is_empty() => return Err(Rejected::NoOther(id)),
+            Role::Pending | Role::Candidate if self.entries[&id].goal == Goal::Revert => {
+                return Err(Rejected::IsNeeded(id));
+            }
+            Role::Pending | Role::Candidate if self.shares.is_empty() => return Err(Rejected::NoOther(id)),
             Role::Migrating | Role::Pending | Role::Candidate => self.stop(id, Outcome::Cancelled),
             Role::Routed | Role::Warm { .. } => return Err(Rejected::HasStarted(id)),
             Role::Standby => self.stop(id, Outcome::Cancelled),
@@ -225,13 +261,13 @@ impl Rollout {
                 if let Some(gone) = shares.iter().find(|share| share.percent > Percent::NONE && !is_running(share)) {
                     return Err(Rejected::NotReady(gone.revision));
                 }
-                self.move_traffic(self.table.with(shares)?, Cause::Release, now, summary);
+                self.move_traffic(self.shares.with(shares)?, Cause::Release, now, summary);
             }
             Goal::Revert => self.move_traffic(self.reverted_to(id), Cause::Failure, now, summary),
         }
         // One that was stopped to make room could not start beside this one either.
         if let Some(older) = self.standby.filter(|&it| goal.is_new_release() || self.role(it) != Some(Role::Standby)) {
-            self.stop(older, Outcome::Withdrawn);
+            self.stop(older, Outcome::Superseded);
         }
         if goal == Goal::Standby {
             self.standby = Some(id);
@@ -242,7 +278,7 @@ impl Rollout {
     /// Gives it the first of these shares, or without any all of the traffic.
     fn take_step(&mut self, id: Id, steps: &[Percent], now: Instant, summary: Summaries<'_>) -> Result<(), Rejected> {
         let (&percent, rest) = steps.split_first().unwrap_or((&Percent::ALL, &[]));
-        let table = self.table.with(&[Share { revision: id, percent }])?;
+        let table = self.shares.with(&[Share { revision: id, percent }])?;
         self.entries.entry(id).and_modify(|entry| entry.trial = None);
         self.move_traffic(table, Cause::Release, now, summary);
         if let Some(trial) = self.entries.get_mut(&id).and_then(|entry| entry.trial.as_mut())

@@ -67,7 +67,7 @@ pub enum Outcome {
     Displaced,
     Superseded,
     Cancelled,
-    /// It stood by, and is not wanted any more.
+    /// It stood by, and was retired by a command.
     Withdrawn,
     Failed,
     RolledBack,
@@ -102,6 +102,8 @@ pub struct ReplicaSummary {
     pub has_been_ready: bool,
     /// It has no replica, and the next request would start one.
     pub is_at_zero: bool,
+    /// No replica is ready, and not just because they are starting.
+    pub is_down: bool,
     /// Ever, so that one between two looks is not missed. A failed `--before` command is one.
     pub failures: u64,
     pub has_migrated: bool,
@@ -109,7 +111,13 @@ pub struct ReplicaSummary {
     pub is_alive: bool,
 }
 
-/// A revision's time under the guard.
+impl ReplicaSummary {
+    fn can_serve(self) -> bool {
+        self.any_ready || self.is_at_zero
+    }
+}
+
+/// A revision's time under the guard. One that is cut short by a newer revision begins again if the traffic comes back.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Trial {
     /// Differs from that of every earlier trial.
@@ -131,6 +139,9 @@ pub struct Entry {
     pub trial: Option<Trial>,
     /// It has failed, and serves only until the revision that takes its place is ready.
     pub is_condemned: bool,
+    /// How it had ended before it was started again.
+    earlier_outcome: Option<Outcome>,
+    /// For its start, once its migration has ended.
     strategy: Strategy,
     /// Its failures when it last changed role.
     failures: u64,
@@ -138,8 +149,27 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(role: Role) -> Self {
-        let (predecessor, has_served, trial, is_condemned, strategy, failures) = Default::default();
-        Self { role, goal: Goal::Rollback, predecessor, has_served, trial, is_condemned, strategy, failures }
+        let (predecessor, has_served, trial, is_condemned, earlier_outcome, strategy, failures) = Default::default();
+        Self {
+            role,
+            goal: Goal::Rollback,
+            predecessor,
+            has_served,
+            trial,
+            is_condemned,
+            earlier_outcome,
+            strategy,
+            failures,
+        }
+    }
+
+    /// Its outcome, where a new start that has not come to anything counts for nothing.
+    pub fn lasting_outcome(&self) -> Option<Outcome> {
+        match self.role.outcome() {
+            None if self.role.is_starting() => self.earlier_outcome,
+            Some(unfinished @ (Outcome::Cancelled | Outcome::Superseded)) => self.earlier_outcome.or(Some(unfinished)),
+            outcome => outcome,
+        }
     }
 }
 
@@ -161,7 +191,7 @@ pub struct Rollout {
     keep_warm: Duration,
     has_guard: bool,
     /// It stays while its revisions are stopped to make room, so that they can come back.
-    table: TrafficTable,
+    shares: TrafficTable,
     /// The same goes for this.
     standby: Option<Id>,
     /// What the last deploy or rollback asked for.
@@ -173,8 +203,8 @@ pub struct Rollout {
 
 impl Rollout {
     pub fn new(keep_warm: Duration, has_guard: bool) -> Self {
-        let (entries, table, standby, latest, trials, is_shut_down) = Default::default();
-        Self { entries, keep_warm, has_guard, table, standby, latest, next_id: Id::FIRST, trials, is_shut_down }
+        let (entries, shares, standby, latest, trials, is_shut_down) = Default::default();
+        Self { entries, keep_warm, has_guard, shares, standby, latest, next_id: Id::FIRST, trials, is_shut_down }
     }
 
     /// Takes over from an earlier anteroom. The next step starts the table's revisions, unless a deploy comes first.
@@ -183,7 +213,7 @@ impl Rollout {
             entry.trial.take_if(|_| !self.has_guard);
         }
         self.next_id = entries.keys().next_back().map_or(Id::FIRST, |newest| newest.next());
-        (self.entries, self.table, self.standby) = (entries, table, standby);
+        (self.entries, self.shares, self.standby) = (entries, table, standby);
     }
 
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = (Id, &Entry)> {
@@ -215,20 +245,20 @@ impl Rollout {
     }
 
     /// `None` while no revision is routed.
-    pub fn table(&self) -> Option<&TrafficTable> {
-        self.find(|entry| entry.role == Role::Routed).map(|_| &self.table)
+    pub fn routed_table(&self) -> Option<&TrafficTable> {
+        self.find(|entry| entry.role == Role::Routed).map(|_| &self.shares)
     }
 
     /// What a restart should bring back.
     pub fn intended_table(&self) -> TrafficTable {
-        self.starting_for(|goal| *goal == Goal::Revert).map_or_else(|| self.table.clone(), |id| self.reverted_to(id))
+        self.starting_for(|goal| *goal == Goal::Revert).map_or_else(|| self.shares.clone(), |id| self.reverted_to(id))
     }
 
     /// The table with this revision in place of the one that has failed.
     fn reverted_to(&self, id: Id) -> TrafficTable {
         let failed = self.find(|entry| entry.is_condemned).unwrap_or(id);
-        let swap = [(failed, Percent::NONE), (id, self.table.percent(failed))];
-        let swapped = self.table.with(&swap.map(|(revision, percent)| Share { revision, percent }));
+        let swap = [(failed, Percent::NONE), (id, self.shares.percent(failed))];
+        let swapped = self.shares.with(&swap.map(|(revision, percent)| Share { revision, percent }));
         swapped.unwrap_or_else(|_| TrafficTable::all_to(id))
     }
 
@@ -243,7 +273,7 @@ impl Rollout {
     /// The revision with most of the traffic, or the one that requests are waiting for.
     pub fn current(&self) -> Option<Id> {
         let awaited = || self.find(|entry| matches!(entry.role, Role::Pending | Role::Candidate));
-        self.table().and_then(TrafficTable::main).or_else(awaited).or(self.table.main())
+        self.routed_table().and_then(TrafficTable::main).or_else(awaited).or(self.shares.main())
     }
 
     /// The revision that a deploy inherits from.
@@ -260,12 +290,24 @@ impl Rollout {
         self.starting_for(|goal| *goal == Goal::RunLine).is_some()
     }
 
-    /// Where a rollback goes that names no revision. It undoes a deploy that is under way, or a split, before all else.
+    /// A deploy that has no traffic yet, while other revisions serve.
+    pub fn pending_release(&self) -> Option<Id> {
+        self.routed_table().and(self.starting_for(Goal::is_new_release))
+    }
+
+    /// Where a rollback goes that names no revision. It undoes a split, or a stop that made room, before all else.
     pub fn previous(&self) -> Option<Id> {
         let table = self.intended_table();
-        let is_settled = self.table() == Some(&table) && self.starting_for(Goal::is_new_release).is_none();
         let oldest = table.revisions().next()?;
-        if is_settled && !table.is_split() { self.entry(oldest)?.predecessor } else { Some(oldest) }
+        let is_settled = self.routed_table() == Some(&table) && !table.is_split();
+        if is_settled { self.entry(oldest)?.predecessor } else { Some(oldest) }
+    }
+
+    /// This revision, and those before it for as long as the guard has not vouched for them.
+    pub fn baselines(&self, first: Id) -> impl Iterator<Item = Id> {
+        std::iter::successors(Some(first), |&id| {
+            Some(self.entry(id)?.trial.as_ref()?.baseline).filter(|&older| older < id)
+        })
     }
 
     /// Only failures beyond those so far count against it in its new role.
@@ -299,11 +341,15 @@ impl Rollout {
     }
 
     /// Has a revision started. One that still runs goes on as it is.
-    fn propose(&mut self, id: Id, goal: Goal, strategy: Strategy, summary: Summaries<'_>) {
+    fn start(&mut self, id: Id, goal: Goal, strategy: Strategy, summary: Summaries<'_>) {
         let is_running = matches!(self.role(id), Some(Role::Candidate | Role::Standby | Role::Warm { .. }));
         // The newest command wins. A revert is nobody's command, so it runs beside one for as long as there is room.
-        let is_beside = self.table().is_some();
-        let is_revert = goal == Goal::Revert;
+        let is_beside = self.routed_table().is_some();
+        let (is_revert, earlier_outcome) = (goal == Goal::Revert, self.entry(id).and_then(Entry::lasting_outcome));
+        if !is_beside {
+            // The revert ends here, and the revision that has failed must not be the one to come back.
+            self.shares = self.intended_table();
+        }
         self.stop_all(Outcome::Superseded, |entry| {
             entry.role.is_starting() && !is_revert && !(is_beside && entry.goal == Goal::Revert)
         });
@@ -311,12 +357,12 @@ impl Rollout {
             self.displace_all();
         }
         self.begin(id, if is_running { Role::Candidate } else { Role::Pending }, summary);
-        self.entries.entry(id).and_modify(|entry| entry.goal = goal);
+        self.entries.entry(id).and_modify(|entry| (entry.goal, entry.earlier_outcome) = (goal, earlier_outcome));
     }
 
     /// The one way in which shares change.
     fn move_traffic(&mut self, table: TrafficTable, cause: Cause, now: Instant, summary: Summaries<'_>) {
-        let before = std::mem::replace(&mut self.table, table.clone());
+        let before = std::mem::replace(&mut self.shares, table.clone());
         let loss = |id: Id| before.percent(id).get().saturating_sub(table.percent(id).get());
         let mut losers: Vec<Id> = before.revisions().filter(|&id| loss(id) > 0).collect();
         losers.sort_by_key(|&id| Reverse(loss(id)));
@@ -334,6 +380,9 @@ impl Rollout {
                 _ => Some(loser),
             });
             self.route(id, from.filter(|&from| from < id), cause, summary);
+            if cause == Cause::Rollback && table.percent(id) > before.percent(id) {
+                self.entries.entry(id).and_modify(|entry| entry.trial = None);
+            }
         }
         let mut dropped = losers.into_iter().filter(|&id| !table.contains(id)).peekable();
         if dropped.peek().is_some() && cause != Cause::Failure {
@@ -355,25 +404,21 @@ impl Rollout {
         self.standby.take_if(|standby| *standby == id);
         let Some(entry) = self.entries.get_mut(&id) else { return };
         (entry.has_served, entry.predecessor) = (true, from.or(entry.predecessor));
-        match (cause, from) {
-            (Cause::Release, Some(baseline)) if self.has_guard => {
-                self.trials += 1;
-                entry.trial = Some(Trial { serial: self.trials, baseline, steps: Vec::new(), has_passed: false });
-            }
-            (Cause::Rollback, Some(_)) => entry.trial = None,
-            _ => {}
+        if let Some(baseline) = from.filter(|_| cause == Cause::Release && self.has_guard) {
+            self.trials += 1;
+            entry.trial = Some(Trial { serial: self.trials, baseline, steps: Vec::new(), has_passed: false });
         }
     }
 
     fn unroute(&mut self, id: Id, now: Instant, summary: Summaries<'_>) {
-        let (is_replaced, has_warm) = (self.table.revisions().any(|other| other > id), self.warm().is_some());
+        let (is_replaced, has_warm) = (self.shares.revisions().any(|other| other > id), self.warm().is_some());
         match self.entry(id) {
             Some(Entry { role: Role::Routed, is_condemned: false, .. }) if is_replaced && !has_warm => {
                 self.begin(id, Role::Warm { until: now.checked_add(self.keep_warm) }, summary);
             }
             _ => self.stop(id, if is_replaced { Outcome::Replaced } else { Outcome::RolledBack }),
         }
-        self.entries.entry(id).and_modify(|entry| (entry.trial, entry.is_condemned) = (None, false));
+        self.entries.entry(id).and_modify(|entry| entry.is_condemned = false);
     }
 }
 

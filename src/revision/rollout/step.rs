@@ -25,11 +25,11 @@ impl Rollout {
         }
         if let Some(id) = self.find(|entry| entry.role == Role::Migrating).filter(|&id| summary(id).has_migrated) {
             let (goal, strategy) = (self.entries[&id].goal.clone(), self.entries[&id].strategy);
-            self.propose(id, goal, strategy, summary);
+            self.start(id, goal, strategy, summary);
         }
         // These two mend an outage, so they do not wait to be stored.
         for id in self.all(|entry| entry.role == Role::Candidate) {
-            let is_urgent = self.table().is_none() || self.entries[&id].goal == Goal::Revert;
+            let is_urgent = self.routed_table().is_none() || self.entries[&id].goal == Goal::Revert;
             if is_urgent && summary(id).all_ready && self.promote(id, now, summary).is_err() {
                 self.stop(id, Outcome::Superseded);
             }
@@ -54,25 +54,25 @@ impl Rollout {
     }
 
     fn answer_failure(&mut self, id: Id, now: Instant, summary: Summaries<'_>) {
-        let can_serve = |id: Id| summary(id).any_ready || summary(id).is_at_zero;
-        let (entry, oldest) = (&self.entries[&id], self.table.revisions().next());
+        let (entry, oldest) = (&self.entries[&id], self.shares.revisions().next());
         match entry.role {
             // A warm replica that restarts may load the new code from a shared folder, and is no safe way back any more.
             Role::Warm { .. } => self.stop(id, Outcome::Replaced),
             // With nothing else to serve, a failed candidate keeps trying.
-            Role::Candidate if self.table().is_none() && !matches!(entry.goal, Goal::RunLine | Goal::Revert) => {}
+            Role::Candidate if self.routed_table().is_none() && !matches!(entry.goal, Goal::RunLine | Goal::Revert) => {
+            }
             Role::Migrating | Role::Candidate => self.stop(id, Outcome::Failed),
             // After a reboot, its database may be what is not up yet.
             Role::Routed | Role::Standby if !summary(id).has_been_ready => {}
             Role::Standby => self.stop(id, Outcome::Failed),
             // The oldest revision of a split is the proven one. It is restarted, and lends its share meanwhile.
-            Role::Routed if self.table.is_split() => {
-                if let Some(oldest) = oldest.filter(|&oldest| oldest != id && can_serve(oldest)) {
+            Role::Routed if self.shares.is_split() => {
+                if let Some(oldest) = oldest.filter(|&oldest| oldest != id && summary(oldest).can_serve()) {
                     self.condemn(id, oldest, Strategy::Overlap, now, summary);
                 }
             }
             Role::Routed => {
-                if let Some(warm) = self.warm().filter(|&warm| can_serve(warm)) {
+                if let Some(warm) = self.warm().filter(|&warm| summary(warm).can_serve()) {
                     self.condemn(id, warm, Strategy::Overlap, now, summary);
                 }
             }
@@ -84,11 +84,20 @@ impl Rollout {
     pub fn condemn(&mut self, id: Id, fallback: Id, strategy: Strategy, now: Instant, summary: Summaries<'_>) {
         let Some(role) = self.role(fallback) else { return };
         self.entries.entry(id).and_modify(|entry| (entry.is_condemned, entry.trial) = (true, None));
+        // It is no measure for others any more, and no way back.
+        for (_, entry) in self.entries.range_mut(id.next()..) {
+            if let Some(trial) = entry.trial.as_mut().filter(|trial| trial.baseline == id) {
+                self.trials += 1;
+                (trial.serial, trial.baseline) = (self.trials, fallback);
+            }
+            entry.predecessor =
+                entry.predecessor.map(|predecessor| if predecessor == id { fallback } else { predecessor });
+        }
         let is_at_hand = matches!(role, Role::Warm { .. }) && summary(fallback).any_ready;
-        match self.table.without(|other| other == id).or(is_at_hand.then(|| TrafficTable::all_to(fallback))) {
+        match self.shares.without(|other| other == id).or(is_at_hand.then(|| TrafficTable::all_to(fallback))) {
             Some(table) => self.move_traffic(table, Cause::Failure, now, summary),
             // Its files may have changed or gone, so it has to prove itself before the failed one is stopped.
-            None => self.propose(fallback, Goal::Revert, strategy, summary),
+            None => self.start(fallback, Goal::Revert, strategy, summary),
         }
     }
 
@@ -104,7 +113,7 @@ impl Rollout {
     fn start_what_has_room(&mut self, summary: Summaries<'_>) {
         let alive = self.entries().filter(|(id, entry)| entry.role != Role::Migrating && summary(*id).is_alive).count();
         // Until a revision has served, it is not known whether two could share the machine's ports.
-        if alive >= if self.table().is_some() { MAX_ALIVE } else { 1 } || self.is_shut_down {
+        if alive >= if self.routed_table().is_some() { MAX_ALIVE } else { 1 } || self.is_shut_down {
             return;
         }
         for id in self.all(|entry| entry.role == Role::Pending) {
@@ -112,7 +121,7 @@ impl Rollout {
         }
         // They made room for a revision that is not coming, or were stopped with an earlier anteroom.
         if self.find(|entry| matches!(entry.role, Role::Candidate | Role::Routed)).is_none() {
-            let routed = self.table.revisions().map(|id| (id, Role::Routed));
+            let routed = self.shares.revisions().map(|id| (id, Role::Routed));
             for (id, role) in routed.chain(self.standby.map(|id| (id, Role::Standby))).collect::<Vec<_>>() {
                 self.begin(id, role, summary);
             }
@@ -122,9 +131,9 @@ impl Rollout {
     /// However many deploys fail, the way back stays.
     fn forget_the_oldest(&mut self, summary: Summaries<'_>) {
         let gone = self.all(|entry| matches!(entry.role, Role::Gone(_)));
-        let ways_back = self.table.revisions().flat_map(|id| {
+        let ways_back = self.shares.revisions().flat_map(|id| {
             let entry = &self.entries[&id];
-            [Some(id), entry.predecessor, entry.trial.as_ref().map(|trial| trial.baseline)]
+            self.baselines(id).take(3).map(Some).chain([entry.predecessor])
         });
         let kept: Vec<Id> = ways_back.chain([self.latest, self.standby]).flatten().collect();
         let excess = gone.len().saturating_sub(HISTORY);

@@ -61,7 +61,7 @@ impl World {
     }
 
     fn describe(&self) -> String {
-        format!("{:?} {:?} {:?}", self.rollout.entries, self.rollout.table, self.rollout.standby)
+        format!("{:?} {:?} {:?}", self.rollout.entries, self.rollout.shares, self.rollout.standby)
     }
 
     fn change(&mut self, id: u64, change: impl FnOnce(&mut ReplicaSummary)) {
@@ -71,12 +71,21 @@ impl World {
 
     fn ready(&mut self, id: u64) {
         self.change(id, |it| {
-            (it.all_ready, it.any_ready, it.has_been_ready, it.is_at_zero) = (true, true, true, false)
+            *it = ReplicaSummary {
+                all_ready: true,
+                any_ready: true,
+                has_been_ready: true,
+                is_at_zero: false,
+                is_down: false,
+                ..*it
+            }
         });
     }
 
     fn crash(&mut self, id: u64) {
-        self.change(id, |it| (it.all_ready, it.any_ready, it.failures) = (false, false, it.failures + 1));
+        self.change(id, |it| {
+            (it.all_ready, it.any_ready, it.is_down, it.failures) = (false, false, true, it.failures + 1)
+        });
     }
 
     fn finish_stopping(&mut self) {
@@ -117,7 +126,7 @@ impl World {
     }
 
     fn table(&self) -> String {
-        self.rollout.table().map(|table| table.to_string().replace("0000", "")).unwrap_or_default()
+        self.rollout.routed_table().map(|table| table.to_string().replace("0000", "")).unwrap_or_default()
     }
 
     fn outcome(&self, id: u64) -> Option<Outcome> {
@@ -260,7 +269,49 @@ fn a_standby_stays_until_a_newer_release_is_ready() {
     world.crash(3);
     assert_eq!((world.table().as_str(), world.outcome(2)), ("1 100%", None));
     world.release(Goal::Standby);
-    assert_eq!((world.outcome(2), world.rollout.standby), (Some(Outcome::Withdrawn), Some(4.into())));
+    assert_eq!((world.outcome(2), world.rollout.standby), (Some(Outcome::Superseded), Some(4.into())));
+}
+
+#[test]
+fn no_command_moves_traffic_to_a_revision_that_is_down_or_was_never_finished() {
+    let mut world = World::new();
+    world.release(canary(&[50]));
+    world.crash(1);
+    for change in [Change::Rollback(Id::FIRST), Change::Traffic(shares("2=10"))] {
+        assert_eq!(world.apply(change), Err(Rejected::NotReady(Id::FIRST)));
+    }
+    world.apply(Change::Deploy { goal: all(), migrates: true }).unwrap();
+    world.apply(Change::Cancel(3.into())).unwrap();
+    assert_eq!(world.apply(Change::Traffic(shares("3=100"))), Err(Rejected::Unfinished(3.into())));
+}
+
+#[test]
+fn two_bad_releases_in_a_row_are_both_judged() {
+    for (second, order) in [(all(), [3, 2]), (canary(&[10]), [2, 3])] {
+        let mut world = World::new();
+        world.release(all());
+        world.release(second);
+        assert_eq!(Vec::from_iter(world.rollout.baselines(3.into()).map(u64::from)), [3, 2, 1]);
+        for id in order {
+            world.fail_guard(id);
+        }
+        world.ready(1);
+        assert_eq!(world.table(), "1 100%");
+    }
+}
+
+#[test]
+fn a_failure_outlasts_whatever_interrupts_its_revert_or_its_next_start() {
+    let mut world = World::new();
+    world.strategy = Strategy::Restart;
+    world.release(all());
+    world.fail_guard(2);
+    assert_eq!(world.apply(Change::Cancel(Id::FIRST)), Err(Rejected::IsNeeded(Id::FIRST)));
+    world.release(all());
+    assert_eq!((world.rollout.previous(), world.outcome(2)), (Some(Id::FIRST), Some(Outcome::Failed)));
+    world.apply(Change::Rollback(2.into())).unwrap();
+    world.apply(Change::Cancel(2.into())).unwrap();
+    assert_eq!(world.apply(Change::Traffic(shares("2=100"))), Err(Rejected::HasFailed(2.into())));
 }
 
 #[derive(Clone, Debug)]
@@ -331,16 +382,16 @@ proptest! {
 
             let World { rollout, replicas, now, .. } = &world;
             let routed = rollout.all(|entry| entry.role == Role::Routed);
-            prop_assert_eq!(&routed, &Vec::from_iter(rollout.table().into_iter().flat_map(TrafficTable::revisions)));
+            prop_assert_eq!(&routed, &Vec::from_iter(rollout.routed_table().into_iter().flat_map(TrafficTable::revisions)));
             prop_assert!(!can_run_twice || !routed.is_empty());
-            prop_assert!(rollout.current().is_some() && rollout.table.revisions().all(|id| rollout.role(id).is_some()));
-            for id in routed.into_iter().filter(|&id| !before.table.contains(id)) {
+            prop_assert!(rollout.current().is_some() && rollout.shares.revisions().all(|id| rollout.role(id).is_some()));
+            for id in routed.into_iter().filter(|&id| !before.shares.contains(id)) {
                 prop_assert!(replicas[&id].any_ready, "{} after {:?}", id, step);
             }
             for id in rollout.all(|entry| entry.role.outcome().is_none()) {
                 let had_failed = before.role(id).and_then(Role::outcome) == Some(Outcome::Failed);
                 let is_asked_for = matches!(step, Step::Rollback | Step::RollbackTo(_) | Step::Judge(_, false));
-                prop_assert!(!had_failed || is_asked_for || before.table().is_none(), "{} after {:?}", id, step);
+                prop_assert!(!had_failed || is_asked_for || before.routed_table().is_none(), "{} after {:?}", id, step);
             }
             let count = |is: fn(&Entry) -> bool| rollout.all(is).len();
             let apps = rollout.entries().filter(|(id, entry)| replicas[id].is_alive && entry.role != Role::Migrating && runs(entry.role));

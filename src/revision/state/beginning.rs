@@ -8,7 +8,7 @@ use std::{
 use tracing::{info, warn};
 
 use super::{Standing, State, StateFile, StoredRevision};
-use crate::process::{Spec, Variables};
+use crate::process::{Environment, Spec, SpecChanges, Variables};
 
 pub struct StateSettings {
     pub folder: PathBuf,
@@ -24,27 +24,33 @@ pub struct Beginning {
 }
 
 impl Beginning {
-    /// `run_line` may be an error, as when its folder has been cleaned up long ago. That matters only with nothing stored.
+    /// `run_line` may be an error, as when its env file is gone. That matters only with nothing stored.
     /// It blocks on the file system.
-    pub fn new(settings: Option<StateSettings>, run_line: anyhow::Result<Spec>) -> anyhow::Result<Self> {
+    pub fn new(settings: Option<StateSettings>, run_line: anyhow::Result<SpecChanges>) -> anyhow::Result<Self> {
         let reads = settings.as_ref().is_some_and(|settings| !settings.is_fresh);
         let file = settings.map(|settings| StateFile::open(&settings.folder)).transpose()?;
         let stored = file.as_ref().filter(|_| reads).map(StateFile::read).transpose()?.flatten();
         let main = stored.as_ref().and_then(|state| state.revision(state.table.main()?));
         let (Some(state), Some(main), Some(path)) = (&stored, main, file.as_ref().map(StateFile::path)) else {
-            let run_line = Arc::new(run_line?);
+            let run_line = Arc::new(Spec::default().with(run_line?, &mut Vec::new())?);
             return Ok(Self { file, stored, to_deploy: Some(Arc::clone(&run_line)), run_line });
         };
-        let judged = run_line.and_then(|line| Ok((state.to_deploy(main, &line)?, Arc::new(line))));
+        let judged = run_line
+            .and_then(|line| state.resolve(line))
+            .and_then(|line| Ok((state.to_deploy(main, &line)?, Arc::new(line))));
         let (to_deploy, run_line) = judged.unwrap_or_else(|error| {
             warn!("what the command line names cannot be deployed: {error:#}");
             (None, Arc::clone(&state.run_line))
         });
-        match &to_deploy {
-            Some(_) => {
-                info!("the command line names something new, so that is deployed, with {} to fall back on", state.table)
+        if let Some(spec) = &to_deploy {
+            info!("deploying the new {}, with {} to fall back on", differences(&main.spec, spec), state.table);
+        } else {
+            info!("resumed from {}: {}", path.display(), state.describe());
+            if (&run_line.folder, &run_line.command) != (&main.spec.folder, &main.spec.command) {
+                info!(
+                    "the command line names another folder or command, which is not new; --fresh would start from that"
+                );
             }
-            None => info!("resumed from {}: {}", path.display(), state.describe()),
         }
         Ok(Self { file, stored, run_line, to_deploy: to_deploy.map(Arc::new) })
     }
@@ -59,6 +65,16 @@ impl Beginning {
     }
 }
 
+fn differences(old: &Spec, new: &Spec) -> String {
+    let parts = [
+        (old.folder != new.folder, "folder"),
+        (old.command != new.command, "command"),
+        (old.environment.given != new.environment.given, "--env"),
+        (old.environment.files != new.environment.files, "env file"),
+    ];
+    parts.into_iter().filter_map(|(differs, name)| differs.then_some(name)).collect::<Vec<_>>().join(" and ")
+}
+
 impl State {
     fn describe(&self) -> String {
         let running = self.revisions.iter().filter(|revision| revision.outcome.is_none());
@@ -67,10 +83,27 @@ impl State {
         parts.collect::<Vec<_>>().join(", ")
     }
 
+    /// The line's folder may be that of the very first release, and cleaned up long ago. It then counts as unchanged.
+    fn resolve(&self, line: SpecChanges) -> anyhow::Result<Spec> {
+        let last = &self.run_line;
+        if line.folder.as_deref() != Some(last.named_folder.as_os_str()) || last.named_folder.exists() {
+            return Spec::default().with(line, &mut Vec::new());
+        }
+        let environment = Environment::default().with(line.variables, line.env_file, &mut Vec::new())?;
+        Ok(Spec { environment, command: line.command, ..Spec::clone(last) })
+    }
+
+    /// The line against which edits are measured. One that was rolled back must not come back with an unrelated edit,
+    /// whereas one that did not start is tried again with it, since that may be the repair.
+    fn settled_line<'a>(&'a self, main: &'a StoredRevision) -> &'a Spec {
+        let mut from_last_line = self.revisions.iter().filter(|revision| revision.run_line == self.run_line);
+        if from_last_line.any(|revision| revision.has_served) { &self.run_line } else { &main.run_line }
+    }
+
     /// If the line names something that anteroom has never seen: `main` with the line's changes. What deploys have set
     /// stays, unless the line has changed that very thing.
     pub(super) fn to_deploy(&self, main: &StoredRevision, line: &Spec) -> anyhow::Result<Option<Spec>> {
-        let (last, applied, standing) = (&self.run_line, &main.run_line, self.standing(&line.folder));
+        let (last, applied, standing) = (&self.run_line, self.settled_line(main), self.standing(&line.folder));
         let is_new_folder = line.folder != last.folder
             && standing
                 .is_none_or(|(_, standing)| line.named_folder != last.named_folder && standing != Standing::RolledBack);

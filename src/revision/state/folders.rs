@@ -16,21 +16,21 @@ pub enum Standing {
     Untried,
     FailedToStart,
     Served,
-    /// By a command, or because it failed while it had traffic.
+    /// By a command, or because it failed while it had traffic. One that was tried privately and retired counts too.
     RolledBack,
 }
 
 impl Standing {
     pub fn of(outcome: Option<Outcome>, has_served: bool) -> Self {
         match (outcome, has_served) {
-            (Some(Outcome::Failed | Outcome::RolledBack), true) => Self::RolledBack,
+            (Some(Outcome::Failed | Outcome::RolledBack), true) | (Some(Outcome::Withdrawn), _) => Self::RolledBack,
             (_, true) => Self::Served,
             (Some(Outcome::Failed), false) => Self::FailedToStart,
             (_, false) => Self::Untried,
         }
     }
 
-    fn has_had_traffic(self) -> bool {
+    fn was_tried(self) -> bool {
         matches!(self, Self::Served | Self::RolledBack)
     }
 }
@@ -39,10 +39,10 @@ impl Standing {
 pub struct Folders(BTreeMap<PathBuf, (RevisionId, Standing)>);
 
 impl Folders {
-    /// The newest revision that has had traffic decides, or else the newest.
+    /// The newest revision that has been tried decides, or else the newest.
     pub fn note(&mut self, folder: &Path, id: RevisionId, standing: Standing) {
         let known = self.0.entry(folder.into()).or_insert((id, standing));
-        if (standing.has_had_traffic(), id) > (known.1.has_had_traffic(), known.0) {
+        if (standing.was_tried(), id) > (known.1.was_tried(), known.0) {
             *known = (id, standing);
         }
         if self.0.len() > MAX_FOLDERS {

@@ -133,3 +133,15 @@ fn a_run_line_is_deployed_only_for_what_is_new_in_it() {
     assert_eq!(deploy(&rotate).unwrap(), "4 ./start SECRET=s4 WORKERS=8");
     assert_eq!(deploy(&|line| line.environment.files.clear()).unwrap(), "4 ./start WORKERS=8");
 }
+
+#[test]
+fn a_line_that_was_rolled_back_does_not_return_with_an_unrelated_edit() {
+    for (has_served, expected) in [(true, "./start"), (false, "other")] {
+        let mut state = sample();
+        state.run_line = Arc::new(Spec { command: vec!["other".into()], ..Spec::clone(&state.run_line) });
+        (state.revisions[3].run_line, state.revisions[3].has_served) = (Arc::clone(&state.run_line), has_served);
+        let mut line = Spec::clone(&state.run_line);
+        line.environment.files[0].variables.insert("SECRET".into(), "s4".into());
+        assert_eq!(state.to_deploy(state.revision(4.into()).unwrap(), &line).unwrap().unwrap().command[0], expected);
+    }
+}

@@ -17,28 +17,32 @@ KNATIVES_CONDITIONS = [
 RUNNING: Json = {"running": {}}
 
 
-def install_crd() -> None:
+@contextmanager
+def crd() -> Iterator[None]:
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     version = {"name": "v1", "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
     spec = {"group": GROUP, "scope": "Namespaced", "names": {"kind": "Revision", "plural": "revisions"}, "versions": [version]}
     head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
     # `create` fails on a cluster with the real Knative, which these stand-ins would confuse.
     kubectl("create", "--filename", "-", stdin=json.dumps(head | {"metadata": {"name": f"revisions.{GROUP}"}, "spec": spec}))
-    eventually("the CRD", lambda: kubectl("get", "revisions", "--output", "json"))
+    try:
+        eventually("the CRD", lambda: kubectl("get", "revisions", "--output", "json"))
+        yield
+    finally:
+        kubectl("delete", "crd", f"revisions.{GROUP}")
 
 
 @contextmanager
 def controller(*arguments: str) -> Iterator[None]:
     """deploy/controller.yaml as it ships, but for the image and these arguments."""
-    install_crd()
     manifest = shipped("controller.yaml").replace("          env:\n", f"          args: {json.dumps(arguments)}\n          env:\n")
-    try:
-        kubectl("apply", "--filename", "-", stdin=manifest)
-        SYSTEM.kubectl("rollout", "status", "deployment/anteroom-controller", "--timeout", "120s")
-        yield
-    finally:
-        kubectl("delete", "--filename", "-", "--wait=false", stdin=manifest)
-        kubectl("delete", "crd", f"revisions.{GROUP}")
+    with crd():
+        try:
+            kubectl("apply", "--filename", "-", stdin=manifest)
+            SYSTEM.kubectl("rollout", "status", "deployment/anteroom-controller", "--timeout", "120s")
+            yield
+        finally:
+            kubectl("delete", "--filename", "-", "--wait=false", stdin=manifest)
 
 
 def exited(run: int, code: int = 1, reason: str = "Error", message: str = "") -> Json:
@@ -75,8 +79,7 @@ class Revision:
         revision = cls(space, name)
         space.apply({"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": name}})
         revision.set_conditions(KNATIVES_CONDITIONS)
-        labels = {f"{GROUP}/revision": name, f"{GROUP}/revisionUID": revision.get()["metadata"]["uid"]}
-        labels |= {f"{GROUP}/service": service, f"{GROUP}/serviceUID": "the-service"} if service else {}
+        labels = revision.labels() | ({f"{GROUP}/service": service, f"{GROUP}/serviceUID": "the-service"} if service else {})
         spec = {"replicas": 0, "selector": {"matchLabels": {"app": name}}, "template": pod_template({"app": name})}
         space.apply({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": f"{name}-deployment"}, "spec": spec})
         for number in range(pods):
@@ -85,6 +88,15 @@ class Revision:
             space.apply({"apiVersion": "v1", "kind": "Pod"} | pod)
             revision.set_pod(number, RUNNING)
         return revision
+
+    def labels(self) -> dict[str, str]:
+        return {f"{GROUP}/revision": self.name, f"{GROUP}/revisionUID": self.get()["metadata"]["uid"]}
+
+    def run_pod(self, template: Json) -> None:
+        """One that kubelet does run, with no rights."""
+        metadata = template["metadata"] | {"name": self.name, "labels": self.labels() | {"app": "hello"}}
+        spec = template["spec"] | {"serviceAccountName": "default", "terminationGracePeriodSeconds": 1}
+        self.space.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 
     def get(self) -> Json:
         return self.space.get("revision", self.name)

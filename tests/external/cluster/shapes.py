@@ -54,7 +54,7 @@ def helper() -> Json:
 
 
 def sidecar_container(environment: Mapping[str, str]) -> Json:
-    literal = sidecar_environment(8080, **OTHER_DEFAULTS, **environment)
+    literal = sidecar_environment(8080, **(OTHER_DEFAULTS | dict(environment)))
     literal = {name: value for name, value in literal.items() if name not in {"HOSTNAME", *FROM_THE_POD}}
     fields = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in FROM_THE_POD.items()]
     ports = {"http-autometric": 9090, "http-usermetric": 9091, "queue-port": 8012, "https-port": 8112}

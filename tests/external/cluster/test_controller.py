@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from cluster.kube import eventually
+from cluster import shapes
+from cluster.kube import eventually, kubectl, shipped
 from cluster.revisions import KNATIVES_CONDITIONS, RUNNING, SYSTEM, Revision, controller, events, exited, waiting
 
 LABEL = "anteroom/failed-start"
@@ -91,6 +92,57 @@ def test_knative_is_woken_only_at_the_second_failed_start_with_no_replica_ready(
     assert revision.get()["metadata"] | {"resourceVersion": ""} == metadata | {"resourceVersion": ""}
 
 
+def test_knative_is_never_woken_for_a_revision_that_has_been_ready(space):
+    revision = Revision.create(space, "hello-1")
+    revision.set_conditions([{"type": "Ready", "status": "True"}])
+    revision.set_pod(0, exited(2), exited(1), restarts=1)
+    revision.wait_until(status="False")
+    revision.set_conditions(KNATIVES_CONDITIONS)
+    revision.wait_until(status="False")
+    settle(space)
+    assert "labels" not in revision.deployment()["metadata"]
+
+
+def test_each_way_of_never_getting_ready_is_named_and_outlives_its_pod(space):
+    def pod(app=None, probe=None, container=None, spec=None):
+        sidecar = {"SERVING_READINESS_PROBE": json.dumps({"httpGet": {"port": 8080, "path": probe}, "periodSeconds": 1})} if probe else {}
+        template = shapes.revision(app=app, sidecar=sidecar, spec=spec)["items"][0]["spec"]["template"]
+        template["spec"]["containers"][0] |= {"lifecycle": None, **(container or {})}
+        return template
+
+    on_its_address = [{"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}, {"name": "LISTEN", "value": "$(IP):8080"}]
+    liveness = {"httpGet": {"port": 8080, "path": "/missing"}, "periodSeconds": 2, "initialDelaySeconds": 2, "failureThreshold": 1}
+    silent, unmounted = pod(), pod()
+    silent["spec"]["containers"][1] |= {"image": os.environ["TEST_APP_IMAGE"], "args": ["idle"], "securityContext": None}
+    unmounted["spec"]["volumes"][0] = {"name": "state", "secret": {"secretName": "tls"}}
+    cases = {
+        "port": (pod({"LISTEN": "0.0.0.0:3000"}), "Unknown", "PortClosed", "port 8080 (connection refused); something listens on 3000, 9000"),
+        "address": (pod(container={"env": on_its_address}), "Unknown", "PortClosed", "the app listens only on the pod's address"),
+        "missing": (pod(probe="/missing"), "Unknown", "ProbeFailed", "the HTTP probe answered 404"),
+        "hang": (pod(probe="/hang"), "Unknown", "ProbeTimeout", "got no answer"),
+        "silent": (silent, "Unknown", "ContainersNotReady", "does not listen on its port 8080, or fails its readiness probe"),
+        "unschedulable": (pod(spec={"nodeSelector": {"gpu": "yes"}}), "Unknown", "Unschedulable", "node affinity/selector"),
+        "volume": (unmounted, "Unknown", "FailedMount", 'secret "tls" not found'),
+        "liveness": (pod(container={"livenessProbe": liveness}), "False", "LivenessProbeFailed", "failed its liveness probe"),
+        "secret": (pod(container={"envFrom": [{"secretRef": {"name": "keys"}}]}), "False", "CreateContainerConfigError", 'secret "keys" not found'),
+    }  # fmt: skip
+    revisions = {name: Revision.create(space, name, pods=0) for name in cases}
+    for name, (template, *_) in cases.items():
+        revisions[name].run_pod(template)
+    for name, (_, status, reason, words) in cases.items():
+        revisions[name].wait_until(status=status, reason=reason)
+        eventually(f"{words} on {name}", lambda: words in revisions[name].condition()["message"])
+    assert 'secret \\"keys\\" not found' in json.dumps(space.get("events", "--field-selector", "source=anteroom-controller"))
+    assert "hunter2" not in json.dumps(space.get("revisions"))
+    assert "something listens on 3000" in space.kubectl("logs", "port", "--container", "queue-proxy")
+
+    space.kubectl("delete", "pods", "--all", "--now")
+    for name, (_, status, reason, words) in cases.items():
+        if status == "Unknown":
+            revisions[name].set_conditions([{"type": "Ready", "status": "False", "reason": "ProgressDeadlineExceeded"}])
+            assert words in revisions[name].wait_until(status="False", reason=reason)["message"]
+
+
 def test_a_crash_loop_is_one_event_and_the_replica_that_takes_over_repeats_nothing(space, client):
     revision, runs = Revision.create(space, "hello-1"), [{}]
     for number in range(4):
@@ -118,3 +170,18 @@ def test_a_crash_loop_is_one_event_and_the_replica_that_takes_over_repeats_nothi
     assert (revision.get(), revision.deployment()) == before
     assert counted.items() <= events(space).items()
     assert not any(re.search("forbidden", pod.log("controller"), re.I) for pod in SYSTEM.pods())
+
+
+def test_the_clean_up_of_the_plain_manifests_takes_back_the_condition_and_the_label(space):
+    """It stops the controller, so it comes last."""
+    revision = Revision.create(space, "hello-1")
+    revision.set_pod(0, exited(2), exited(1), restarts=1)
+    eventually("the label", lambda: LABEL in revision.deployment()["metadata"].get("labels", {}))
+    SYSTEM.kubectl("scale", "deployment/anteroom-controller", "--replicas", "0")
+    kubectl("apply", "--filename", "-", stdin=shipped("clean-up.yaml"))
+    try:
+        SYSTEM.kubectl("wait", "job/anteroom-clean-up", "--for", "condition=Complete", "--timeout", "120s")
+    finally:
+        kubectl("delete", "--filename", "-", stdin=shipped("clean-up.yaml"))
+    assert revision.get()["status"]["conditions"] == KNATIVES_CONDITIONS
+    assert "labels" not in revision.deployment()["metadata"]

@@ -1,6 +1,6 @@
 //! The app of the cluster suite, and the client that calls it from inside the cluster.
 //!
-//! With no arguments it serves on `$PORT`, and takes the test's orders on `$CONTROL_PORT`, past the proxy.
+//! With no arguments it serves on `$PORT`, or at `$LISTEN`, and takes the test's orders on `$CONTROL_PORT`, past the proxy.
 
 use std::{
     env, fs,
@@ -86,7 +86,10 @@ fn serve() -> io::Result<()> {
     while Path::new(STAY_DOWN).exists() {
         thread::sleep(Duration::from_millis(10));
     }
-    let listener = listen("PORT", "8080")?;
+    let listener = match env::var("LISTEN") {
+        Ok(address) => TcpListener::bind(address)?,
+        Err(_) => listen("PORT", "8080")?,
+    };
     println!("listening");
     accept(listener, answer);
     Ok(())
@@ -110,8 +113,13 @@ fn accept(listener: TcpListener, handler: fn(&str) -> String) {
             let mut stream = BufReader::new(stream);
             loop {
                 let head = read_head(&mut stream)?;
-                let body = handler(head[0].split(' ').nth(1).unwrap_or("/"));
-                let response = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+                let path = head[0].split(' ').nth(1).unwrap_or("/");
+                let (status, body) = match path {
+                    "/hang" => forever(),
+                    "/missing" => ("404 Not Found", "password=hunter2".into()),
+                    _ => ("200 OK", handler(path)),
+                };
+                let response = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
                 stream.get_mut().write_all(response.as_bytes())?;
             }
         });
