@@ -12,19 +12,19 @@ def routing(bench: Bench) -> Figures:
     (bench.folder / "revision.conf").write_text(NGINX.format(name="PORT", server=server, app=1))
     app = f'sed "s/PORT/$PORT/" revision.conf > $PORT.conf && exec taskset -c {bench.load_core} nginx -e stderr -p . -c $PORT.conf'
 
-    def contender(*commands: str) -> Contender:
+    def contender(guard: str, *commands: str) -> Contender:
         ip = next(bench.addresses)
 
         def prepare() -> None:
             for command in ("status --wait 10s", *commands):
                 subprocess.run([bench.binary, *command.split(), "--admin", ip], check=True, capture_output=True)
 
-        run = [bench.binary, "run", "--listen", f"{ip}:{PROXY}", "--admin", ip, "--dir", bench.folder, "--guard", "1h"]
+        run = [bench.binary, "run", "--listen", f"{ip}:{PROXY}", "--admin", ip, "--dir", bench.folder, "--guard", guard]
         return Contender([*run, "--", "sh", "-c", app], ip, prepare=prepare)
 
     def contenders() -> dict[str, Contender]:
         split = ("deploy --no-traffic", "traffic 2=10")
-        return {"one revision": contender(), "a split, under its guard": contender(*split)}
+        return {"one revision": contender("0"), "a split": contender("0", *split), "a split, guarded": contender("1h", *split)}
 
     paced = h2load("--h1", "-c8", "--rps=250")
     return cost(bench, "CPU per request in run, at 2,000 a second (µs)", contenders(), paced, at_once, ("one revision",)) | cost(

@@ -80,35 +80,40 @@ impl Sub for Count {
 
 /// Answers, counted by their source.
 #[derive(Clone)]
-pub struct Tally(Box<[Count]>);
+pub struct Tally {
+    all: Count,
+    by_source: Box<[Count]>,
+}
 
 impl Default for Tally {
     fn default() -> Self {
-        Self(vec![Count::default(); SOURCES].into())
+        Self { all: Count::default(), by_source: vec![Count::default(); SOURCES].into() }
     }
 }
 
 impl Tally {
     pub fn add(&mut self, Source(index): Source, is_error: bool) {
-        let count = &mut self.0[usize::from(index)];
-        *count = *count + Count { total: 1, errors: is_error.into() };
+        for count in [&mut self.all, &mut self.by_source[usize::from(index)]] {
+            *count = *count + Count { total: 1, errors: is_error.into() };
+        }
     }
 
     /// What has been added to `earlier`, which is an older copy of this.
     pub fn since(&self, earlier: &Self) -> Self {
-        Self(self.0.iter().zip(&earlier.0).map(|(now, then)| *now - *then).collect())
+        let by_source = self.by_source.iter().zip(&earlier.by_source).map(|(now, then)| *now - *then);
+        Self { all: self.all - earlier.all, by_source: by_source.collect() }
     }
 
     pub fn all(&self) -> Count {
-        self.0.iter().copied().fold(Count::default(), Count::add)
+        self.all
     }
 
     pub fn without(&self, Source(index): Source) -> Count {
-        self.all() - self.0[usize::from(index)]
+        self.all - self.by_source[usize::from(index)]
     }
 
     pub fn source_of_most_errors(&self) -> Source {
-        Source::numbered((0..SOURCES).max_by_key(|&index| self.0[index].errors).unwrap_or_default())
+        Source::numbered((0..SOURCES).max_by_key(|&index| self.by_source[index].errors).unwrap_or_default())
     }
 }
 
@@ -187,6 +192,11 @@ impl Answers {
 
     pub fn tally(&self) -> Tally {
         self.0.lock().latest.tally.clone()
+    }
+
+    /// The sum of the tally, without a copy of it.
+    pub fn tally_sum(&self) -> Count {
+        self.0.lock().latest.tally.all
     }
 
     /// Of the last minute or so in which it had requests, and when that began.

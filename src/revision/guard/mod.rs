@@ -67,7 +67,7 @@ impl Guard {
     fn is_failing(&self, own: &Tally, earlier: &Tally, now: Instant) -> bool {
         let (all, worst) = (own.all(), own.source_of_most_errors());
         let others = own.without(worst);
-        if all.total < MIN_ANSWERS || !self.has_too_many_errors(all) {
+        if !self.looks_bad(all) {
             return false;
         }
         if others.total >= MIN_ANSWERS {
@@ -76,6 +76,10 @@ impl Guard {
         now >= self.began + self.wait_for_others(self.before.tally.without(worst))
             && (others.total == 0 || self.has_too_many_errors(others))
             && is_clearly_better(earlier.all(), all)
+    }
+
+    fn looks_bad(&self, all: Count) -> bool {
+        all.total >= MIN_ANSWERS && self.has_too_many_errors(all)
     }
 
     fn has_too_many_errors(&self, count: Count) -> bool {
@@ -107,6 +111,12 @@ pub struct GuardWatch {
 impl GuardWatch {
     pub fn new(trial: u64, guard: Guard, own: &Arc<Answers>, earlier: &Arc<Answers>) -> Self {
         Self { trial, guard, own: (Arc::clone(own), own.tally()), earlier: (Arc::clone(earlier), earlier.tally()) }
+    }
+
+    /// False if `judge` would certainly go on watching. It is cheap enough to ask often.
+    pub fn may_have_verdict(&self, now: Instant) -> bool {
+        let (guard, (answers, start)) = (&self.guard, &self.own);
+        now >= guard.began + guard.settings.period || guard.looks_bad(answers.tally_sum() - start.all())
     }
 
     pub fn judge(&self, now: Instant) -> Judgement {

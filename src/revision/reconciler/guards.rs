@@ -1,9 +1,11 @@
 //! Running the guard of each revision that is on trial, and acting on its judgement.
 
-use tokio::time::Instant;
+use std::{future::pending, time::Duration};
+
+use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::{Reconciler, summaries};
+use super::{Reconciler, Records, summaries};
 use crate::{
     health::{Reason, Verdict},
     revision::{
@@ -13,6 +15,23 @@ use crate::{
     },
     upstream::RevisionId,
 };
+
+/// How often a guard looks at the answers.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Resolves when a guard is worth a round of the reconciler. One for each look would add several percent to the CPU.
+pub fn verdict_is_near(records: &Records) -> impl Future<Output = ()> {
+    let watches: Vec<&GuardWatch> = records.values().filter_map(|record| record.watch.as_ref()).collect();
+    async move {
+        while !watches.is_empty() {
+            sleep(PAUSE).await;
+            if watches.iter().any(|watch| watch.may_have_verdict(Instant::now())) {
+                return;
+            }
+        }
+        pending().await
+    }
+}
 
 impl Reconciler {
     pub(super) fn judge(&mut self, now: Instant) {

@@ -5,7 +5,7 @@ mod guards;
 mod publish;
 mod storing;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::{
     sync::mpsc,
@@ -29,9 +29,6 @@ use crate::{
     supervisor::{Audience, Ending, Restart, Shared, SupervisorSettings},
     upstream::{RevisionId, Router},
 };
-
-/// How often a guard looks at the answers.
-const GUARD_PAUSE: Duration = Duration::from_millis(50);
 
 /// What the reconciler works with, and does not own.
 pub struct Surroundings {
@@ -132,6 +129,7 @@ impl Reconciler {
                 () = self.shared.changed.notified() => {}
                 () = self.shared.router.demand_exceeds(capacities) => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
+                () = guards::verdict_is_near(&self.records) => {}
                 Some(ending) = self.endings.recv() => return ending,
                 Some((proposal, written)) = async { self.writer.as_mut()?.finish().await }, if is_writing => {
                     self.conclude(proposal, written);
@@ -142,12 +140,11 @@ impl Reconciler {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let pauses = self.records.values().flat_map(|record| {
+        let pauses = self.records.values().filter(|record| self.scales(record)).filter_map(|record| {
             let has_draining = record.running.as_ref().is_some_and(Running::has_draining);
-            let scaling = record.scaler.pause().or(has_draining.then(|| record.scaler.sample_pause()));
-            [scaling.filter(|_| self.scales(record)), record.watch.as_ref().map(|_| GUARD_PAUSE)]
+            record.scaler.pause().or(has_draining.then(|| record.scaler.sample_pause()))
         });
-        let soonest = pauses.flatten().min().map(|pause| Instant::now() + pause);
+        let soonest = pauses.min().map(|pause| Instant::now() + pause);
         [soonest, self.rollout.deadline(), self.writer.as_ref().and_then(Writer::retry_at)].into_iter().flatten().min()
     }
 
