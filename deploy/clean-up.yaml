@@ -57,6 +57,8 @@ metadata:
   namespace: anteroom-system
 spec:
   backoffLimit: 2
+  # Less than Helm waits, so that it still removes these rights if the image cannot be pulled.
+  activeDeadlineSeconds: 270
   template:
     spec:
       serviceAccountName: anteroom-clean-up

@@ -1,10 +1,12 @@
 //! `clean-up`: takes back what the controller has written, since nothing keeps it true once that is gone.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{
     Api, Client, ResourceExt,
-    api::{ListParams, Patch},
+    api::{ListMeta, ListParams, Patch},
 };
 use serde_json::json;
 use tokio::time::sleep;
@@ -20,43 +22,64 @@ use crate::{
 };
 
 const ATTEMPTS: u32 = 8;
+const PASSES: usize = 5;
+const PASS_PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn run(client: &Client, settings: &Settings) -> anyhow::Result<()> {
-    let (rate, page) = (RateLimit::new(settings.write_rate), ListParams::default().limit(PAGE_SIZE));
-    let (mut revisions, mut deployments, mut next) = (0, 0, Some(page.clone()));
-    while let Some(this) = next.take() {
-        let list = match call(api::<Revision>(client, settings).list(&this)).await {
+    let rate = RateLimit::new(settings.write_rate);
+    // An update by Knative that was under way can put its copy of a condition back.
+    for _ in 0..PASSES {
+        let revisions = clear_revisions(client, settings, &rate).await?;
+        let deployments = clear_deployments(client, settings, &rate).await?;
+        if revisions + deployments == 0 {
+            return Ok(());
+        }
+        info!("cleared {revisions} Revisions and {deployments} Deployments");
+        sleep(PASS_PAUSE).await;
+    }
+    anyhow::bail!("what is cleared keeps coming back; is another controller running?")
+}
+
+fn next_page(this: ListParams, list: ListMeta) -> Option<ListParams> {
+    list.continue_.filter(|token| !token.is_empty()).map(|token| this.continue_token(&token))
+}
+
+async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
+    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE)));
+    while let Some(page) = next {
+        let list = match call(api::<Revision>(client, settings).list(&page)).await {
             // Knative has been removed first.
             Err(error) if error.code() == Some(404) => break,
             list => list.context("cannot list the Revisions")?,
         };
         for revision in list.items.iter().filter(|revision| revision.condition(REPLICAS_HEALTHY).is_some()) {
-            let api = Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default());
-            let name = revision.name_any();
-            persist(&rate, || remove_condition(&api, &name)).await.with_context(|| format!("cannot clear {name}"))?;
-            revisions += 1;
+            let (api, name) =
+                (Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default()), revision.name_any());
+            persist(rate, || remove_condition(&api, &name)).await.with_context(|| format!("cannot clear {name}"))?;
+            cleared += 1;
         }
-        next =
-            list.metadata.continue_.filter(|token| !token.is_empty()).map(|token| page.clone().continue_token(&token));
+        next = next_page(page, list.metadata);
     }
-    // Each page takes its Deployments out of the next.
-    let (labelled, unlabel) =
-        (page.labels(WAKE_LABEL), Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}})));
-    loop {
-        let list = call(api::<Deployment>(client, settings).list_metadata(&labelled)).await;
-        let list = list.context("cannot list the Deployments")?;
+    Ok(cleared)
+}
+
+async fn clear_deployments(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
+    let (params, unlabel) = (patch_params(), Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}})));
+    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL)));
+    while let Some(page) = next {
+        let list = call(api::<Deployment>(client, settings).list_metadata(&page))
+            .await
+            .context("cannot list the Deployments")?;
         for deployment in &list.items {
             let api: Api<Deployment> = Api::namespaced(client.clone(), &deployment.namespace().unwrap_or_default());
-            let (name, params) = (deployment.name_any(), patch_params());
+            let name = deployment.name_any();
             let patch = || async { call(api.patch_metadata(&name, &params, &unlabel)).await.map(drop) };
-            persist(&rate, patch).await.with_context(|| format!("cannot clear {name}"))?;
-            deployments += 1;
+            persist(rate, patch).await.with_context(|| format!("cannot clear {name}"))?;
+            cleared += 1;
         }
-        if list.metadata.continue_.is_none_or(|token| token.is_empty()) {
-            info!("cleared {revisions} Revisions and {deployments} Deployments");
-            return Ok(());
-        }
+        next = next_page(page, list.metadata);
     }
+    Ok(cleared)
 }
 
 async fn remove_condition(api: &Api<Revision>, name: &str) -> Result<(), CallError> {

@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use crate::{
-    failure::{Failure, Mark},
+    failure::{Failure, Kind, Mark},
     replicas::{Overdue, Summary},
     resources::{Condition, Revision, Status},
+    unready::Cause,
 };
 
 pub const REPLICAS_HEALTHY: &str = "ReplicasHealthy";
@@ -26,35 +27,7 @@ pub fn desired(
     history: History,
     now: SystemTime,
 ) -> Option<Condition> {
-    let is_given_up = revision.is_given_up();
-    let (status, reason, message) = match (&summary.failure, &summary.overdue, last) {
-        (Some(failure), ..) if summary.affected > 0 => {
-            (Status::False, Some(failure.reason.clone()), Some(message(failure, summary)))
-        }
-        // A model may load for minutes, so it has failed only once Knative says so.
-        (_, Some(Overdue { count, pod, cause }), _) => {
-            let status = if is_given_up && summary.ready == 0 { Status::False } else { Status::Unknown };
-            let message =
-                format!("Pod {pod} is not ready ({count} of {} replicas affected): {}", summary.total, cause.message);
-            (status, Some(cause.reason.clone()), Some(message))
-        }
-        (Some(_), _, Some(last)) if last.status == Status::False => return Some(last.clone()),
-        (Some(failure), ..) => (Status::False, Some(failure.reason.clone()), Some(message(failure, summary))),
-        (None, None, Some(last)) if last.status == Status::Unknown => match summary.ready {
-            0 if is_given_up => (Status::False, last.reason.clone(), last.message.clone()),
-            // Knative may take the pods away before it says that it has given up.
-            0 if summary.total > 0 || !revision.is_idle() => return Some(last.clone()),
-            _ => (Status::True, None, None),
-        },
-        (None, None, Some(last)) if last.status == Status::False => {
-            // Knative takes a failed Revision's pods away, and that is no recovery.
-            if history == History::Partial || (is_given_up && summary.ready == 0) {
-                return Some(last.clone());
-            }
-            (Status::True, None, None)
-        }
-        (None, None, last) => return last.cloned(),
-    };
+    let Some((status, reason, message)) = next(revision, last, summary, history) else { return last.cloned() };
     let unchanged_since = last.filter(|last| last.status == status).and_then(|last| last.last_transition_time.clone());
     Some(Condition {
         kind: REPLICAS_HEALTHY.into(),
@@ -67,11 +40,68 @@ pub fn desired(
     })
 }
 
+/// A status, a reason and a message.
+type Report = (Status, Option<String>, Option<String>);
+
+/// `None` leaves the last condition as it is.
+fn next(revision: &Revision, last: Option<&Condition>, summary: &Summary, history: History) -> Option<Report> {
+    let is_reported = last.is_some_and(|last| last.status == Status::False);
+    // Once a container that could not start is running, only its wait is news.
+    let is_mended =
+        |failure: &&Failure| failure.kind == Kind::CannotStart && !failure.is_current && summary.overdue.is_some();
+    if let Some(failure) = summary.failure.as_ref().filter(|failure| !is_mended(failure)) {
+        // Any write makes Knative look at the pods, and with this in sight it would mark a working Service as not ready.
+        let would_wake = *revision.readiness() == Status::True && summary.ready == 0 && failure.is_visible_to_knative;
+        let report = (Status::False, Some(failure.reason.clone()), Some(message(failure, summary)));
+        return (!is_reported || (summary.affected > 0 && !would_wake)).then_some(report);
+    }
+    if let Some(Overdue { pod, cause }) = &summary.overdue {
+        // A model may load for minutes, so it has failed only once Knative says so.
+        let status = if revision.is_given_up() && summary.ready == 0 { Status::False } else { Status::Unknown };
+        let message = format!(
+            "Pod {pod} is not ready ({} of {} replicas affected): {}",
+            summary.late, summary.total, cause.message
+        );
+        return Some((status, Some(cause.reason.clone()), Some(message)));
+    }
+    recovery(revision, last?, summary, history)
+}
+
+/// For when no pod has anything to report now.
+fn recovery(revision: &Revision, last: &Condition, summary: &Summary, history: History) -> Option<Report> {
+    let has_recovered = match last.status {
+        // Knative may take the pods away before it says that it has given up, or after.
+        Status::Unknown if summary.ready == 0 => {
+            return revision.is_given_up().then(|| (Status::False, last.reason.clone(), last.message.clone()));
+        }
+        Status::Unknown => summary.late == 0 && (history == History::Complete || summary.ready == summary.total),
+        Status::False if history == History::Partial => false,
+        Status::False if summary.ready > 0 => true,
+        // An app that crashed and then served may have been scaled to zero since. One that never got ready has not served.
+        Status::False => {
+            summary.total == 0
+                && *revision.readiness() != Status::False
+                && !last.reason.as_deref().is_some_and(Cause::has_reason)
+        }
+        Status::True | Status::Other(_) => false,
+    };
+    has_recovered.then_some((Status::True, None, None))
+}
+
 fn message(failure: &Failure, summary: &Summary) -> String {
     let (affected, total) =
         if summary.affected == 0 { (1, summary.total + 1) } else { (summary.affected, summary.total) };
     let separator = if failure.detail.is_empty() { "" } else { ": " };
-    format!("{} ({affected} of {total} replicas affected){separator}{}", failure.summary, failure.detail)
+    let since = summary
+        .overdue
+        .as_ref()
+        .map(|Overdue { pod, cause }| format!("\nNow pod {pod} is not ready: {}", cause.message));
+    format!(
+        "{} ({affected} of {total} replicas affected){separator}{}{}",
+        failure.summary,
+        failure.detail,
+        since.unwrap_or_default()
+    )
 }
 
 /// The value for the label that wakes Knative, if it should be woken. It changes with each further failed start.
@@ -91,7 +121,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::{failure::Kind, unready::Cause};
 
     fn failing(affected: usize, ready: usize, failed_starts: u32) -> Summary {
         let failure = Failure {
@@ -159,6 +188,30 @@ mod tests {
     }
 
     #[test]
+    fn a_further_crash_of_a_serving_revisions_last_replica_is_not_written() {
+        let serving =
+            serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}})).unwrap();
+        let first = desired(&serving, None, &failing(1, 0, 1), History::Complete, at(1));
+        for (revision, ready, is_written) in
+            [(&serving, 0, false), (&serving, 1, true), (&Revision::default(), 0, true)]
+        {
+            let next = desired(revision, first.as_ref(), &failing(2, ready, 2), History::Complete, at(2));
+            assert_eq!(next != first, is_written);
+        }
+    }
+
+    #[test]
+    fn a_failure_that_is_over_does_not_hide_the_wait_after_it() {
+        for (kind, expected) in [(Kind::CannotStart, "PortClosed"), (Kind::Exited, "ExitCode1")] {
+            let mut summary = failing(1, 0, 1);
+            summary.failure = summary.failure.map(|failure| Failure { kind, is_current: false, ..failure });
+            summary.overdue = Some(Overdue { pod: "a".into(), cause: Cause::new("PortClosed", "nothing on 80") });
+            let condition = desired(&Revision::default(), None, &summary, History::Complete, at(1)).unwrap();
+            assert!(condition.reason.unwrap() == expected && condition.message.unwrap().ends_with("nothing on 80"));
+        }
+    }
+
+    #[test]
     fn an_overdue_pod_is_unknown_until_it_is_ready_or_knative_gives_up_and_its_cause_outlives_it() {
         let revision = |ready: &str, active: &str, why: &str| {
             let conditions =
@@ -166,8 +219,8 @@ mod tests {
             serde_json::from_value::<Revision>(json!({"status": {"conditions": conditions}})).unwrap()
         };
         let (deploying, failed) = (revision("Unknown", "Unknown", "Queued"), revision("False", "False", "NoTraffic"));
-        let overdue = Some(Overdue { count: 1, pod: "a".into(), cause: Cause::new("PortClosed", "nothing on 80") });
-        let (waiting, gone) = (Summary { total: 1, overdue, ..Summary::default() }, Summary::default());
+        let overdue = Some(Overdue { pod: "a".into(), cause: Cause::new("PortClosed", "nothing on 80") });
+        let (waiting, gone) = (Summary { total: 1, late: 1, overdue, ..Summary::default() }, Summary::default());
         let first = desired(&deploying, None, &waiting, History::Partial, at(1)).unwrap();
         assert_eq!(first.message.as_deref(), Some("Pod a is not ready (1 of 1 replicas affected): nothing on 80"));
         for (revision, summary, expected) in [
@@ -178,7 +231,12 @@ mod tests {
             (&failed, &gone, Status::False),
             (&revision("True", "Unknown", "Queued"), &gone, Status::Unknown),
             (&revision("True", "False", "TimedOut"), &gone, Status::False),
-            (&revision("True", "False", "NoTraffic"), &gone, Status::True),
+            (&revision("True", "False", "NoTraffic"), &gone, Status::False),
+            (
+                &revision("True", "True", ""),
+                &Summary { total: 3, ready: 2, late: 1, ..Summary::default() },
+                Status::Unknown,
+            ),
         ] {
             let next = desired(revision, Some(&first), summary, History::Complete, at(2)).unwrap();
             assert_eq!((&next.status, next.message == first.message), (&expected, expected != Status::True));

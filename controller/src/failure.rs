@@ -45,6 +45,22 @@ pub enum Kind {
     Lost,
 }
 
+impl Kind {
+    pub const ALL: [Self; 6] =
+        [Self::Exited, Self::OomKilled, Self::LivenessProbe, Self::StartupProbe, Self::CannotStart, Self::Lost];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Exited => "exited",
+            Self::OomKilled => "oom_killed",
+            Self::LivenessProbe => "liveness_probe",
+            Self::StartupProbe => "startup_probe",
+            Self::CannotStart => "cannot_start",
+            Self::Lost => "lost",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub kind: Kind,

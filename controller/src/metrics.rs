@@ -48,7 +48,6 @@ pub enum Target {
 }
 
 const TARGETS: [&str; 3] = ["revision", "deployment", "event"];
-const KINDS: [&str; 6] = ["exited", "oom_killed", "liveness_probe", "startup_probe", "cannot_start", "lost"];
 const RESULTS: [&str; 3] = ["success", "conflict", "error"];
 
 impl Metrics {
@@ -63,8 +62,8 @@ impl Metrics {
             "Container failures, by cause",
             &["cause"]
         )?;
-        for kind in KINDS {
-            causes.with_label_values(&[kind]);
+        for kind in Kind::ALL {
+            causes.with_label_values(&[kind.label()]);
         }
         Ok(Self {
             causes,
@@ -83,7 +82,7 @@ impl Metrics {
 
     pub fn count_failure(&self, kind: Kind) {
         self.failures.inc();
-        self.causes.with_label_values(&[KINDS[kind as usize]]).inc();
+        self.causes.with_label_values(&[kind.label()]).inc();
     }
 
     pub fn count_write<T>(&self, target: Target, result: Result<T, CallError>) -> Result<T, CallError> {

@@ -45,6 +45,8 @@ struct ReplicaSet {
 struct Inquiry {
     pod: String,
     cause: Option<Cause>,
+    /// Whether that is the sidecar's word, which one missed answer does not undo.
+    is_told: bool,
     next: Instant,
     pause: Duration,
 }
@@ -56,10 +58,9 @@ pub struct Question {
     pub address: Option<IpAddr>,
 }
 
-/// A Revision's pods that have not failed, and are overdue.
+/// The pod that has been asked about.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Overdue {
-    pub count: usize,
     pub pod: String,
     pub cause: Cause,
 }
@@ -101,6 +102,8 @@ pub struct Summary {
     pub failure: Option<Failure>,
     /// Of the pods that are failing now, the one that has failed most often.
     pub most_failed: Option<Failure>,
+    /// Those that are taking long to get ready.
+    pub late: usize,
     pub overdue: Option<Overdue>,
     /// When this changes by itself.
     pub expires: Option<Instant>,
@@ -148,6 +151,9 @@ impl Replicas {
             };
             trouble = left.map(|_| Box::new(Trouble { failure: failure.clone(), revision_uid, expires }));
         }
+        if let Some(trouble) = trouble.as_mut() {
+            trouble.failure.is_current &= shown.iter().any(|failure| failure.id == trouble.failure.id);
+        }
         if let Some(trouble) = trouble.as_mut().filter(|_| is_sound) {
             trouble.expires.get_or_insert(now + self.recovery_period);
         }
@@ -189,15 +195,17 @@ impl Replicas {
             let overdue = set.pods.iter().filter_map(|(name, replica)| Some((name, replica.overdue(now)?)));
             // One that runs has the most to tell.
             let Some((pod, unready)) =
-                overdue.min_by_key(|(name, it)| (it.stage == Stage::Creating, it.overdue_at, *name))
+                overdue.min_by_key(|(name, it)| (!matches!(it.stage, Stage::Running(_)), it.overdue_at, *name))
             else {
                 set.inquiry = None;
                 continue;
             };
             set.inquiry.take_if(|inquiry| inquiry.pod != *pod);
-            let first = || Box::new(Inquiry { pod: pod.clone(), cause: None, next: now, pause: ASKING_PAUSE.0 });
+            let first = || {
+                Box::new(Inquiry { pod: pod.clone(), cause: None, is_told: false, next: now, pause: ASKING_PAUSE.0 })
+            };
             let next = set.inquiry.get_or_insert_with(first).next;
-            let address = if let Stage::Running { address, .. } = unready.stage { address } else { None };
+            let address = if let Stage::Running(address) = unready.stage { address } else { None };
             due.extend((next <= now).then_some((next, revision, pod, address)));
         }
         due.sort_by_key(|(next, ..)| *next);
@@ -211,11 +219,13 @@ impl Replicas {
     pub fn answer(&mut self, question: Question, told: Option<Cause>, now: Instant) -> Option<ObjectRef<Revision>> {
         let set = self.revisions.get_mut(&question.revision)?;
         let (unready, inquiry) = (set.pods.get(&question.pod)?.unready.as_ref()?, set.inquiry.as_mut()?);
-        let cause = match &unready.stage {
-            Stage::Unscheduled(cause) => Some(cause.clone()),
-            Stage::Creating => self.remarks.failed_mount(unready.pod_uid),
-            Stage::Running { shown, .. } => told.or_else(|| Some(shown.clone())),
+        let known = match unready.stage {
+            Stage::Scheduling | Stage::Starting => None,
+            Stage::Mounting => self.remarks.failed_mount(unready.pod_uid),
+            Stage::Running(_) => told.or_else(|| inquiry.cause.clone().filter(|_| inquiry.is_told)),
         };
+        inquiry.is_told = known.is_some() && matches!(unready.stage, Stage::Running(_));
+        let cause = Some(known.unwrap_or_else(|| unready.shown.clone()));
         let has_changed = cause != inquiry.cause;
         inquiry.pause = if has_changed { ASKING_PAUSE.0 } else { ASKING_PAUSE.1.min(inquiry.pause * 2) };
         (inquiry.cause, inquiry.next) = (cause, now + inquiry.pause);
@@ -248,10 +258,10 @@ impl Replicas {
         let failing = troubles().filter(|trouble| trouble.expires.is_none()).map(|trouble| &trouble.failure);
         let overdue = set.inquiry.as_ref().and_then(|inquiry| {
             set.pods.get(&inquiry.pod).filter(|replica| is_its(replica.revision_uid))?.overdue(now)?;
-            let count = pods().filter(|replica| replica.overdue(now).is_some()).count();
-            Some(Overdue { count, pod: inquiry.pod.clone(), cause: inquiry.cause.clone()? })
+            Some(Overdue { pod: inquiry.pod.clone(), cause: inquiry.cause.clone()? })
         });
         Summary {
+            late: pods().filter(|replica| replica.unready.as_ref().is_some_and(|it| it.is_late(now))).count(),
             overdue,
             total: pods().count(),
             ready: pods().filter(|replica| replica.is_ready).count(),
@@ -274,10 +284,8 @@ impl ReplicaSet {
 }
 
 impl Replica {
-    /// A failure says more than the wait that follows it.
     fn overdue(&self, now: Instant) -> Option<&Unready> {
-        let has_failed = self.trouble.as_ref().is_some_and(|trouble| trouble.counts(now));
-        self.unready.as_deref().filter(|unready| unready.overdue_at <= now && !has_failed)
+        self.unready.as_deref().filter(|unready| unready.overdue_at <= now)
     }
 }
 

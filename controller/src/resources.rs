@@ -157,6 +157,11 @@ impl Pod {
             .find(|condition| condition.kind == "PodScheduled" && condition.status == Status::False)
     }
 
+    /// kubelet makes its network only once the volumes are mounted.
+    pub fn has_its_volumes(&self) -> bool {
+        self.status.conditions.iter().any(|it| it.kind == "PodReadyToStartContainers" && it.status == Status::True)
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
         self.status.pod_ip.parse().ok()
     }
@@ -217,17 +222,11 @@ impl Revision {
         self.condition("Ready").map_or(&Status::Unknown, |ready| &ready.status)
     }
 
-    /// It works, and has been scaled to zero.
-    pub fn is_idle(&self) -> bool {
-        *self.readiness() == Status::True
-            && self.condition("Active").is_none_or(|active| active.status == Status::False)
-    }
-
-    /// Knative has marked it failed, or has stopped waiting for it to come up from zero.
+    /// For a Revision with no ready pod: whether Knative has marked it failed, or has stopped waiting for it to come up
+    /// from zero. It calls the second `TimedOut` only for a moment, and then `NoTraffic`.
     pub fn is_given_up(&self) -> bool {
-        let has_timed_out =
-            |active: &Condition| active.status == Status::False && active.reason.as_deref() == Some("TimedOut");
-        *self.readiness() == Status::False || self.condition("Active").is_some_and(has_timed_out)
+        *self.readiness() == Status::False
+            || self.condition("Active").is_some_and(|active| active.status == Status::False)
     }
 }
 

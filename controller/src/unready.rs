@@ -1,4 +1,4 @@
-//! A pod that has no failure, and is not ready either. No I/O.
+//! Why a pod is not ready, when none of its containers is failing. No I/O.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -6,7 +6,9 @@ use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::{
+    container::WaitCause,
     failure::Mark,
+    remarks::FAILED_MOUNT,
     resources::{Pod, Role},
 };
 
@@ -14,6 +16,10 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_CHARS: usize = 1000;
 const SIDECAR: &str = "queue-proxy";
+const UNSCHEDULABLE: &str = "Unschedulable";
+const CREATING: &str = "ContainerCreating";
+const INITIALIZING: &str = "ContainersNotInitialized";
+const NOT_READY: &str = "ContainersNotReady";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cause {
@@ -23,6 +29,12 @@ pub struct Cause {
 }
 
 impl Cause {
+    /// Whether a condition's reason is that of a wait, as against a failure.
+    pub fn has_reason(reason: &str) -> bool {
+        let of_the_pod = [UNSCHEDULABLE, FAILED_MOUNT, CREATING, INITIALIZING, NOT_READY];
+        of_the_pod.contains(&reason) || serde_json::from_value::<SidecarReason>(reason.into()).is_ok()
+    }
+
     pub fn new(reason: &str, message: &str) -> Self {
         let message = message.chars().take(MAX_MESSAGE_CHARS).map(|it| if it.is_control() { ' ' } else { it });
         Self { reason: reason.into(), message: message.collect() }
@@ -50,46 +62,70 @@ impl From<SidecarAnswer> for Cause {
 }
 
 /// How far a pod has got.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    Unscheduled(Cause),
-    /// Its volumes are mounted and its images pulled, which only kubelet's Events tell apart.
-    Creating,
-    /// With what the Pod shows, for when its sidecar says nothing.
-    Running {
-        address: Option<IpAddr>,
-        shown: Cause,
-    },
+    Scheduling,
+    /// Only kubelet's Events can say why that takes long.
+    Mounting,
+    Starting,
+    /// With the address of its sidecar.
+    Running(Option<IpAddr>),
 }
 
 pub struct Unready {
     pub stage: Stage,
+    /// What the Pod shows, for when nobody says more.
+    pub shown: Cause,
     pub pod_uid: Mark,
     /// When it has been at this stage for long enough to ask why. By our clock, since a node's may be off.
     pub overdue_at: Instant,
+    was_overdue: bool,
 }
 
 impl Unready {
     /// `earlier` is from the pod's last version.
     pub fn of(pod: &Pod, earlier: Option<&Self>, now: Instant) -> Option<Self> {
-        let stage = stage(pod).filter(|_| !pod.is_ready())?;
-        let same = earlier.filter(|earlier| std::mem::discriminant(&earlier.stage) == std::mem::discriminant(&stage));
+        let (stage, shown) = if pod.is_ready() { return None } else { stage(pod)? };
+        let overdue_at = earlier.filter(|earlier| earlier.stage == stage).map_or(now + GRACE, |same| same.overdue_at);
         let pod_uid = Mark::of(&[pod.metadata.uid.as_deref().unwrap_or_default()]);
-        Some(Self { stage, pod_uid, overdue_at: same.map_or(now + GRACE, |same| same.overdue_at) })
+        Some(Self {
+            stage,
+            shown,
+            pod_uid,
+            overdue_at,
+            was_overdue: earlier.is_some_and(|earlier| earlier.is_late(now)),
+        })
+    }
+
+    /// Whether it is overdue, or was at an earlier stage.
+    pub fn is_late(&self, now: Instant) -> bool {
+        self.was_overdue || self.overdue_at <= now
     }
 }
 
-fn stage(pod: &Pod) -> Option<Stage> {
+/// `None` while a container is failing, and before kubelet has seen the pod.
+fn stage(pod: &Pod) -> Option<(Stage, Cause)> {
     if let Some(refusal) = pod.scheduling_refusal() {
         let message = format!("no node takes it: {}", refusal.message.as_deref().unwrap_or_default());
-        return Some(Stage::Unscheduled(Cause::new(refusal.reason.as_deref().unwrap_or("Unschedulable"), &message)));
+        return Some((Stage::Scheduling, Cause::new(UNSCHEDULABLE, &message)));
+    }
+    if let Some((init, _)) =
+        pod.containers().find(|(status, role)| *role == Role::Init && status.state.running.is_some())
+    {
+        return Some((
+            Stage::Starting,
+            Cause::new(INITIALIZING, &format!("init container {} has not finished", init.name)),
+        ));
     }
     let servers = || pod.containers().filter(|(_, role)| *role == Role::Server).map(|(status, _)| status);
-    if pod.containers().all(|(status, _)| status.state.waiting.is_some() && status.restart_count == 0) {
-        return Some(Stage::Creating);
-    }
-    if !servers().all(|status| status.state.running.is_some()) {
+    let mut waits = pod.containers().filter_map(|(status, _)| status.state.waiting.as_ref()).peekable();
+    if servers().next().is_none() || servers().any(|status| status.state.terminated.is_some()) {
         return None;
+    }
+    if waits.peek().is_some() {
+        let stage = if pod.has_its_volumes() { Stage::Starting } else { Stage::Mounting };
+        let cause = Cause::new(CREATING, "kubelet is still pulling its images or preparing its containers");
+        return waits.all(|waiting| waiting.cause() == WaitCause::Starting).then_some((stage, cause));
     }
     let message = match servers().filter(|status| !status.ready).min_by_key(|status| status.name == SIDECAR) {
         Some(status) if status.started == Some(false) => {
@@ -104,5 +140,5 @@ fn stage(pod: &Pod) -> Option<Stage> {
         Some(status) => format!("container {} does not pass its readiness probe", status.name),
         None => "its containers are ready, but its node or a readiness gate is not".into(),
     };
-    Some(Stage::Running { address: pod.address(), shown: Cause::new("ContainersNotReady", &message) })
+    Some((Stage::Running(pod.address()), Cause::new(NOT_READY, &message)))
 }

@@ -187,8 +187,11 @@ fn one_overdue_pod_of_a_revision_is_asked_ever_more_rarely_and_no_other_pod_ever
         asked,
         [(10, true), (12, false), (16, false), (24, false), (40, true), (42, false), (46, false), (54, false)]
     );
-    let overdue = replicas.summary(&revision(), start + RECOVERY).overdue.unwrap();
-    assert_eq!((overdue.count, overdue.cause.reason.as_str()), (2, "ProbeFailed"));
+    let later = start + 2 * RECOVERY;
+    let unanswered = replicas.questions(later, 100).remove(0);
+    assert_eq!(replicas.answer(unanswered, None, later), None);
+    let summary = replicas.summary(&revision(), later);
+    assert_eq!((summary.late, summary.overdue.unwrap().cause.reason.as_str()), (2, "ProbeFailed"));
 }
 
 #[test]
@@ -226,7 +229,14 @@ fn with_no_word_from_a_sidecar_the_cause_is_what_the_pod_and_kubelet_show() {
             "Unschedulable no node takes it: no GPU",
         ),
         (pod("a", &waiting("ContainerCreating"), &Value::Null, 0), "FailedMount secret \"keys\" not found"),
-        (pod("pulling", &waiting("ContainerCreating"), &Value::Null, 0), "none"),
+        (pod("pulling", &waiting("ContainerCreating"), &Value::Null, 0), "ContainerCreating kubelet is still pulling"),
+        (pod("a", &waiting("ImagePullBackOff"), &Value::Null, 0), "none"),
+        (
+            pod_with("a", |pod| {
+                pod["status"]["initContainerStatuses"] = json!([{"name": "fetch", "state": running()}])
+            }),
+            "ContainersNotInitialized init container fetch has not finished",
+        ),
     ] {
         let (mut replicas, start) = (Replicas::new(RECOVERY), Instant::now());
         replicas.remarks.note(&kubelet_event("FailedMount", "secret \"keys\"\nnot found", 1));

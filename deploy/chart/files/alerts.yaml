@@ -23,7 +23,8 @@ groups:
         annotations:
           summary: "The app in {{ $labels.pod }} keeps exiting: {{ $labels.cause }}"
       - alert: AnteroomControllerIsNotActing
-        expr: max(anteroom_controller_leader) == 0
+        # The second part is for when every replica is down. It is silent where no controller has run for a day.
+        expr: max(anteroom_controller_leader) == 0 or (absent(anteroom_controller_leader) and count(count_over_time(anteroom_controller_leader[1d])))
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -2,7 +2,7 @@
 name: anteroom-clean-up
 annotations:
   helm.sh/hook: post-delete
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end -}}
 {{- if and .Values.controller.enabled .Values.controller.cleanUp -}}
 apiVersion: v1
@@ -62,6 +62,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
 spec:
   backoffLimit: 2
+  # Less than Helm waits, so that it still removes these rights if the image cannot be pulled.
+  activeDeadlineSeconds: 270
   template:
     spec:
       serviceAccountName: anteroom-clean-up

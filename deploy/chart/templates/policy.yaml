@@ -41,7 +41,7 @@ spec:
         .trim().lowerAscii() in ['true', 'enabled', 'yes', 'on', '1']
     - name: runsImage
       expression: variables.optsIn || variables.sidecar.image == variables.image
-    # Without the first, it may run another build of anteroom, which Knative's configuration names.
+    # A pod with tuning annotations may run another build of anteroom, which Knative's configuration names.
     - name: needsAnnotations
       expression: >-
         (variables.runsImage || variables.annotations.exists(key, key.startsWith('anteroom/') && key != 'anteroom/sidecar'))

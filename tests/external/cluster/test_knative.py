@@ -140,6 +140,24 @@ def test_a_service_stays_ready_while_it_wakes_from_zero_and_crashes_twice(space)
     assert condition(space.get("ksvc/hello"), "Ready") == ready
 
 
+def test_a_wake_from_zero_that_times_out_keeps_its_cause_until_a_pod_is_ready(space):
+    space.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "app"}})
+    quick = {"autoscaling.knative.dev/window": "6s", "serving.knative.dev/progress-deadline": "15s"}
+    deploy(space, 0, annotations=OPT_IN | quick, container={"envFrom": [{"configMapRef": {"name": "app"}}]})
+    wait_until(space, "ksvc/hello", "Ready", "True")
+    eventually("zero", lambda: not space.pods())
+    space.kubectl("patch", "configmap/app", "--patch", json.dumps({"data": {"LISTEN": "0.0.0.0:3000"}}))
+    request = http.client.HTTPConnection(os.environ["TEST_INGRESS"])
+    request.request("GET", "/", headers={"Host": f"hello.{space.name}.example.com"})
+    wait_until(space, "revision/hello-00001", "ReplicasHealthy", "Unknown")
+    request.close()
+    eventually("zero", lambda: not space.pods())
+    assert wait_until(space, "revision/hello-00001", "ReplicasHealthy", "False")["reason"] == "PortClosed"
+    space.kubectl("patch", "configmap/app", "--patch", json.dumps({"data": {"LISTEN": None}}))
+    eventually("an answer", lambda: served_by(space))
+    wait_until(space, "revision/hello-00001", "ReplicasHealthy", "True")
+
+
 def test_each_way_of_never_getting_ready_is_named_before_and_after_knative_gives_up(space):
     def probe(path, kind="readinessProbe", **more):
         return {kind: {"httpGet": {"path": path}, **more}}
@@ -152,8 +170,9 @@ def test_each_way_of_never_getting_ready_is_named_before_and_after_knative_gives
         "large": (OPT_IN, {"resources": {"requests": {"memory": "9Ti"}}}, "Unschedulable", "Insufficient memory"),
         "secret": (OPT_IN, {"envFrom": [{"secretRef": {"name": "keys"}}]}, "CreateContainerConfigError", 'secret "keys" not found'),
     }
+    # With a min-scale, Knative sometimes starts over after it has given up.
     for name, (annotations, container, *_) in cases.items():
-        deploy(space, 1, name, annotations | {"serving.knative.dev/progress-deadline": "40s"}, container)
+        deploy(space, 0, name, annotations | {"serving.knative.dev/progress-deadline": "30s"}, container)
     assert wait_until(space, "revision/port-00001", "ReplicasHealthy", "Unknown")["reason"] == "PortClosed"
     for name, (*_, reason, words) in cases.items():
         eventually(f"no pod of {name}", lambda: space.get(f"deployment/{name}-00001-deployment")["spec"]["replicas"] == 0)

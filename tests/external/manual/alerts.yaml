@@ -39,3 +39,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "No replica of anteroom's controller has the Lease, so ReplicasHealthy is not kept up to date"}
+  - interval: 1m
+    input_series:
+      - {series: 'anteroom_controller_leader{pod="one"}', values: 1x10 stale}
+    alert_rule_test:
+      - alertname: AnteroomControllerIsNotActing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "No replica of anteroom's controller has the Lease, so ReplicasHealthy is not kept up to date"}

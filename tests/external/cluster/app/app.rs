@@ -76,6 +76,8 @@ fn serve() -> io::Result<()> {
         let so_far = fs::read_to_string(STARTS).unwrap_or_default();
         fs::write(STARTS, format!("{so_far}."))?;
         if so_far.len() < starts.parse().expect("a number of starts") {
+            // A real log differs from one crash to the next, if only by its times.
+            eprintln!("start {}", so_far.len() + 1);
             crash(1);
         }
     }
