@@ -44,6 +44,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [get, list, watch, create, update]
+  # To see whether a write would make Knative mark a serving Revision as failed.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get]
   # For the label that wakes Knative. RBAC cannot limit a patch to one label. With --fail-after 0, remove this rule.
   - apiGroups: [apps]
     resources: [deployments]

@@ -50,10 +50,8 @@ fn next(revision: &Revision, last: Option<&Condition>, summary: &Summary, histor
     let is_mended =
         |failure: &&Failure| failure.kind == Kind::CannotStart && !failure.is_current && summary.overdue.is_some();
     if let Some(failure) = summary.failure.as_ref().filter(|failure| !is_mended(failure)) {
-        // Any write makes Knative look at the pods, and with this in sight it would mark a working Service as not ready.
-        let would_wake = *revision.readiness() == Status::True && summary.ready == 0 && failure.is_visible_to_knative;
         let report = (Status::False, Some(failure.reason.clone()), Some(message(failure, summary)));
-        return (!is_reported || (summary.affected > 0 && !would_wake)).then_some(report);
+        return (!is_reported || summary.affected > 0).then_some(report);
     }
     if let Some(Overdue { pod, cause }) = &summary.overdue {
         // A model may load for minutes, so it has failed only once Knative says so.
@@ -184,19 +182,6 @@ mod tests {
         {
             assert_eq!(wake_up(&failing(1, ready, failed_starts), false, fail_after).is_some(), is_woken);
             assert_eq!(wake_up(&failing(1, ready, failed_starts), true, fail_after), None);
-        }
-    }
-
-    #[test]
-    fn a_further_crash_of_a_serving_revisions_last_replica_is_not_written() {
-        let serving =
-            serde_json::from_value(json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}})).unwrap();
-        let first = desired(&serving, None, &failing(1, 0, 1), History::Complete, at(1));
-        for (revision, ready, is_written) in
-            [(&serving, 0, false), (&serving, 1, true), (&Revision::default(), 0, true)]
-        {
-            let next = desired(revision, first.as_ref(), &failing(2, ready, 2), History::Complete, at(2));
-            assert_eq!(next != first, is_written);
         }
     }
 

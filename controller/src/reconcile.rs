@@ -34,6 +34,7 @@ use crate::{
 pub const WAKE_LABEL: &str = "anteroom/failed-start";
 /// Between two writes for one Revision, so that a crowd of its pods failing together costs a few.
 const MIN_INTERVAL: Duration = Duration::from_millis(300);
+const AVAILABILITY_POLL: Duration = Duration::from_secs(1);
 
 pub struct Reconciler {
     client: Client,
@@ -113,6 +114,10 @@ impl Reconciler {
         let is_waiting_for_history =
             history == History::Partial && desired.as_ref().is_some_and(|it| it.status == Status::False);
         if let Some(desired) = desired.as_ref().filter(|&desired| Some(desired) != current) {
+            if summary.shows_failures && self.would_fail_a_serving_revision(revision).await? {
+                // A Deployment's status follows its pods' with a delay, and nothing tells us when it has.
+                return Ok((summary.ready > 0).then(|| Instant::now() + AVAILABILITY_POLL));
+            }
             self.write_condition(revision, desired).await?;
             record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
@@ -128,6 +133,20 @@ impl Reconciler {
         }
         record.failures = 0;
         Ok(summary.expires.into_iter().chain(is_waiting_for_history.then_some(self.history_complete_at)).min())
+    }
+
+    /// Any write makes Knative look at the pods. If the Deployment has none available and one shows an exit, it marks the
+    /// Service as not ready, though the next start may well work. The Events tell of the exit meanwhile.
+    async fn would_fail_a_serving_revision(&self, revision: &Revision) -> Result<bool, CallError> {
+        if *revision.readiness() != Status::True {
+            return Ok(false);
+        }
+        let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
+        self.rate.turn().await;
+        Ok(call(api.get_opt(&name)).await?.is_some_and(|Deployment { spec, status, .. }| {
+            let available = status.and_then(|status| status.available_replicas).unwrap_or(0);
+            spec.and_then(|spec| spec.replicas) != Some(0) && available == 0
+        }))
     }
 
     async fn write_condition(&self, revision: &Revision, ours: &Condition) -> Result<(), CallError> {

@@ -96,6 +96,8 @@ pub enum Source {
 pub struct Summary {
     pub total: usize,
     pub ready: usize,
+    /// Whether a pod's status shows a failure, however old.
+    pub shows_failures: bool,
     /// Those that are failing, or were within the recovery period.
     pub affected: usize,
     /// The one to report. With none affected, it is that of a pod which has gone.
@@ -261,6 +263,7 @@ impl Replicas {
             Some(Overdue { pod: inquiry.pod.clone(), cause: inquiry.cause.clone()? })
         });
         Summary {
+            shows_failures: pods().any(|replica| !replica.seen.is_empty()),
             late: pods().filter(|replica| replica.unready.as_ref().is_some_and(|it| it.is_late(now))).count(),
             overdue,
             total: pods().count(),

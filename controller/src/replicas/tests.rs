@@ -87,7 +87,10 @@ fn the_recovery_period_runs_from_when_the_pod_is_ready_again() {
     assert_eq!((summary.affected, summary.total, summary.expires), (1, 2, Some(at(160))));
     replicas.prune(at(160));
     replicas.observe(&unready, Source::Watch, at(160));
-    assert_eq!(replicas.summary(&revision(), at(160)), Summary { total: 2, ready: 1, ..Summary::default() });
+    assert_eq!(
+        replicas.summary(&revision(), at(160)),
+        Summary { total: 2, ready: 1, shows_failures: true, ..Summary::default() }
+    );
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod commands;
 mod guards;
 mod publish;
+mod starting;
 mod storing;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -17,9 +18,8 @@ use self::{commands::Reply, storing::Writer};
 use super::{
     Beginning, Control, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
     control::Command,
-    private_port::PrivatePort,
     record::Revision,
-    rollout::{Goal, Outcome, ReplicaSummary, Role, Rollout},
+    rollout::{Outcome, ReplicaSummary, Role, Rollout},
     running::{Running, Urgency},
     state::Folders,
 };
@@ -214,52 +214,6 @@ impl Reconciler {
     /// Of the current revision only: what a failed candidate did says nothing about the app.
     fn current_has_own_port(&self) -> bool {
         self.current().and_then(|record| record.running.as_ref()).is_some_and(Running::has_own_port)
-    }
-
-    fn scales(&self, record: &Revision) -> bool {
-        !self.settings.scale.is_fixed() && matches!(self.rollout.role(record.id), Some(Role::Routed | Role::Standby))
-    }
-
-    fn start_and_scale(&mut self, now: Instant) {
-        let (settings, shared) = (self.settings, self.shared);
-        let main = self.rollout.current().filter(|_| self.rollout.routed_table().is_some()).or(self.announced.main());
-        let main_scaler = main.and_then(|id| self.records.get(&id)).map(|record| record.scaler.clone());
-        // Two migrations must never meet, so a new one waits for one that is being stopped.
-        let is_any_migrating = self.records.values().any(Revision::is_migrating);
-        for (id, entry) in self.rollout.entries().filter(|(_, entry)| entry.role.outcome().is_none()) {
-            let Some(record) = self.records.get_mut(&id) else { continue };
-            record.revive();
-            if record.view.private_port.is_some() && record.private_port.is_none() {
-                let opened = PrivatePort::open(record.view.private_port, &self.private_listeners);
-                record.private_port =
-                    opened.inspect_err(|error| warn!("revision {id} has no private URL: {error}")).ok();
-                record.view.private_port = record.private_port.as_ref().map(|port| port.number);
-            }
-            match entry.role {
-                Role::Migrating if !is_any_migrating => record.migrate(shared),
-                Role::Candidate => {
-                    let begins_small = matches!(&entry.goal, Goal::Standby)
-                        || matches!(&entry.goal, Goal::Deploy(steps) if !steps.is_empty());
-                    // As many as the revision that it replaces needs.
-                    if let Some(scaler) = main_scaler.as_ref().filter(|_| !begins_small) {
-                        record.scaler = scaler.clone();
-                    }
-                    record.start(settings, shared);
-                }
-                Role::Routed | Role::Standby if record.running.is_none() => record.start(settings, shared),
-                Role::Routed | Role::Standby if !settings.scale.is_fixed() => {
-                    // Only a revision that is well counts as idle, since a failure must stay in sight. Its time begins with its role.
-                    let summary = record.summary();
-                    let is_well = (summary.is_at_zero || summary.any_ready) && record.view.role == entry.role;
-                    let least = usize::from(!is_well || record.view.conditions.ready.verdict.reason.is_some());
-                    record.scaler.observe(shared.router.take_peak_demand(id).max(least), now);
-                    if let Some(running) = record.running.as_mut().filter(|_| !shared.draining.is_cancelled()) {
-                        running.resize(record.scaler.replicas());
-                    }
-                }
-                _ => {}
-            }
-        }
     }
 
     fn assume_roles(&mut self) {

@@ -129,7 +129,7 @@ impl Rollout {
         if let Some(migrating) = self.find(|entry| entry.role == Role::Migrating) {
             return Err(Rejected::IsMigrating(migrating));
         }
-        match (is_canary || goal == Goal::Standby, strategy, self.routed_table()) {
+        match (goal.begins_beside_others(), strategy, self.routed_table()) {
             (true, Strategy::Restart, _) => return Err(Rejected::CannotRunTwice),
             (true, _, None) => return Err(Rejected::NothingServes),
             _ if is_canary && !self.has_guard => return Err(Rejected::NoGuard),

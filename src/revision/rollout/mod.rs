@@ -88,6 +88,11 @@ pub enum Goal {
 }
 
 impl Goal {
+    /// Whether it begins with a part of the traffic, or with none.
+    pub fn begins_beside_others(&self) -> bool {
+        *self == Self::Standby || matches!(self, Self::Deploy(steps) if !steps.is_empty())
+    }
+
     fn is_new_release(&self) -> bool {
         matches!(self, Self::Deploy(_) | Self::Standby | Self::RunLine)
     }
@@ -112,7 +117,7 @@ pub struct ReplicaSummary {
 }
 
 impl ReplicaSummary {
-    fn can_serve(self) -> bool {
+    pub fn can_serve(self) -> bool {
         self.any_ready || self.is_at_zero
     }
 }

@@ -18,11 +18,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from cluster.kube import Json, eventually, kubectl, namespace
-from cluster.revisions import GROUP, KNATIVES_CONDITIONS, RUNNING, SYSTEM, exited, install_crd, pod_status, pod_template
+from cluster.revisions import GROUP, KNATIVES_CONDITIONS, RUNNING, SYSTEM, crd, exited, pod_status, pod_template
 from support import ROOT, free_port, sidecar_environment
 
 PODS_PER_REVISION = 10
 IDLE_SECONDS = 30
+# An address of the pod network that no pod has.
+NOBODY = "10.244.0.254"
 
 
 class Api:
@@ -123,6 +125,19 @@ def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, fa
     print(f"The first of them until the last condition: {max(reported.values()) - began:.1f} s")
     eventually("the last Event", lambda: metric('writes_total{result="success",target="event"') == 2 * (failing + 1))
     print(f"The first of them until the last Event: {time.monotonic() - began:.1f} s")
+    print(f"Sidecars asked so far: {metric('questions_total'):.0f}")
+
+    def stall(number: int) -> None:
+        status = pod_status(RUNNING) | {"podIP": NOBODY, "conditions": [{"type": "Ready", "status": "False"}]}
+        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": status})
+
+    in_parallel(stall, range(2, pods, PODS_PER_REVISION))
+    rates = []
+    for _ in range(12):
+        before = metric("questions_total")
+        time.sleep(5)
+        rates.append((metric("questions_total") - before) / 5)
+    print(f"With a pod of each Revision overdue and out of reach, the most questions a second: {max(rates):.0f}")
     peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
     print(f"Peak resident memory: {int(peak) / 1024:.1f} MiB")
 
@@ -130,8 +145,7 @@ def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, fa
 def main(binary: str, pods: str = "10000", failing: str = "1000") -> None:
     proxy_port, metrics_port = free_port(), free_port()
     with ExitStack() as stack:
-        install_crd()
-        stack.callback(kubectl, "delete", "crd", f"revisions.{GROUP}", "--wait=false")
+        stack.enter_context(crd())
         api = Api(proxy_port, stack.enter_context(namespace()).name)
         stack.enter_context(running(["kubectl", "proxy", "--port", str(proxy_port)]))
         eventually("the proxy", lambda: api.call("GET", api.pods))

@@ -10,7 +10,7 @@ import pytest
 
 from cluster import shapes
 from cluster.kube import eventually, kubectl, shipped
-from cluster.revisions import KNATIVES_CONDITIONS, RUNNING, SYSTEM, Revision, controller, events, exited, waiting
+from cluster.revisions import KNATIVES_CONDITIONS, RUNNING, SYSTEM, Revision, controller, events, exited, pod_status, waiting
 
 LABEL = "anteroom/failed-start"
 
@@ -101,6 +101,21 @@ def test_knative_is_never_woken_for_a_revision_that_has_been_ready(space):
     revision.wait_until(status="False")
     settle(space)
     assert "labels" not in revision.deployment()["metadata"]
+
+
+def test_a_serving_revision_is_not_written_to_while_knative_would_find_only_crashed_replicas(space):
+    revision = Revision.create(space, "hello-1")
+    revision.set_conditions([{"type": "Ready", "status": "True"}])
+    space.kubectl("scale", "deployment/hello-1-deployment", "--replicas", "1")
+    before, crash = revision.get(), exited(1)
+    revision.set_pod(0, crash)
+    revision.set_pod(0, RUNNING, crash, restarts=1)
+    settle(space)
+    assert revision.get() == before and events(space)[("Revision", "hello-1", "ExitCode1")] == 1
+    [wanted] = eventually("the Deployment's pod", lambda: space.get("pods", "--selector", "app=hello-1")["items"])
+    ready = json.dumps({"status": pod_status(RUNNING)})
+    space.kubectl("patch", "pod", wanted["metadata"]["name"], "--subresource", "status", "--type", "merge", "--patch", ready)
+    revision.wait_until(status="False", reason="ExitCode1")
 
 
 def test_each_way_of_never_getting_ready_is_named_and_outlives_its_pod(space):

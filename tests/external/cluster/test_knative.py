@@ -136,7 +136,7 @@ def test_a_service_stays_ready_while_it_wakes_from_zero_and_crashes_twice(space)
     ready = condition(space.get("ksvc/hello"), "Ready")
     space.kubectl("patch", "configmap/app", "--patch", json.dumps({"data": {"FAIL_FIRST_STARTS": "2"}}))
     eventually("an answer", lambda: served_by(space))
-    assert condition(space.get("revision/hello-00001"), "ReplicasHealthy")["reason"] == "ExitCode1"
+    assert wait_until(space, "revision/hello-00001", "ReplicasHealthy", "False")["reason"] == "ExitCode1"
     assert condition(space.get("ksvc/hello"), "Ready") == ready
 
 
