@@ -19,7 +19,7 @@ use super::{
     Beginning, Control, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
     control::Command,
     record::Revision,
-    rollout::{Outcome, ReplicaSummary, Role, Rollout},
+    rollout::{Outcome, ReplicaSummary, Rollout},
     running::{Running, Urgency},
     state::Folders,
 };
