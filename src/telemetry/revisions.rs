@@ -41,7 +41,7 @@ pub fn gather(revisions: &[&RevisionUsage]) -> prometheus::Result<Vec<MetricFami
         IntCounterVec::new(options("responses_total", "Its answers, by class of status."), &[LABEL, "class"])?;
     for revision in revisions {
         for (class, count) in CLASSES.into_iter().zip(revision.answers.totals().by_class) {
-            responses.with_label_values(&[&revision.name, class]).inc_by(count);
+            responses.with_label_values(&[revision.name.as_str(), class]).inc_by(count);
         }
     }
     let mut times = MetricFamily::default();
