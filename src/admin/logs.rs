@@ -107,7 +107,7 @@ async fn follow(store: &'static StatusStore, named: Option<RevisionId>, pieces: 
     let send = async |piece: Bytes| if piece.is_empty() { Some(()) } else { pieces.send(piece).await.ok() };
     let mut id = named.unwrap_or(store.snapshot().current.id);
     loop {
-        let (recent, mut output) = store.snapshot().revision(id)?.log.as_ref()?.read();
+        let (recent, mut follower) = store.snapshot().revision(id)?.log.as_ref()?.read();
         send(recent).await?;
         let next = move |snapshot: &Snapshot| match named {
             Some(_) => snapshot.revision(id).is_none_or(RevisionView::is_gone).then_some(None),
@@ -118,7 +118,7 @@ async fn follow(store: &'static StatusStore, named: Option<RevisionId>, pieces: 
             tokio::select! {
                 biased;
                 () = pieces.closed() => return None,
-                piece = output.recv() => match piece {
+                piece = follower.output.recv() => match piece {
                     Ok(piece) => send(piece).await?,
                     Err(RecvError::Lagged(_)) => send(SKIPPED.into()).await?,
                     Err(RecvError::Closed) => break moving_on.await?,

@@ -54,7 +54,7 @@ async fn narrate(
             biased;
             progress = deployment.next(until) => progress,
             () = events.closed() => return None,
-            Some(piece) = async { Some(output.as_mut()?.recv().await) } => {
+            Some(piece) = async { Some(output.as_mut()?.output.recv().await) } => {
                 match piece {
                     Ok(bytes) => send(printed(bytes)).await?,
                     Err(RecvError::Lagged(_)) => send(printed(SKIPPED.into())).await?,
@@ -65,8 +65,8 @@ async fn narrate(
         };
         // Once it has traffic, its output is about requests, and no longer about its start.
         if let Some(mut rest) = output.take_if(|_| !matches!(progress, Progress::Waiting(_))) {
-            for _ in 0..rest.len() {
-                if let Ok(bytes) = rest.try_recv() {
+            for _ in 0..rest.output.len() {
+                if let Ok(bytes) = rest.output.try_recv() {
                     send(printed(bytes)).await?;
                 }
             }

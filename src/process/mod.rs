@@ -19,7 +19,7 @@ pub mod watchdog;
 pub use child::Child;
 pub use environment::{EnvFile, Environment, Variables};
 pub use launcher::{Console, Launcher, classify_start_error};
-pub use log::Log;
+pub use log::{Follower, Log};
 pub use output::Output;
 pub use spec::{Spec, SpecChanges};
 pub use template::{Template, split_braces};

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use tokio::{
-    sync::broadcast,
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Percent, RevisionView, Snapshot, StatusStore,
@@ -15,6 +11,7 @@ use super::{
 };
 use crate::{
     health::{Reason, Status, Verdict},
+    process::Follower,
     upstream::RevisionId,
 };
 
@@ -25,7 +22,7 @@ pub struct Start {
     pub id: RevisionId,
     /// Set when the old revision is stopped first, and so cannot be kept.
     pub displaces: bool,
-    pub output: broadcast::Receiver<Bytes>,
+    pub output: Follower,
 }
 
 /// How long a command waits.

@@ -1,6 +1,7 @@
 //! What one revision has answered, for the guard, the status and the metrics.
 
 use std::{
+    collections::BTreeMap,
     hash::{BuildHasher, RandomState},
     net::IpAddr,
     ops::{Add, Sub},
@@ -29,7 +30,7 @@ const BOUNDS: [Duration; RANGES] = {
 };
 
 /// One client asking for one path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source(u16);
 
 impl Source {
@@ -79,28 +80,29 @@ impl Sub for Count {
 }
 
 /// Answers, counted by their source.
-#[derive(Clone)]
+///
+/// It is a tree of small nodes. An array would be as large as a buffer, and as it outlives a burst, it would keep the
+/// allocator from giving back a whole page of those.
+#[derive(Clone, Default)]
 pub struct Tally {
     all: Count,
-    by_source: Box<[Count]>,
-}
-
-impl Default for Tally {
-    fn default() -> Self {
-        Self { all: Count::default(), by_source: vec![Count::default(); SOURCES].into() }
-    }
+    by_source: BTreeMap<Source, Count>,
 }
 
 impl Tally {
-    pub fn add(&mut self, Source(index): Source, is_error: bool) {
-        for count in [&mut self.all, &mut self.by_source[usize::from(index)]] {
+    pub fn add(&mut self, source: Source, is_error: bool) {
+        for count in [&mut self.all, self.by_source.entry(source).or_default()] {
             *count = *count + Count { total: 1, errors: is_error.into() };
         }
     }
 
+    fn of(&self, source: Source) -> Count {
+        self.by_source.get(&source).copied().unwrap_or_default()
+    }
+
     /// What has been added to `earlier`, which is an older copy of this.
     pub fn since(&self, earlier: &Self) -> Self {
-        let by_source = self.by_source.iter().zip(&earlier.by_source).map(|(now, then)| *now - *then);
+        let by_source = self.by_source.iter().map(|(&source, &now)| (source, now - earlier.of(source)));
         Self { all: self.all - earlier.all, by_source: by_source.collect() }
     }
 
@@ -108,12 +110,12 @@ impl Tally {
         self.all
     }
 
-    pub fn without(&self, Source(index): Source) -> Count {
-        self.all - self.by_source[usize::from(index)]
+    pub fn without(&self, source: Source) -> Count {
+        self.all - self.of(source)
     }
 
     pub fn source_of_most_errors(&self) -> Source {
-        Source::numbered((0..SOURCES).max_by_key(|&index| self.by_source[index].errors).unwrap_or_default())
+        self.by_source.iter().max_by_key(|(_, count)| count.errors).map_or(Source(0), |(&source, _)| source)
     }
 }
 
