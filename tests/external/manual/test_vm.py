@@ -49,6 +49,8 @@ def shell(tmp_path: Path) -> Iterator[Callable[[str], str]]:
 def test_the_page_takes_a_machine_from_nothing_to_deploys_and_rollbacks(shell):
     commands = steps("docs/vm.md")
     assert len(commands) > 20
+    # State from an earlier run would be resumed, with release folders that this machine does not have.
+    assert shell("findmnt -no FSTYPE --target /var/lib | tail -1; ls /var/lib | grep anteroom || true") == "tmpfs\n"
     for step in commands:
         # The app's own lines come in between.
         printed = iter(shell(step.command).splitlines())
