@@ -10,6 +10,7 @@ mod config;
 mod admin;
 
 mod knative;
+mod live_reload;
 mod watch;
 
 mod server;

@@ -1,8 +1,8 @@
 """Measures anteroom beside nginx and HAProxy: `python3 benches/compare`.
 
-Needs wrk, h2load, nginx, haproxy, gunicorn with Django, openssl, taskset, unshare and ip, and two cores. GO_SIDECAR may
-name the binary of Knative's queue-proxy. Everything runs in a network namespace of its own, so nothing listens on a
-real interface.
+Needs wrk, h2load, nginx, haproxy, gunicorn with Django, openssl, taskset, unshare, ip, Node, Chromium and two
+cores. GO_SIDECAR may name the binary of Knative's queue-proxy. Everything runs in a network namespace of its own, so
+nothing listens on a real interface.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import buffering
 import cpu
 import crowds
 import latency
+import live_reload
 import memory
 import reactions
 import scaling
@@ -46,6 +47,7 @@ SECTIONS = {
     "start": reactions.start,
     "wake": reactions.wake,
     "probing": reactions.probing,
+    "live-reload": live_reload.after_a_save,
 }
 
 

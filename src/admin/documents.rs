@@ -21,6 +21,8 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_save: Option<FailedSave>,
     pub conditions: Vec<Condition>,
     pub restart_count: u32,
     pub last_exit: Option<LastExit>,
@@ -44,6 +46,20 @@ pub struct Status {
     /// Why the state file is behind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state_error: Option<String>,
+}
+
+/// Under `--watch`: the last save did not start, and an older revision serves.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FailedSave {
+    pub revision: String,
+    pub reason: String,
+}
+
+impl FailedSave {
+    fn find(instance: &Instance, snapshot: &Snapshot) -> Option<Self> {
+        let view = snapshot.failed_attempt().filter(|_| instance.is_watching)?;
+        Some(Self { revision: view.name.clone(), reason: view.conditions.ready.verdict.reason?.to_string() })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,8 +99,8 @@ pub struct Instance {
     pub folder: OsString,
     /// The first revision's, with its symlinks.
     pub app_folder: Option<OsString>,
-    #[serde(default)]
     pub is_service: bool,
+    pub is_watching: bool,
     pub control_socket: Option<String>,
 }
 
@@ -113,7 +129,7 @@ pub struct Description {
     pub instance: Instance,
     /// `Ready`, or the reason why not.
     pub state: String,
-    #[serde(default)]
+    pub failed_save: Option<FailedSave>,
     pub current_folders: Vec<OsString>,
 }
 
@@ -121,7 +137,12 @@ impl Description {
     pub fn new(instance: &Instance, snapshot: &Snapshot) -> Self {
         let state =
             snapshot.current.conditions.ready.verdict.reason.map_or("Ready".into(), |reason| reason.to_string());
-        Self { instance: instance.clone(), state, current_folders: current_folders(snapshot) }
+        Self {
+            instance: instance.clone(),
+            state,
+            failed_save: FailedSave::find(instance, snapshot),
+            current_folders: current_folders(snapshot),
+        }
     }
 }
 
@@ -254,6 +275,7 @@ impl Status {
             }
         };
         Self {
+            failed_save: instance.and_then(|instance| FailedSave::find(instance, snapshot)),
             conditions: conditions(&snapshot.current.conditions, viewer),
             restart_count: snapshot.current.restarts,
             last_exit: snapshot.current.last_exit.as_ref().map(|exit| LastExit {

@@ -1,5 +1,6 @@
 //! Wiring: each mode turns its settings into a running proxy, and takes it down again.
 
+mod last_ports;
 mod listeners;
 mod run;
 mod service;

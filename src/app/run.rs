@@ -18,7 +18,9 @@ use tower::ServiceBuilder;
 use tracing::{info, warn};
 
 use super::{
-    block_on, listeners,
+    block_on,
+    last_ports::Purpose,
+    listeners::{self, PortFinder},
     service::is_service,
     shutdown::{Cause, Shutdown},
     side_server, side_server_for,
@@ -34,6 +36,7 @@ use crate::{
     forever,
     health::{AppOwner, Exit},
     knative::{Headers, ProbeAnswers, Readiness},
+    live_reload::LiveReload,
     net::{self, Dialer, tls},
     proxy::{self, OutputSource, Pages, Proxy, StageLayer, StickyCookie, access_log::AccessLog, drain::Drain},
     revision::{Percent, StatusStore},
@@ -62,11 +65,14 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let scheme = if tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
     let is_activated = !inherited.is_empty();
     let mut serving = inherited.into_iter().map(net::adopt).collect::<Result<Vec<_>, _>>()?;
+    // A service's ports are for others to rely on, so they must not depend on an earlier run.
+    let mut ports = if is_service { PortFinder::default() } else { PortFinder::for_folder(settings.folder).await };
     if !is_activated {
-        serving.push(listeners::open("--listen", settings.listen).await?);
+        serving.push(ports.open(Purpose::Serving, settings.listen).await?);
     }
-    let admin_listener = listeners::open("--admin", settings.admin).await?;
+    let admin_listener = ports.open(Purpose::Admin, settings.admin).await?;
     let (listen, admin) = (serving[0].local_addr()?, admin_listener.local_addr()?);
+    ports.remember().await;
     let url = url(&scheme, listen);
     // A container may have nowhere to put it, and no use for it.
     let socket = ControlSocket::bind()
@@ -85,14 +91,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         }
         App::Command(app) => {
             let taken = processes.take().map_or_else(Processes::with_keyboard, Ok)?;
-            Some(Supervised::start(
-                *app,
-                processes.insert(taken),
-                url.clone(),
-                (router, store),
-                private_listeners,
-                traffic.limits.hold_timeout,
-            )?)
+            Some(Supervised::start(*app, processes.insert(taken), url.clone(), (router, store), private_listeners)?)
         }
     };
 
@@ -104,11 +103,14 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let pages = forever(Pages { source: store, output, edits: supervised.as_ref().and_then(|it| it.edits) });
     let trusted_proxies = forever(settings.trusted_proxies);
     let access_log = settings.access_log.map(|format| forever(AccessLog { format, trusted_proxies }));
+    let is_watching = pages.edits.is_some();
+    let live_reload = settings.has_live_reload.then(|| LiveReload::new(store, is_watching));
     // The request's stages, outermost first.
     let stages = ServiceBuilder::new()
         .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
         .layer(StageLayer::new(pages))
-        // After those two, since neither probes nor an open error page may fill the log or put off a shutdown.
+        .layer(StageLayer::new(live_reload))
+        // After those three, since neither probes nor an open page may fill the log or put off a shutdown.
         .layer(StageLayer::new(access_log))
         .layer(StageLayer::new(drain))
         .layer(StageLayer::new(&Headers::Standalone));
@@ -142,6 +144,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         folder: std::env::current_dir().unwrap_or_default().into(),
         app_folder: supervised.as_ref().map(|it| it.app_folder.clone().into()),
         is_service,
+        is_watching,
         control_socket: socket.as_ref().map(ControlSocket::path),
     };
     let control = supervised.as_ref().map(|it| it.control.clone());
@@ -208,8 +211,15 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         _ = join(shutdown.run(&mut supervised, &mut cause), script_ended) => {}
         _ = signals.next() => return Ok(ExitCode::FAILURE),
     }
-    if has_script && has_started {
-        then::tell_of_crashes(&store.snapshot());
+    if has_script
+        && has_started
+        && let Err(crash) = then::check_for_crashes(&store.snapshot())
+    {
+        // Tests that have failed keep their own code.
+        if matches!(cause, Cause::Then(Ok(ExitCode::SUCCESS))) {
+            return Err(crash);
+        }
+        warn!("{crash}");
     }
     match (cause, supervised) {
         (Cause::Then(result), _) => result,

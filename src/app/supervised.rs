@@ -44,14 +44,16 @@ impl Processes {
     }
 
     pub fn without_keyboard() -> anyhow::Result<Self> {
-        Ok(Self { launcher: Launcher::start(Console::Closed)?, terminal: None })
+        Ok(Self { launcher: Launcher::start(Console::Silent)?, terminal: None })
     }
 }
 
 impl Drop for Processes {
     fn drop(&mut self) {
         self.launcher.kill_everything();
-        self.terminal.inspect(|terminal| terminal.restore());
+        if let Some(terminal) = self.terminal {
+            terminal.restore();
+        }
     }
 }
 
@@ -72,7 +74,6 @@ impl Supervised {
         url: String,
         (router, store): (&'static Router, &'static StatusStore),
         private_listeners: mpsc::Sender<PrivateListener>,
-        hold_timeout: std::time::Duration,
     ) -> anyhow::Result<Self> {
         let config::Supervised { launch, state, revisions, supervisors, watch, termination_log } = settings;
         let beginning = Beginning::new(state, launch)?;
@@ -84,9 +85,7 @@ impl Supervised {
         if scale.concurrency.is_none() && scale.max.get() > scale.min.max(1) {
             warn!("--max-scale adds no replica without --concurrency, since no request ever waits for a slot");
         }
-        let watch = (!watch.is_empty())
-            .then(|| Watch::new(&watch, beginning.state_folder(), store, hold_timeout))
-            .transpose()?;
+        let watch = watch.map(|settings| Watch::new(settings, beginning.state_folder(), store)).transpose()?;
         forward_signals(processes.launcher)?;
         let audience =
             if processes.terminal.is_some() && watch.is_none() { Audience::Terminal } else { Audience::Nobody };

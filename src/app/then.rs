@@ -5,7 +5,7 @@ use std::{ffi::OsString, process::ExitCode, time::Duration};
 use anyhow::{Context, anyhow};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::supervised::exit_code;
 use crate::{
@@ -58,9 +58,11 @@ pub fn not_run(failure: &Verdict) -> anyhow::Error {
 }
 
 /// A restart can hide a crash from the tests, and their output can hide it from the reader.
-pub fn tell_of_crashes(snapshot: &Snapshot) {
-    let revisions = snapshot.revisions.iter();
-    if let Some(exit) = revisions.filter_map(|view| view.last_exit.as_ref()).max_by_key(|exit| exit.finished_at) {
-        warn!("the app crashed while --then ran: {}: {}", exit.reason(), exit.summary());
+pub fn check_for_crashes(snapshot: &Snapshot) -> anyhow::Result<()> {
+    // The tests may have deployed a revision that is meant to fail.
+    let served = snapshot.revisions.iter().filter(|view| view.has_served());
+    match served.filter_map(|view| view.last_crash.as_ref()).max_by_key(|exit| exit.finished_at) {
+        Some(exit) => Err(anyhow!("the app crashed while --then ran: {}: {}", exit.reason(), exit.summary())),
+        None => Ok(()),
     }
 }

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use super::{Target, print, remote::Remote};
 use crate::{
     admin::{
-        documents::{Condition, Description, LastRefusal, Requests, Revision, Status, Usage},
+        documents::{Condition, Description, FailedSave, LastRefusal, Requests, Revision, Status, Usage},
         instances,
     },
     health::{self, Reason},
@@ -53,13 +53,20 @@ fn has_given_up(status: &Status) -> bool {
 }
 
 pub async fn list(as_json: bool) -> anyhow::Result<ExitCode> {
-    let found = instances::list().await;
-    let rows = found.iter().map(|Description { instance: it, state, .. }| {
-        [it.url.clone(), it.admin.to_string(), it.pid.to_string(), state.clone(), it.folder.display().to_string()]
+    let mut found = instances::list().await;
+    found.sort_by_key(|description| description.failed_save.is_none());
+    let rows = found.iter().map(|Description { instance: it, state, failed_save, .. }| {
+        let state = failed_save.as_ref().map_or_else(|| state.clone(), |save| format!("SaveFailed:{}", save.reason));
+        [it.url.clone(), it.admin.to_string(), it.pid.to_string(), state, it.folder.display().to_string()]
     });
-    let objects = found.iter().map(|Description { instance: it, state, .. }| {
+    let objects = found.iter().map(|Description { instance: it, state, failed_save, .. }| {
         let folder = it.folder.display().to_string();
-        serde_json::json!({"url": it.url, "admin": it.admin, "pid": it.pid, "state": state, "folder": folder})
+        let mut object =
+            serde_json::json!({"url": it.url, "admin": it.admin, "pid": it.pid, "state": state, "folder": folder});
+        if let Some(save) = failed_save {
+            object["failedSave"] = serde_json::json!(save);
+        }
+        object
     });
     print(&match found.len() {
         _ if as_json => serde_json::to_string_pretty(&objects.collect::<Vec<_>>())? + "\n",
@@ -113,6 +120,12 @@ fn revision_row(revision: &Revision) -> [String; 13] {
 
 fn render(status: &Status) -> String {
     let mut lines = Vec::new();
+    if let Some(FailedSave { revision, reason }) = &status.failed_save {
+        let failed = status.revisions.iter().find(|it| it.name == *revision);
+        let why = failed.and_then(|failed| explanation(status, &failed.conditions)).unwrap_or_default();
+        lines.push(format!("The last save failed (revision {revision}, {reason}), so older code is serving.{why}"));
+        lines.push(String::new());
+    }
     for Condition { name, status, reason, last_transition_time, .. } in &status.conditions {
         lines.push(format!("{name:<17} {:<8} since {last_transition_time}  {reason}", format!("{status:?}")));
     }
@@ -128,7 +141,7 @@ fn render(status: &Status) -> String {
         }
     }
     lines.extend(status.state_error.iter().map(|error| format!("{:<17} {error}", "State")));
-    lines.extend(explanation(&status.conditions));
+    lines.extend(explanation(status, &status.conditions));
     lines.extend((!status.output.is_empty()).then(|| format!("\nRecent output:\n{}", status.output)));
 
     if let Some(newest) = status.revisions.last().filter(|it| status.revisions.len() > 1 || it.pids.is_some()) {
@@ -144,7 +157,8 @@ fn render(status: &Status) -> String {
             );
         }
         let is_passed_over = newest.percent == 0 && status.revisions.iter().any(|revision| revision.percent > 0);
-        if let Some(explanation) = explanation(&newest.conditions).filter(|_| is_passed_over) {
+        let is_untold = is_passed_over && status.failed_save.is_none();
+        if let Some(explanation) = explanation(status, &newest.conditions).filter(|_| is_untold) {
             lines.push(format!("\nRevision {}:{explanation}", newest.name));
         }
     }
@@ -155,7 +169,12 @@ fn trouble(conditions: &[Condition]) -> Option<&Condition> {
     conditions.iter().find(|condition| condition.status != health::Status::True)
 }
 
-/// Inside a pod the message is a container's raw output, which must not steer the terminal.
-fn explanation(conditions: &[Condition]) -> Option<String> {
-    trouble(conditions).map(|condition| format!("\n{}", anstream::adapter::strip_str(&condition.message)))
+fn explanation(status: &Status, conditions: &[Condition]) -> Option<String> {
+    // Inside a pod the message is a container's raw output, which must not steer the terminal.
+    let message = anstream::adapter::strip_str(&trouble(conditions)?.message).to_string();
+    // Only a sidecar has no URL, and only there is the app a container of its own.
+    Some(match message.strip_prefix(health::CONTAINER_FAILED).filter(|_| status.url.is_some()) {
+        Some(cause) => format!("\nThe app failed with: {cause}"),
+        None => format!("\n{message}"),
+    })
 }

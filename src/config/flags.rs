@@ -15,7 +15,7 @@ use tracing::level_filters::LevelFilter;
 use crate::{
     net::{AppAddress, ListenAddress},
     pod,
-    probe::Handler,
+    probe::{Handler, ProbeHeader},
     proxy::{BufferMode, BypassPath, OnDisconnect, StreamPrefix, TrustedProxy},
     revision::{Percent, Strategy},
     supervisor::Restart,
@@ -138,6 +138,12 @@ pub struct Supervision {
     /// Deploy when a file below PATH changes; may be repeated
     #[arg(long, value_name = "PATH")]
     pub watch: Vec<PathBuf>,
+    /// Look for changes twice a second, where --watch gets no file events: Docker Desktop, WSL, NFS
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub poll: bool,
+    /// Reload open pages when a new revision has the traffic, by adding a script to them
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub live_reload: bool,
     /// Where to write why the app failed under --restart never, if that file exists
     #[arg(long, value_name = "FILE", default_value = "/dev/termination-log")]
     pub termination_log: PathBuf,
@@ -185,6 +191,9 @@ pub struct Probing {
     /// How to tell that the app is ready: accept, tcp, http:/path, https:/path or grpc[:service]
     #[arg(long)]
     pub probe: Option<Handler>,
+    /// A header for HTTP probes, such as 'Host: shop.example'; may be repeated
+    #[arg(long, value_name = "NAME: VALUE")]
+    pub probe_header: Vec<ProbeHeader>,
     /// Probes as a Kubernetes manifest has them, in YAML or JSON
     #[arg(long, value_name = "FILE")]
     pub probe_file: Option<PathBuf>,
@@ -200,7 +209,7 @@ pub struct Tuning {
     /// Requests that each replica sees at once; 0 is unlimited
     #[arg(long, value_name = "N")]
     pub concurrency: Option<usize>,
-    /// A path, such as /healthz, whose requests skip the concurrency limit and its queue; may be repeated
+    /// A path, such as /healthz, whose requests skip the concurrency limit and wake no app; may be repeated
     #[arg(long, value_name = "PATH")]
     pub bypass: Vec<BypassPath>,
     /// Requests that may wait for a slot [default: 10 x concurrency]

@@ -18,7 +18,7 @@ use crate::{
     budget::Budget,
     message::HeaderCase,
     platform,
-    probe::{Probe, Probes, kubernetes},
+    probe::{Handler, Probe, ProbeHeader, Probes, kubernetes},
     proxy::{
         BufferMode, BufferSettings, Buffers, BypassPath, DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, StallTimeouts,
         Timeouts,
@@ -167,5 +167,14 @@ impl Probing {
             anyhow::ensure!(earlier.is_none(), "--probe cannot go with a --probe-file that has a readiness probe too");
         }
         Ok(probes)
+    }
+
+    fn set_headers<'a>(&self, handlers: impl Iterator<Item = &'a mut Handler>) -> anyhow::Result<()> {
+        let has_http = ProbeHeader::set_all(&self.probe_header, handlers);
+        anyhow::ensure!(
+            has_http || self.probe_header.is_empty(),
+            "--probe-header needs an HTTP probe, such as --probe http:/healthz"
+        );
+        Ok(())
     }
 }

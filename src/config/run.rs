@@ -21,6 +21,7 @@ use crate::{
     supervisor::SupervisorSettings,
     telemetry::{Sink, logs},
     upstream::{HoldClock, Protocol},
+    watch::{Detection, WatchSettings},
 };
 
 const SERVING_PORT: u16 = 8012;
@@ -29,11 +30,14 @@ const GUARD: Duration = Duration::from_secs(60);
 pub struct Run {
     pub listen: Port,
     pub admin: Port,
+    /// The app's as it was named, or else the current one.
+    pub folder: Option<PathBuf>,
     pub tls: Option<tls::Identity>,
     pub traffic: Traffic,
     pub app: App,
     pub show_output: ShowOutput,
     pub is_sticky: bool,
+    pub has_live_reload: bool,
     pub access_log: Option<access_log::Format>,
     pub trusted_proxies: TrustedProxies,
     /// A shell command to run once the app is ready, after which anteroom exits.
@@ -80,7 +84,7 @@ pub struct Supervised {
     pub state: Option<StateSettings>,
     pub revisions: RevisionSettings,
     pub supervisors: SupervisorSettings,
-    pub watch: Vec<PathBuf>,
+    pub watch: Option<WatchSettings>,
     pub termination_log: PathBuf,
 }
 
@@ -128,6 +132,7 @@ impl Run {
             trusted_proxies,
             listen: Port::new(flags.listen, SERVING_PORT),
             admin: Port::new(flags.admin, ADMIN_PORT),
+            folder: std::path::absolute(flags.launch.dir.as_deref().unwrap_or(".".as_ref())).ok(),
             tls,
             logs,
             access_log,
@@ -135,6 +140,7 @@ impl Run {
             show_output: if flags.show_output { ShowOutput::ToEveryone } else { ShowOutput::OnThisMachine },
             then: flags.then.clone(),
             is_sticky: flags.supervision.sticky,
+            has_live_reload: flags.supervision.live_reload,
             progress_deadline: flags.supervision.progress_deadline,
             app: App::new(flags, &traffic, &mut warnings)?,
             warnings,
@@ -148,11 +154,14 @@ impl App {
         let state = state(&flags);
         let RunFlags { launch, upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
         let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
-        let Probes { readiness, mut liveness, startup } = probing.probes()?;
+        let Probes { mut readiness, mut liveness, mut startup } = probing.probes()?;
         if let Some(handler) = liveness_probe {
             let earlier = liveness.replace(handler.into());
             ensure!(earlier.is_none(), "--liveness-probe cannot go with a --probe-file that has a livenessProbe too");
         }
+        let restarting = liveness.iter_mut().chain(&mut startup).map(|probe| &mut probe.handler);
+        probing.set_headers(readiness.iter_mut().map(|probe| &mut probe.handler).chain(restarting))?;
+        ensure!(!supervision.poll || !supervision.watch.is_empty(), "--poll needs --watch, such as --watch .");
         let probing = |default: Handler, serving_port| probe::ProbeSettings {
             probes: vec![readiness.unwrap_or(default.into())],
             settle: tuning.settle.unwrap_or_default(),
@@ -166,6 +175,7 @@ impl App {
             (true, Some(upstream)) => {
                 let misplaced = [
                     ("--watch", !supervision.watch.is_empty()),
+                    ("--live-reload", supervision.live_reload),
                     ("--min-scale", scale.min != 1),
                     ("--max-scale", scale.max.get() != 1),
                     ("--port", port.is_some()),
@@ -223,7 +233,15 @@ impl App {
                     strategy,
                     guard: GuardSettings { period, max_errors },
                 };
-                let Supervision { watch, termination_log, .. } = supervision;
+                let Supervision { watch: paths, poll, live_reload, termination_log, .. } = supervision;
+                let env_file = launch.as_ref().ok().and_then(|changes| changes.env_file.as_ref());
+                let watch = (!paths.is_empty()).then(|| WatchSettings {
+                    paths,
+                    env_file: env_file.filter(|file| !file.is_stream).map(|file| file.path.clone().into()),
+                    detection: if poll { Detection::Polling } else { Detection::Events },
+                    hold_timeout: traffic.limits.hold_timeout,
+                    has_live_reload: live_reload,
+                });
                 Ok(Self::Command(Box::new(Supervised {
                     launch,
                     state,

@@ -78,6 +78,7 @@ impl Sidecar {
             "--probe-file: in a pod, kubelet runs livenessProbe and startupProbe; put them on the container"
         );
         let mut probes = given.readiness.map_or(probes, |probe| vec![probe]);
+        flags.probing.set_headers(probes.iter_mut().map(|probe| &mut probe.handler))?;
         for probe in &mut probes {
             probe.port = probe.port.filter(|&port| port != user_port);
         }

@@ -5,6 +5,7 @@ use std::{
     io,
     net::{Ipv4Addr, SocketAddr},
     ops::Range,
+    path::Path,
     time::Duration,
 };
 
@@ -19,11 +20,11 @@ use crate::{
 
 /// Below the kernel's ephemeral range, so that no outgoing connection takes the port before the app binds it.
 const HANDED_OUT: Range<u16> = 20_000..32_768;
-const EPHEMERAL_FROM: u16 = 32_768;
+pub(super) const EPHEMERAL_FROM: u16 = 32_768;
 /// Chrome, debugpy, JDWP, Delve, and Ruby's two.
-const DEBUGGERS: &[u16] = &[9222, 5678, 5005, 2345, 40_000, 1234, 12_345];
+pub(super) const DEBUGGERS: &[u16] = &[9222, 5678, 5005, 2345, 40_000, 1234, 12_345];
 /// Node's debugger, and the hot-reload sockets of Vite and LiveReload. Nobody serves pages on these.
-const NEVER_THE_APP: &[u16] = &[9229, 24_678, 35_729];
+pub(super) const NEVER_THE_APP: &[u16] = &[9229, 24_678, 35_729];
 const DEBUGGER_FLAGS: &[&str] = &["--inspect", "--debug-port", "--remote-debugging-port", "-agentlib:jdwp"];
 /// Servers open a port for a moment to see whether it is free.
 const MOMENT: Duration = Duration::from_millis(150);
@@ -56,6 +57,11 @@ impl Drop for Reservation {
     }
 }
 
+/// Those that replicas have in `$PORT` now.
+pub(super) fn reserved() -> BTreeSet<u16> {
+    RESERVED.lock().clone()
+}
+
 /// Whether the app could listen there, and so whether an answer from there would be the app's.
 pub fn is_free(port: u16) -> io::Result<bool> {
     for address in loopbacks(port) {
@@ -76,7 +82,9 @@ pub struct Survey {
 
 impl Survey {
     pub fn take(processes: &[Process]) -> Self {
-        let listeners = platform::listeners(processes);
+        let mut processes = processes.to_vec();
+        processes.retain(|process| !is_debugger(&process.arguments()));
+        let listeners = platform::listeners(&processes);
         let options =
             |process: &Process| [process.arguments(), process.variable("NODE_OPTIONS").into_iter().collect()].concat();
         let words = processes.iter().filter(|_| !listeners.is_empty()).flat_map(options).collect::<Vec<_>>().join(" ");
@@ -96,6 +104,14 @@ impl Survey {
             .flat_map(dialable)
             .collect()
     }
+}
+
+/// Delve, and debugpy's adapter, are processes of their own. They listen long before the app does.
+fn is_debugger(arguments: &[String]) -> bool {
+    arguments
+        .iter()
+        .take(2)
+        .any(|word| Path::new(word).ends_with("dlv") || Path::new(word).ends_with("debugpy/adapter"))
 }
 
 fn debugger_ports(command_line: &str) -> Vec<u16> {

@@ -97,7 +97,7 @@ impl Message {
 
     /// The public form without the prefix that Knative's conditions have.
     pub fn public_summary(&self) -> &str {
-        self.public.trim_start_matches(super::exit::PREFIX)
+        self.public.trim_start_matches(super::CONTAINER_FAILED)
     }
 
     /// One line for the log and the owner's terminal. It holds none of the app's output.

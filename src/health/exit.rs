@@ -6,7 +6,8 @@ use signal_hook::low_level::signal_name;
 
 use super::{Message, Reason, Verdict};
 
-pub(super) const PREFIX: &str = "Container failed with: ";
+/// Knative's wording, for the conditions.
+pub const CONTAINER_FAILED: &str = "Container failed with: ";
 const SIGNAL_BASE: i32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,11 +66,11 @@ impl Exit {
     fn verdict_saying(&self, lead_with_summary: bool) -> Verdict {
         let (summary, output) = (self.summary(), self.output.trim_end());
         let full = match output {
-            "" => format!("{PREFIX}{summary}; it printed nothing"),
-            _ if lead_with_summary => format!("{PREFIX}{summary}\n{output}"),
-            _ => format!("{PREFIX}{output}"),
+            "" => format!("{CONTAINER_FAILED}{summary}; it printed nothing"),
+            _ if lead_with_summary => format!("{CONTAINER_FAILED}{summary}\n{output}"),
+            _ => format!("{CONTAINER_FAILED}{output}"),
         };
-        Verdict::fails(self.reason(), Message::new(format!("{PREFIX}{summary}"), full))
+        Verdict::fails(self.reason(), Message::new(format!("{CONTAINER_FAILED}{summary}"), full))
     }
 }
 

@@ -5,5 +5,5 @@ mod exit;
 mod state;
 
 pub use condition::{Condition, Conditions, Message, Reason, Status, Verdict};
-pub use exit::Exit;
+pub use exit::{CONTAINER_FAILED, Exit};
 pub use state::{AppOwner, Availability, Epoch, Event, Gate, Health, StartError};

@@ -46,7 +46,9 @@ impl Unready {
         let reason = match failure {
             Failure::Dial(DialError::Closed(_)) => CauseKind::PortClosed,
             Failure::Dial(DialError::TimedOut(_)) | Failure::TimedOut(_) => CauseKind::ProbeTimeout,
-            Failure::Dial(DialError::Exhausted) | Failure::NoAnswer(_) | Failure::NotYet(_) => CauseKind::ProbeFailed,
+            Failure::Dial(DialError::Exhausted) | Failure::NoAnswer(_) | Failure::Rejected(_) | Failure::NotYet(_) => {
+                CauseKind::ProbeFailed
+            }
         };
         let hint =
             self.monitor.health().hint().filter(|_| reason == CauseKind::PortClosed).map(|hint| format!("; {hint}"));

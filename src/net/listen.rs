@@ -66,3 +66,14 @@ pub fn is_taken(address: SocketAddr) -> io::Result<bool> {
     }
     Ok(false)
 }
+
+/// Whether the listener at this address lets another process listen there too, by `SO_REUSEPORT`.
+pub fn is_shared(address: SocketAddr) -> bool {
+    let binding = || {
+        let socket = platform::tcp_socket(address)?;
+        socket.set_reuse_port(true)?;
+        // A socket that does not listen takes no connection away from the other.
+        socket.bind(&address.into())
+    };
+    binding().is_ok()
+}

@@ -15,7 +15,7 @@ pub use address::{AppAddress, ListenAddress, is_loopback_name};
 pub use buffered::Buffered;
 pub use descriptors::{Descriptor, Descriptors};
 pub use dial::{DialError, Dialer, loopbacks};
-pub use listen::{adopt, is_taken, listen, listen_everywhere};
+pub use listen::{adopt, is_shared, is_taken, listen, listen_everywhere};
 pub use peer::{InUse, Peer};
 pub use socket::{Socket, is_closed_by_peer, keep_alive};
 use tokio::io::{AsyncRead, AsyncWrite};

@@ -45,6 +45,29 @@ pub fn is_in_memory(_: &Path) -> bool {
     false
 }
 
+/// The kind of file system that holds this path, if its files can change without this kernel's knowing.
+#[cfg(target_os = "linux")]
+pub fn remote_file_system(path: &Path) -> Option<&'static str> {
+    match rustix::fs::statfs(path).ok()?.f_type as u32 {
+        0x6969 => Some("NFS"),
+        0xff53_4d42 | 0xfe53_4d42 => Some("an SMB share"),
+        0x0102_1997 | 0x5346_4846 => Some("a 9p mount or a Windows drive"),
+        0x786f_4256 => Some("a VirtualBox share"),
+        0x6573_5546 | 0x6a65_6a63 => Some("a FUSE, virtiofs or Docker Desktop mount"),
+        _ => None,
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn remote_file_system(path: &Path) -> Option<&'static str> {
+    let name = rustix::fs::statfs(path).ok()?.f_fstypename.map(|character| character as u8);
+    match name.split(|&byte| byte == 0).next()? {
+        b"nfs" => Some("NFS"),
+        b"smbfs" => Some("an SMB share"),
+        _ => None,
+    }
+}
+
 /// Those of `all` that `belongs` picks, with everything below them.
 fn with_descendants(all: Vec<Process>, belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
     let (mut found, mut others): (Vec<_>, Vec<_>) = all.into_iter().partition(belongs);

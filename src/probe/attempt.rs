@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Request, Version, header::USER_AGENT};
+use http::{Request, StatusCode, Version, header::USER_AGENT};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -25,6 +25,9 @@ pub enum Failure {
     /// A request in plain text brought no HTTP back.
     #[error("{0}")]
     NoAnswer(String),
+    /// A 4xx, which says that the request is at fault rather than that the app is not ready.
+    #[error("the HTTP probe answered {}", .0.as_u16())]
+    Rejected(StatusCode),
     #[error("{0}")]
     NotYet(String),
 }

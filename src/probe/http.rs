@@ -58,7 +58,10 @@ pub async fn get(probe: &HttpGet, dialer: &Dialer) -> Result<(), Failure> {
                 if !matches!(timeout(ERROR_BODY_TIMEOUT, read_body(response.body_mut())).await, Ok(Ok(()))) {
                     tracing::debug!("the body of a failed probe's answer was cut or late");
                 }
-                return Err(Failure::NotYet(format!("the HTTP probe answered {status}")));
+                return Err(match response.status() {
+                    rejection if rejection.is_client_error() => Failure::Rejected(rejection),
+                    _ => Failure::NotYet(format!("the HTTP probe answered {status}")),
+                });
             }
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
-use super::{Destination, Handler, attempt::Failure};
+use super::{Destination, Handler, attempt::Failure, rejections::Rejections};
 use crate::{
     health::{Event, Health, Reason},
     monitor::HealthMonitor,
@@ -59,6 +59,7 @@ impl RestartProbe {
     pub async fn await_startup(&self, destination: &Destination, monitor: &HealthMonitor) -> Result<(), Hang> {
         sleep(self.initial_delay()).await;
         let (began, allowed) = (Instant::now(), self.period.saturating_mul(self.failure_threshold));
+        let mut rejections = Rejections::default();
         loop {
             let Err(failure) = destination.attempt(&self.handler, self.timeout).await else { return Ok(()) };
             if began.elapsed() >= allowed {
@@ -68,7 +69,8 @@ impl RestartProbe {
             }
             let epoch = monitor.health().epoch();
             monitor.report(Event::ProbeFailed(epoch, format!("the startup probe has not passed yet: {failure}")));
-            sleep(if matches!(failure, Failure::Dial(_)) { CLOSED_PORT_PAUSE } else { OPEN_PORT_PAUSE }).await;
+            let pause = if matches!(failure, Failure::Dial(_)) { CLOSED_PORT_PAUSE } else { OPEN_PORT_PAUSE };
+            sleep(pause.max(rejections.record(Some(&failure), monitor.prefix(), Instant::now()))).await;
         }
     }
 

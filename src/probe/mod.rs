@@ -6,6 +6,7 @@ mod http;
 pub mod kubernetes;
 mod liveness;
 mod prober;
+mod rejections;
 mod schedule;
 mod spec;
 
@@ -14,4 +15,4 @@ pub use destination::{Destination, NamedPorts, SeenPorts};
 pub use http::serves_pages;
 pub use liveness::{Hang, RestartProbe};
 pub use prober::{ProbeSettings, Prober, ServingPort};
-pub use spec::{Handler, Probe, Probes};
+pub use spec::{Handler, Probe, ProbeHeader, Probes};

@@ -12,11 +12,12 @@ use tokio::{
 use super::{
     Destination, NamedPorts,
     attempt::Failure,
+    rejections::Rejections,
     schedule::{Demand, Observation, Schedule},
     spec::{Handler, Mode, Probe, Timing},
 };
 use crate::{
-    health::{Availability, Epoch, Event},
+    health::{AppOwner, Availability, Epoch, Event},
     monitor::HealthMonitor,
     net::{self, DialError, Dialer},
     telemetry::metrics::{ProbeResult, metrics},
@@ -123,7 +124,9 @@ impl Prober {
         let mut health = self.monitor.subscribe();
         let mut requests_waiting = self.requests_waiting.clone();
         let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().owner(), Instant::now());
-        let mut elsewhere = self.count_elsewhere();
+        let (mut elsewhere, mut rejections) = (self.count_elsewhere(), Rejections::default());
+        // A sidecar has a log line of its own for the cause, and model servers in pods answer 400 while they load.
+        let slows_down = health.borrow().owner() != AppOwner::Sidecar;
         loop {
             let (epoch, availability) = self.position();
             let result = tokio::select! {
@@ -145,7 +148,9 @@ impl Prober {
             let checks_waiting = self.timing.mode.is_aggressive() && self.attempts.receiver_count() > 0;
             let wanted = *requests_waiting.borrow_and_update() || checks_waiting;
             let demand = if wanted { Demand::Waiting } else { Demand::None };
-            let pause = schedule.pause(availability, demand, Instant::now());
+            let failure = self.last_failure().filter(|_| slows_down);
+            let least = rejections.record(failure.as_ref(), self.monitor.prefix(), Instant::now());
+            let pause = schedule.pause(availability, demand, Instant::now()).map(|pause| pause.max(least));
             tokio::select! {
                 () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
                 () = asked => {}

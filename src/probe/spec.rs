@@ -2,7 +2,7 @@
 
 use std::{str::FromStr, time::Duration};
 
-use http::{HeaderMap, uri::PathAndQuery};
+use http::{HeaderMap, HeaderName, HeaderValue, uri::PathAndQuery};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::RestartProbe;
@@ -98,6 +98,35 @@ impl Probe {
         if let Handler::Http(HttpGet { scheme: scheme @ Scheme::Http, .. }) = &mut self.handler {
             *scheme = Scheme::Detect;
         }
+    }
+}
+
+/// As curl takes one: `Name: value`.
+#[derive(Clone)]
+pub struct ProbeHeader(HeaderName, HeaderValue);
+
+impl FromStr for ProbeHeader {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.split_once(':').and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim())));
+        let (name, value) = parts.ok_or("expected a name, a colon and a value, such as 'Host: shop.example'")?;
+        Ok(Self(name, value.parse().map_err(|_| "the value has a control character")?))
+    }
+}
+
+impl ProbeHeader {
+    /// Sets the headers on those of the probes that use HTTP, in place of any with the same names. Returns whether one does.
+    pub fn set_all<'a>(headers: &[Self], handlers: impl Iterator<Item = &'a mut Handler>) -> bool {
+        let given: HeaderMap = headers.iter().map(|Self(name, value)| (name.clone(), value.clone())).collect();
+        let mut has_http = false;
+        for handler in handlers {
+            if let Handler::Http(get) = handler {
+                get.headers.extend(given.clone());
+                has_http = true;
+            }
+        }
+        has_http
     }
 }
 

@@ -1,6 +1,7 @@
 //! One start of the command, from its spawn to its exit.
 
 use std::{
+    io::PipeWriter,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -32,6 +33,8 @@ enum Status {
 #[derive(Default)]
 pub(super) struct Streams {
     pub pty: Option<Arc<Pty>>,
+    /// Nothing is written to it.
+    pub _input: Option<PipeWriter>,
     pub captures: Vec<Capture>,
     pub output: Option<Arc<Output>>,
 }

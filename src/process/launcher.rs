@@ -4,7 +4,7 @@ use std::{
     ffi::OsStr,
     io::{self, IsTerminal},
     os::fd::{BorrowedFd, OwnedFd},
-    process::{Command, Stdio},
+    process::Command,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -41,8 +41,8 @@ const SYSTEMD_VARIABLES: &[&str] = &["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_
 pub enum Console {
     Terminal(&'static Terminal),
     Inherited,
-    /// The keyboard belongs to another command.
-    Closed,
+    /// The keyboard belongs to another command. The input stays open all the same, since some servers exit at its end.
+    Silent,
 }
 
 pub struct Launcher {
@@ -141,7 +141,7 @@ impl Launcher {
     fn connect_streams(&self, command: &mut Command, output: &Arc<Output>) -> io::Result<Streams> {
         let (pty, terminal) = match self.console {
             Console::Terminal(terminal) => Some(terminal.open_pty()?).unzip(),
-            Console::Inherited | Console::Closed => (None, None),
+            Console::Inherited | Console::Silent => (None, None),
         };
         let mut captures = Vec::new();
         if let Some(pty) = &pty {
@@ -160,12 +160,17 @@ impl Launcher {
         let is_merged = std::ptr::eq(Sink::stdout(), Sink::stderr());
         let err = if is_merged { out.try_clone()? } else { connect(stderr().is_terminal(), Stream::Stderr)? };
         command.stdout(out).stderr(err);
+        let mut input = None;
         match (terminal, self.console) {
             (Some(terminal), _) if stdin().is_terminal() => drop(command.stdin(terminal)),
-            (_, Console::Closed) => drop(command.stdin(Stdio::null())),
+            (_, Console::Silent) => {
+                let (reader, writer) = io::pipe()?;
+                command.stdin(reader);
+                input = Some(writer);
+            }
             _ => {}
         }
-        Ok(Streams { pty, captures, output: Some(Arc::clone(output)) })
+        Ok(Streams { pty, _input: input, captures, output: Some(Arc::clone(output)) })
     }
 
     /// Whether a process belongs to the start with this session and mark, or with `None` to any.
@@ -205,6 +210,13 @@ impl Launcher {
     /// Every process that the app has, in any revision.
     pub fn processes(&self) -> Vec<Process> {
         platform::descendants(|process| self.owns(process, None))
+    }
+
+    /// Those of the starts with these main processes, and any that has left its session, as a debugger's adapter does.
+    pub fn processes_of(&self, leaders: &[Pid]) -> Vec<Process> {
+        let mut others = self.sessions.lock().clone();
+        others.retain(|session| !leaders.contains(session));
+        platform::descendants(|it| self.owns(it, None) && !it.session.is_some_and(|session| others.contains(&session)))
     }
 
     /// The last thing that anteroom does. No process starts after it.

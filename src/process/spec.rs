@@ -68,6 +68,12 @@ impl Spec {
         }
     }
 
+    /// Its command and the values of its variables, to search. They hold secrets.
+    pub fn settings(&self) -> String {
+        let values = self.environment.variables().into_values().map(|value| value.fill(0));
+        self.words().into_iter().chain(values).collect::<Vec<_>>().join(" ")
+    }
+
     /// As in `NAME=value program`.
     pub fn begins_with_variable(&self) -> bool {
         let name = self.command.first().and_then(|word| Some(word.to_str()?.split_once('=')?.0));

@@ -9,12 +9,13 @@ use tracing::{debug, warn};
 use super::{
     Exchange,
     app_body::AppBody,
-    tunnel::{AppEnd, Tunnel},
+    tunnel::{FarEnd, Tunnel},
 };
 use crate::{
     message::{Body, BodyError, Frame, ResponseHead},
     spool::Spool,
     telemetry::metrics::Outcome,
+    upstream::RevisionId,
 };
 
 pub struct ProxyResponse {
@@ -28,7 +29,7 @@ pub struct ResponseBody {
     /// What has been read ahead of a slow client. It comes before the content.
     ahead: Option<Box<ReadAhead>>,
     content: Content,
-    /// `None` once a tunnel has taken it.
+    /// `None` once a tunnel has taken it, and where the content is another `ResponseBody`.
     exchange: Option<Box<Exchange>>,
 }
 
@@ -41,7 +42,7 @@ struct ReadAhead {
 pub(super) enum Content {
     Own(Box<dyn Body>),
     App(Box<AppBody>),
-    Tunnel(Box<AppEnd>),
+    Tunnel(Box<FarEnd>),
     /// The app's body has been read to its end.
     Ended,
     /// The error is the next frame.
@@ -55,11 +56,22 @@ impl ResponseBody {
         Self { ahead: None, content, exchange: Some(exchange) }
     }
 
+    /// For a body that reads from another `ResponseBody`, which keeps the accounts.
+    pub fn wrapping(outer: impl Body + 'static) -> Self {
+        Self { ahead: None, content: Content::Own(Box::new(outer)), exchange: None }
+    }
+
+    /// The revision whose answer this is, unless it is anteroom's own.
+    pub fn revision(&self) -> Option<RevisionId> {
+        let Content::App(app) = &self.content else { return None };
+        Some(app.slot.replica().revision)
+    }
+
     /// Leaves an empty body, as the 101 has.
     pub fn take_tunnel(&mut self) -> Option<Box<Tunnel>> {
         let exchange = self.exchange.take_if(|_| matches!(self.content, Content::Tunnel(_)))?;
-        let Content::Tunnel(app) = std::mem::replace(&mut self.content, Content::Gone) else { return None };
-        Some(Box::new(Tunnel { app: *app, exchange }))
+        let Content::Tunnel(far_end) = std::mem::replace(&mut self.content, Content::Gone) else { return None };
+        Some(Box::new(Tunnel { far_end: *far_end, exchange }))
     }
 
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
@@ -127,7 +139,11 @@ impl Body for ResponseBody {
 
     /// A response is buffered only here, while its client takes no more. So a client that keeps up gets each byte at once.
     fn drive(&mut self, cx: &mut Context<'_>) {
-        let Content::App(app) = &mut self.content else { return };
+        let app = match &mut self.content {
+            Content::App(app) => app,
+            Content::Own(body) => return body.drive(cx),
+            _ => return,
+        };
         let Some(buffers) = app.buffers else { return app.drive(cx) };
         let ahead = self.ahead.get_or_insert_with(|| Box::new(ReadAhead { spool: buffers.spool(), _delivery: None }));
         let filled = ahead.spool.poll_fill(cx, &mut **app);
@@ -145,6 +161,7 @@ impl Body for ResponseBody {
 
     fn is_given_up(&self) -> bool {
         match &self.content {
+            Content::Own(body) => body.is_given_up(),
             Content::App(app) => app.is_given_up(),
             content => matches!(content, Content::Broken(BodyError::OutOfMemory)),
         }

@@ -130,6 +130,7 @@ impl ProxyError {
             Self::Refused(Refusal::HoldTimeout(reason)) => format!("the app did not become ready in time: {reason}"),
             Self::Refused(Refusal::Failed(reason)) => format!("the app has failed: {reason}"),
             Self::Refused(Refusal::ShuttingDown) => "shutting down".into(),
+            Self::Refused(Refusal::AtZero) => "the app is scaled to zero, and a --bypass path does not wake it".into(),
             Self::Overloaded(Resource::Connections) => "anteroom has reached its limit of connections".into(),
             Self::Overloaded(Resource::Memory) => "anteroom has reached its limit of memory for buffers".into(),
             Self::Overloaded(Resource::Sockets) => "anteroom has reached its limit of sockets".into(),

@@ -4,17 +4,18 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use tokio::time::Instant;
+use tokio::{io::DuplexStream, time::Instant};
 
 use super::{
     ProxyError, ProxyResponse, StallTimeouts, Timeout, Timeouts,
     body::{Content, ResponseBody},
     state::{Progress, RequestState},
+    tunnel::FarEnd,
 };
 use crate::{
     budget::{Budget, Charge},
     message::{Body, Name, ResponseHead},
-    net::Peer,
+    net::{Buffered, Peer},
     telemetry::metrics::{Outcome, metrics},
     upstream::{Request, RevisionId, Router},
 };
@@ -207,6 +208,12 @@ impl Exchange {
     pub fn stream(self: Box<Self>, response: Response<impl Body + 'static>) -> ProxyResponse {
         let (parts, body) = response.into_parts();
         self.respond(ResponseHead::from_http2(&parts), Content::Own(Box::new(body)))
+    }
+
+    /// For a 101 of anteroom's own. What the client sends from then on comes out of the stream's other end.
+    pub fn switch_protocols(self: Box<Self>, head: ResponseHead, stream: DuplexStream) -> ProxyResponse {
+        let far_end = FarEnd::Own(Buffered::new(stream, self.charge.budget()));
+        self.respond(head, Content::Tunnel(Box::new(far_end)))
     }
 
     pub(super) fn respond(mut self: Box<Self>, head: ResponseHead, content: Content) -> ProxyResponse {

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use http::{StatusCode, uri::PathAndQuery};
+use http::{Method, StatusCode, uri::PathAndQuery};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -20,17 +20,19 @@ use super::{
     body::Content,
     headers::{self, Offer},
     page::Visitor,
+    response::at_zero,
     retry::Attempts,
     state::{Progress, RequestState},
     streams::StreamKind,
-    tunnel::AppEnd,
+    tunnel::FarEnd,
 };
 use crate::{
     message::{Body, RequestHead, ResponseHead},
     net::Peer,
     telemetry::answers::Source,
     upstream::{
-        Affinity, Arrival, Class, Lease, Queueing, Receiving, Replica, Request, RequestBody, Router, Slot, Waiter,
+        Affinity, Arrival, Class, Lease, Queueing, Receiving, Refusal, Replica, Request, RequestBody, Router, Slot,
+        Waiter,
     },
 };
 
@@ -128,6 +130,12 @@ impl Proxy {
         }
         Ok(match (result, visitor) {
             (Ok((head, content)), _) => exchange.respond(head, content),
+            // The app is as it should be, which is what a monitor wants to know. Any other request has not been carried out.
+            (Err(ProxyError::Refused(Refusal::AtZero)), _)
+                if matches!(request.head.method, Method::GET | Method::HEAD) =>
+            {
+                exchange.answer(at_zero())
+            }
             (Err(error), Some(visitor)) => exchange.fail(&error, visitor.explain(&error)),
             (Err(error), None) => exchange.refuse(error),
         })
@@ -146,16 +154,16 @@ impl Proxy {
         if !exchange.fits(request) {
             return Err(ProxyError::OUT_OF_MEMORY);
         }
-        let receiving = self.receive(request, exchange).await?;
+        let queueing = if self.is_bypassed(&request.head) { Queueing::Bypass } else { Queueing::InTurn };
+        let receiving = self.receive(request, exchange, queueing).await?;
         if let Some(visitor) = visitor {
             visitor.await_edit().await?;
         }
         let page_timeout = visitor.and_then(Visitor::page_timeout);
-        let queueing = if self.is_bypassed(&request.head) { Queueing::Bypass } else { Queueing::InTurn };
 
         let received = exchange.record.ready;
         let mut arrival = match receiving {
-            Some(receiving) => receiving.arrive(self.affinity(&request.head, exchange.peer()), queueing, received),
+            Some(receiving) => receiving.arrive(self.affinity(&request.head, exchange.peer()), received),
             None => self.router.arrive(self.affinity(&request.head, exchange.peer()), queueing, received),
         };
         for _ in 0..MAX_RETURNS {
@@ -229,7 +237,12 @@ impl Proxy {
     }
 
     /// Buffers the body, if it is one to buffer.
-    async fn receive(&self, request: &mut Request, exchange: &mut Exchange) -> Result<Option<Receiving>, ProxyError> {
+    async fn receive(
+        &self,
+        request: &mut Request,
+        exchange: &mut Exchange,
+        queueing: Queueing,
+    ) -> Result<Option<Receiving>, ProxyError> {
         let buffers = self.settings.buffers;
         if request.body.is_absent() {
             return Ok(None);
@@ -238,7 +251,8 @@ impl Proxy {
         if !buffers.holds_request(request) {
             return Ok(None);
         }
-        let receiving = self.router.receive(self.affinity(&request.head, exchange.peer()), exchange.started());
+        let receiving =
+            self.router.receive(self.affinity(&request.head, exchange.peer()), queueing, exchange.started());
         let (receiving, Exchange { state, record, .. }) = (receiving.map_err(ProxyError::Refused)?, exchange);
         record.received = None;
         buffers.receive(request, state).await?;
@@ -312,7 +326,7 @@ impl Proxy {
             headers::prepare_switch(&mut head.headers, offer)?;
             slot.reclassify(Class::Endless);
             let connection = lease.into_upgraded().ok_or(ProxyError::BadResponse("HTTP/2 has no status 101"))?;
-            return Ok((head, Content::Tunnel(Box::new(AppEnd { connection, _slot: slot }))));
+            return Ok((head, Content::Tunnel(Box::new(FarEnd::App { connection, _slot: slot }))));
         }
         headers::prepare_response(&mut head);
         // An upload without a length that the response has overtaken is one half of a conversation.

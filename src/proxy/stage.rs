@@ -42,6 +42,8 @@ pub trait Stage: Sync + 'static {
 
 pub enum Step {
     Next(ProxyRequest),
+    /// The same, and the function makes the response out of the one that comes back.
+    NextAndEdit(ProxyRequest, Box<dyn FnOnce(ResponseFuture) -> ResponseFuture>),
     Answer(ResponseFuture),
 }
 
@@ -94,6 +96,7 @@ impl<T: Stage, S: Service<ProxyRequest, Future = ResponseFuture, Response = Prox
         let Some(stage) = self.stage else { return self.inner.call(call) };
         match stage.enter(call) {
             Step::Next(call) => self.inner.call(call),
+            Step::NextAndEdit(call, edit) => edit(self.inner.call(call)),
             Step::Answer(answering) => answering,
         }
     }

@@ -9,14 +9,14 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, DuplexStream},
     time::Instant,
 };
 use tracing::debug;
 
 use super::{Exchange, StallWatch, deadline::Alarm};
 use crate::{
-    net::{self, Buffered, Stream},
+    net::{self, Buffered, Io, Stream},
     telemetry::metrics::Outcome,
     upstream::{H1Connection, Slot},
 };
@@ -25,19 +25,30 @@ use crate::{
 const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Tunnel {
-    pub(super) app: AppEnd,
+    pub(super) far_end: FarEnd,
     pub(super) exchange: Box<Exchange>,
 }
 
-pub(super) struct AppEnd {
-    pub connection: Box<H1Connection>,
-    pub _slot: Slot,
+/// Who is at the other end from the client.
+pub(super) enum FarEnd {
+    App {
+        connection: Box<H1Connection>,
+        _slot: Slot,
+    },
+    /// A task of anteroom's.
+    Own(Buffered<DuplexStream>),
 }
 
 impl Tunnel {
     /// What either side has sent behind its head is still unread, and goes first.
     pub async fn run(&mut self, client: &mut Buffered<Stream>) {
-        let (app, exchange) = (&mut self.app.connection.io, &mut self.exchange);
+        match &mut self.far_end {
+            FarEnd::App { connection, .. } => Self::relay(client, &mut connection.io, &mut self.exchange).await,
+            FarEnd::Own(stream) => Self::relay(client, stream, &mut self.exchange).await,
+        }
+    }
+
+    async fn relay(client: &mut Buffered<Stream>, app: &mut Buffered<impl Io>, exchange: &mut Exchange) {
         let (mut up, mut down) = (Pump::default(), Pump::default());
         let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
         let mut stall = StallWatch::default();

@@ -2,6 +2,7 @@
 
 use std::{ffi::OsString, io, sync::Arc};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
@@ -11,7 +12,10 @@ use super::{
     rollout::{Change, Goal, Rejected},
 };
 use crate::{
-    discovery::reloader,
+    discovery::{
+        fixed_ports::{FixedPorts, mentions},
+        reloader,
+    },
     process::{Launcher, Spec, SpecChanges, Variables},
     unblock,
     upstream::RevisionId,
@@ -70,7 +74,14 @@ pub(super) struct NewRevision {
 pub(super) struct Facts {
     /// Its name, if the revision that may have to be started has no program.
     pub missing_program: Option<String>,
-    pub is_folder_locked: bool,
+    pub obstacle: Option<Obstacle>,
+}
+
+/// What the routed revision's processes hold, and the next would need.
+#[derive(Clone, Copy)]
+pub(super) enum Obstacle {
+    FolderLock,
+    FixedPort(u16),
 }
 
 /// The revision that the command has had started, if any.
@@ -81,6 +92,7 @@ pub struct Control {
     pub(super) commands: mpsc::Sender<Command>,
     pub store: &'static StatusStore,
     pub launcher: &'static Launcher,
+    pub(super) fixed_ports: Arc<Mutex<FixedPorts>>,
 }
 
 impl Control {
@@ -97,8 +109,9 @@ impl Control {
             Plan::NoTraffic => Goal::Standby,
         };
         let change = Change::Deploy { goal: goal.clone(), migrates: before.is_some() };
+        let mut facts = self.facts(Some(Arc::clone(&spec))).await;
         // The migration may be what builds the program.
-        let facts = self.facts(Some(Arc::clone(&spec)).filter(|_| before.is_none())).await;
+        facts.missing_program.take_if(|_| before.is_some());
         let start = self.send(change, Some(NewRevision { spec, before, follows_link }), facts).await?;
         let id = start.as_ref().ok_or(Refused::ShuttingDown)?.id;
         Ok(Deployment::new(self.store, id, goal, start, warnings))
@@ -167,10 +180,11 @@ impl Control {
             if !is_running {
                 spec.check_folder()?;
             }
-            match spec.environment.with(Variables::new(), None, &mut Vec::new()) {
-                Ok(current) if current.variables() == spec.environment.variables() => {}
-                Ok(current) => {
-                    let names = Vec::from_iter(spec.environment.differences(&current)).join(", ");
+            let current = spec.environment.with(Variables::new(), None, &mut Vec::new());
+            match current.map(|current| spec.environment.differences(&current)) {
+                Ok(names) if names.is_empty() => {}
+                Ok(names) => {
+                    let names = Vec::from_iter(names).join(", ");
                     warnings
                         .push(format!("revision {id} keeps its own values, but its env file differs now in {names}"));
                 }
@@ -182,12 +196,30 @@ impl Control {
     }
 
     async fn facts(&self, to_start: Option<Arc<Spec>>) -> Facts {
-        let launcher = self.launcher;
+        let control = self.clone();
         unblock(move || Facts {
+            obstacle: control.obstacle(to_start.as_deref()),
             missing_program: to_start.filter(|spec| !spec.has_program()).map(|spec| spec.program_name()),
-            is_folder_locked: reloader::among(&launcher.processes()).is_some_and(reloader::locks_its_folder),
         })
         .await
+    }
+
+    /// It blocks on the kernel.
+    fn obstacle(&self, to_start: Option<&Spec>) -> Option<Obstacle> {
+        if reloader::among(&self.launcher.processes()).is_some_and(reloader::locks_its_folder) {
+            return Some(Obstacle::FolderLock);
+        }
+        let snapshot = self.store.snapshot();
+        let routed = snapshot.revisions.iter().filter(|view| snapshot.table.contains(view.id));
+        let leaders: Vec<_> = routed.flat_map(|view| view.pids.iter().copied()).collect();
+        let processes = self.launcher.processes_of(&leaders);
+        let last_failure = snapshot.attempt.as_ref().and_then(|attempt| attempt.view.last_crash.as_ref());
+        let (now, next) = (snapshot.current.spec.as_deref()?.settings(), to_start.map(Spec::settings));
+        let mut fixed = self.fixed_ports.lock();
+        fixed.survey(&processes, &now, last_failure.map(|exit| exit.output.as_str()));
+        // A deploy may be what moves the port.
+        let is_given_up = |port| mentions(&now, port) && next.as_ref().is_some_and(|next| !mentions(next, port));
+        fixed.held().find(|&port| !is_given_up(port)).map(Obstacle::FixedPort)
     }
 
     async fn send(&self, change: Change, new: Option<NewRevision>, facts: Facts) -> Result<Accepted, Refused> {

@@ -106,6 +106,9 @@ impl Revision {
     pub fn look(&mut self) {
         if let Some(running) = &mut self.running {
             running.look();
+            // Also once it has ended, so that a crash just before a shutdown is not missed.
+            let crashes = self.view.last_crash.iter().chain(running.last_exits());
+            self.view.last_crash = crashes.max_by_key(|exit| exit.finished_at).cloned();
         }
         self.has_been_ready |= self.summary().any_ready;
     }
@@ -128,6 +131,9 @@ impl Revision {
     }
 
     pub fn route(&self, role: Role) -> Route<Arc<Replica>> {
+        if self.summary().is_at_zero {
+            return Route::AtZero;
+        }
         let quorum = if role.is_starting() { Quorum::All } else { Quorum::Any };
         route(self.serving().map(|member| (&member.replica, &member.health)), quorum)
     }
@@ -171,11 +177,11 @@ impl Revision {
     }
 
     /// Gives it replicas if it has none.
-    pub fn start(&mut self, settings: &'static RevisionSettings, shared: &'static Shared) {
+    pub fn start(&mut self, role: Role, settings: &'static RevisionSettings, shared: &'static Shared) {
         let running = self.running.get_or_insert_with(|| {
             let shares = (Arc::clone(&self.spec), Arc::clone(&self.log), Arc::clone(&self.answers));
-            let url =
-                self.private_port.as_ref().map_or_else(|| shared.url.clone(), |port| private_port::url(port.number));
+            let private_port = self.private_port.as_ref().filter(|_| role != Role::Routed);
+            let url = private_port.map_or_else(|| shared.url.clone(), |port| private_port::url(port.number));
             Running::new(settings, shared, self.id, shares, url, self.tasks.clone())
         });
         if running.is_at_zero() {

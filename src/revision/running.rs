@@ -10,7 +10,7 @@ use tracing::{debug, info, warn};
 
 use super::RevisionSettings;
 use crate::{
-    health::{AppOwner, Health},
+    health::{AppOwner, Exit, Health},
     monitor::HealthMonitor,
     net::Dialer,
     process::{Log, Output, Spec},
@@ -104,6 +104,10 @@ impl Running {
 
     pub fn restarts(&self) -> u32 {
         self.members.iter().map(|member| member.health.restarts()).fold(self.departed.1, u32::saturating_add)
+    }
+
+    pub fn last_exits(&self) -> impl Iterator<Item = &Exit> {
+        self.members.iter().filter_map(|member| member.health.last_exit())
     }
 
     pub fn pids(&self) -> Vec<Pid> {

@@ -100,6 +100,10 @@ impl RevisionView {
         matches!(self.role, Role::Gone(_))
     }
 
+    pub fn has_served(&self) -> bool {
+        self.standing.was_tried()
+    }
+
     /// Where it alone can be reached.
     pub fn url(&self) -> Option<String> {
         self.private_port.filter(|_| self.role.outcome().is_none()).map(private_port::url)
@@ -132,7 +136,6 @@ impl RevisionView {
         self.ready_replicas = replicas.iter().filter(|health| health.is_ready()).count();
         let exits = self.last_exit.iter().chain(replicas.iter().filter_map(Health::last_exit));
         self.last_exit = exits.max_by_key(|exit| exit.finished_at).cloned();
-        self.last_crash = self.last_exit.clone().or(self.last_crash.take());
         self.conditions.container_healthy.update(Verdict::worst(replicas.iter().map(Health::container_healthy)), now);
         let is_enough = quorum == Quorum::Any && self.ready_replicas > 0;
         self.conditions
@@ -225,6 +228,12 @@ impl Snapshot {
         let is_there = |view: &&RevisionView| view.spec.as_ref().is_some_and(|spec| spec.folder == *folder);
         let newer = self.revisions.iter().filter(|view| view.id > id).rfind(is_there)?.id;
         Some(format!("revision {id} shares its folder with revision {newer}, so the files may have changed"))
+    }
+
+    /// The last deploy, if it has failed and an older revision serves.
+    pub fn failed_attempt(&self) -> Option<&RevisionView> {
+        let attempt = self.attempt.as_ref().map(|attempt| &attempt.view);
+        attempt.filter(|view| view.role.outcome().is_some())
     }
 
     /// What the current revision has printed lately.

@@ -79,10 +79,14 @@ pub async fn locate(supervisor: &Supervisor, tree: Tree, expected: u16) -> Infal
         trusts_probes &= survey.is_empty();
         let rivals = search.judge(&survey, Instant::now()).ports();
         // Only a choice between ports justifies a request that the developer did not make.
-        if rivals.len() > 1 && supervisor.shared.settings.port.is_none() {
-            for port in search.unasked(rivals) {
-                search.answered(port, probe::serves_pages(&Dialer::new(survey.addresses(port))).await);
-            }
+        let has_choice = rivals.len() > 1 && supervisor.shared.settings.port.is_none();
+        let unasked = if has_choice { search.unasked(rivals) } else { Vec::new() };
+        for &port in &unasked {
+            search.answered(port, probe::serves_pages(&Dialer::new(survey.addresses(port))).await);
+        }
+        // The answers can take seconds, in which the app may have opened `$PORT`.
+        if !unasked.is_empty() {
+            continue;
         }
         let finding = search.judge(&survey, Instant::now());
         if finding != told {

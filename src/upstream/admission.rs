@@ -50,6 +50,8 @@ pub enum HoldClock {
 pub enum Route<R> {
     Serve(Vec<R>),
     Hold(Reason),
+    /// There is no replica, and a request that waits has one started.
+    AtZero,
     Refuse(Reason),
 }
 
@@ -59,6 +61,8 @@ pub enum Refusal {
     HoldLimit(Reason),
     HoldTimeout(Reason),
     Failed(Reason),
+    /// Only for a request that bypasses the limit.
+    AtZero,
     ShuttingDown,
 }
 
@@ -84,7 +88,7 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Queueing {
     InTurn,
-    /// It neither waits for a slot nor takes one. It still waits for readiness.
+    /// It neither waits for a slot nor takes one, and is no reason to have a replica. It waits for one that is coming.
     Bypass,
 }
 
@@ -141,7 +145,15 @@ impl<R, W> Load<R, W> {
 struct Outage {
     since: Instant,
     reason: Reason,
-    hopeless: bool,
+    prospect: Prospect,
+}
+
+/// How an outage is expected to end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Prospect {
+    ByItself,
+    OnDemand,
+    Never,
 }
 
 /// `R` identifies a replica, and `W` is whatever wakes a waiter.
@@ -161,7 +173,7 @@ pub struct Admission<R, W> {
 impl<R: Endpoint, W> Admission<R, W> {
     /// It begins in an outage, which counts from `since`.
     pub fn new(limits: Limits, since: Instant) -> Self {
-        let outage = Some(Outage { since, reason: Reason::Deploying, hopeless: false });
+        let outage = Some(Outage { since, reason: Reason::Deploying, prospect: Prospect::ByItself });
         let (loads, waiters, turn) = Default::default();
         Self { limits, loads, outage, serving_since: since, intake: Intake::Open, waiters, turn }
     }
@@ -169,7 +181,7 @@ impl<R: Endpoint, W> Admission<R, W> {
     /// Whether a new request is taken at all.
     pub fn check_intake(&self, now: Instant) -> Result<(), Refusal> {
         let closed = (self.intake == Intake::Closed).then_some(Refusal::ShuttingDown);
-        self.refusal(now, now).or(closed).map_or(Ok(()), Err)
+        self.refusal((now, Queueing::InTurn), now).or(closed).map_or(Ok(()), Err)
     }
 
     /// Nobody overtakes a waiter here, since `next` has given every free slot to whoever waited for it.
@@ -179,7 +191,7 @@ impl<R: Endpoint, W> Admission<R, W> {
         sticks_to: Option<ReplicaNumber>,
         channel: impl FnOnce() -> (W, T),
     ) -> Decision<R, T> {
-        if let Some(refusal) = self.refusal(ticket.arrived, ticket.arrived) {
+        if let Some(refusal) = self.refusal((ticket.arrived, ticket.queueing), ticket.arrived) {
             return Decision::Refuse(refusal);
         }
         let free = match self.routed(sticks_to) {
@@ -232,7 +244,7 @@ impl<R: Endpoint, W> Admission<R, W> {
         let (ticket, result) = match self.outage {
             Some(_) => {
                 let oldest = self.first_waiters().min()?;
-                (oldest, Err(self.refusal(oldest.arrived, now())?))
+                (oldest, Err(self.refusal((oldest.arrived, oldest.queueing), now())?))
             }
             None => {
                 let for_any = self.first_waiters().filter_map(|first| Some((first, self.least_busy(first.queueing)?)));
@@ -265,10 +277,11 @@ impl<R: Endpoint, W> Admission<R, W> {
         start.checked_add(self.limits.hold_timeout)
     }
 
-    fn refusal(&self, arrived: Instant, now: Instant) -> Option<Refusal> {
+    fn refusal(&self, (arrived, queueing): (Instant, Queueing), now: Instant) -> Option<Refusal> {
         match self.outage? {
-            Outage { hopeless: true, reason, .. } => Some(Refusal::Failed(reason)),
+            Outage { prospect: Prospect::Never, reason, .. } => Some(Refusal::Failed(reason)),
             _ if self.intake != Intake::Open => Some(Refusal::ShuttingDown),
+            Outage { prospect: Prospect::OnDemand, .. } if queueing == Queueing::Bypass => Some(Refusal::AtZero),
             outage => (self.hold_ends(arrived, outage)? <= now).then_some(Refusal::HoldTimeout(outage.reason)),
         }
     }
@@ -320,16 +333,17 @@ impl<R: Endpoint, W> Admission<R, W> {
     }
 
     pub fn publish(&mut self, route: Route<R>, now: Instant) {
-        let (replicas, reason, hopeless) = match route {
-            Route::Serve(replicas) => (replicas, Reason::Deploying, false),
-            Route::Hold(reason) => (Vec::new(), reason, false),
-            Route::Refuse(reason) => (Vec::new(), reason, true),
+        let (replicas, reason, prospect) = match route {
+            Route::Serve(replicas) => (replicas, Reason::Deploying, Prospect::ByItself),
+            Route::Hold(reason) => (Vec::new(), reason, Prospect::ByItself),
+            Route::AtZero => (Vec::new(), Reason::Deploying, Prospect::OnDemand),
+            Route::Refuse(reason) => (Vec::new(), reason, Prospect::Never),
         };
         let since = self.outage_since().unwrap_or(now);
         if !self.is_serving() {
             self.serving_since = now;
         }
-        self.outage = replicas.is_empty().then_some(Outage { since, reason, hopeless });
+        self.outage = replicas.is_empty().then_some(Outage { since, reason, prospect });
         self.loads.retain_mut(|load| {
             load.routed = replicas.contains(&load.replica);
             if !load.routed {
@@ -379,13 +393,10 @@ impl<R: Endpoint, W> Admission<R, W> {
         self.waiters.iter().chain(self.loads.iter().map(|load| &load.waiters)).map(BTreeMap::len).sum()
     }
 
-    /// The slots that it would need to let nobody wait. Requests that bypass the limit need only a replica, so together
-    /// they count as one.
+    /// The slots that it would need to let nobody wait. Requests that bypass the limit need none.
     pub fn demand(&self) -> usize {
-        let routed = || self.loads.iter().filter(|load| load.routed);
-        let bypassing = self.waiters[Queueing::Bypass as usize].len();
-        let in_turn = routed().map(Load::slots_taken).sum::<usize>() + self.waiting() - bypassing;
-        in_turn.max(usize::from(bypassing > 0 || routed().any(|load| load.bypassing > 0)))
+        let taken: usize = self.loads.iter().filter(|load| load.routed).map(Load::slots_taken).sum();
+        taken + self.waiting() - self.waiters[Queueing::Bypass as usize].len()
     }
 
     /// Running requests of this class and the classes before it, on the replicas that `which` picks.

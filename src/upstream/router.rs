@@ -77,8 +77,9 @@ impl Router {
     }
 
     /// For a request that arrives only once its body has.
-    pub fn receive(&'static self, affinity: Affinity, now: Instant) -> Result<Receiving, Refusal> {
-        self.change(|state| state.split.begin_receiving(affinity, now)).map(|()| Receiving(self))
+    pub fn receive(&'static self, affinity: Affinity, queueing: Queueing, now: Instant) -> Result<Receiving, Refusal> {
+        self.change(|state| state.split.begin_receiving(affinity, queueing, now))?;
+        Ok(Receiving { router: self, queueing })
     }
 
     fn decide(&'static self, wish: (Affinity, Queueing), was_received: bool, now: Instant) -> Arrival {
@@ -228,17 +229,20 @@ impl Router {
 }
 
 /// Counts a request whose body is being buffered, until dropped.
-pub struct Receiving(&'static Router);
+pub struct Receiving {
+    router: &'static Router,
+    queueing: Queueing,
+}
 
 impl Receiving {
-    pub fn arrive(self, affinity: Affinity, queueing: Queueing, now: Instant) -> Arrival {
-        self.0.decide((affinity, queueing), true, now)
+    pub fn arrive(self, affinity: Affinity, now: Instant) -> Arrival {
+        self.router.decide((affinity, self.queueing), true, now)
     }
 }
 
 impl Drop for Receiving {
     fn drop(&mut self) {
-        self.0.change(|state| state.split.end_receiving());
+        self.router.change(|state| state.split.end_receiving(self.queueing));
     }
 }
 

@@ -45,8 +45,8 @@ pub struct Split<R, W> {
     /// The revisions of the table, and any others that still have requests.
     queues: Vec<Queue<R, W>>,
     intake: Intake,
-    /// Requests whose bodies are being buffered. They are in no queue yet.
-    receiving: usize,
+    /// Requests whose bodies are being buffered. They are in no queue yet. By `Queueing`.
+    receiving: [usize; 2],
     tickets: u64,
     rng: fastrand::Rng,
 }
@@ -54,7 +54,7 @@ pub struct Split<R, W> {
 impl<R: Endpoint, W> Split<R, W> {
     /// Requests wait until a table is published.
     pub fn new(limits: Limits, rng: fastrand::Rng, now: Instant) -> Self {
-        let mut split = Self { limits, queues: Vec::new(), intake: Intake::Open, receiving: 0, tickets: 0, rng };
+        let mut split = Self { limits, queues: Vec::new(), intake: Intake::Open, receiving: [0; 2], tickets: 0, rng };
         let route = Route::Hold(Reason::Deploying);
         split.publish(vec![Target { revision: RevisionId::FIRST, percent: 100, private_port: None, route }], now);
         split
@@ -103,6 +103,10 @@ impl<R: Endpoint, W> Split<R, W> {
         self.queues.iter().position(|queue| queue.revision == revision)
     }
 
+    fn with_share(&self, revision: RevisionId) -> Option<usize> {
+        self.position(revision).filter(|&index| self.queues[index].percent > 0)
+    }
+
     fn begin_hundred(&mut self) {
         for queue in &mut self.queues {
             queue.undrawn = queue.percent;
@@ -135,19 +139,19 @@ impl<R: Endpoint, W> Split<R, W> {
     }
 
     /// For a request whose body has to come first. It is refused now if it could not even wait.
-    pub fn begin_receiving(&mut self, affinity: Affinity, now: Instant) -> Result<(), Refusal> {
+    pub fn begin_receiving(&mut self, affinity: Affinity, queueing: Queueing, now: Instant) -> Result<(), Refusal> {
         let is_eligible = |queue: &&Queue<R, W>| match affinity {
             Affinity::Private(port) => queue.private_port == Some(port),
             Affinity::Any | Affinity::Sticky(..) => queue.percent > 0,
         };
         let verdicts = self.queues.iter().filter(is_eligible).map(|queue| queue.admission.check_intake(now));
         verdicts.reduce(Result::or).unwrap_or(Err(Refusal::Failed(Reason::Retired)))?;
-        self.receiving += 1;
+        self.receiving[queueing as usize] += 1;
         Ok(())
     }
 
-    pub fn end_receiving(&mut self) {
-        self.receiving -= 1;
+    pub fn end_receiving(&mut self, queueing: Queueing) {
+        self.receiving[queueing as usize] -= 1;
     }
 
     /// A request that was taken before its body had come is not turned away by a shutdown that began meanwhile.
@@ -162,9 +166,9 @@ impl<R: Endpoint, W> Split<R, W> {
         let ticket = Ticket::new(self.tickets, now, queueing, matches!(affinity, Affinity::Private(_)));
         let (index, replica) = match affinity {
             Affinity::Any => (self.draw(), None),
-            Affinity::Sticky(revision, replica) => match self.position(revision) {
-                Some(index) if self.queues[index].percent > 0 => (index, Some(replica)),
-                _ => (self.draw(), None),
+            Affinity::Sticky(revision, replica) => match self.with_share(revision) {
+                Some(index) => (index, Some(replica)),
+                None => (self.draw(), None),
             },
             Affinity::Private(port) => match self.private(port) {
                 Some(index) => (index, None),
@@ -180,10 +184,9 @@ impl<R: Endpoint, W> Split<R, W> {
 
     /// For a request that still has its slot at `replica`, but never reached it.
     pub fn requeue(&mut self, replica: &R, ticket: Ticket, waiter: W) {
-        let index = match self.position(replica.revision()) {
-            Some(index) if ticket.is_private || self.queues[index].percent > 0 => index,
-            _ => self.draw(),
-        };
+        let own =
+            if ticket.is_private { self.position(replica.revision()) } else { self.with_share(replica.revision()) };
+        let index = own.unwrap_or_else(|| self.draw());
         self.queues[index].admission.enqueue(ticket, None, waiter);
     }
 
@@ -231,7 +234,7 @@ impl<R: Endpoint, W> Split<R, W> {
     }
 
     pub fn receiving(&self) -> usize {
-        self.receiving
+        self.receiving.iter().sum()
     }
 
     pub fn waiting(&self) -> usize {
@@ -247,7 +250,7 @@ impl<R: Endpoint, W> Split<R, W> {
     pub fn note_demand(&mut self) {
         for queue in &mut self.queues {
             // A request that is still being received may come to any revision with a share, and needs a replica then.
-            let least = usize::from(self.receiving > 0 && queue.percent > 0);
+            let least = usize::from(self.receiving[Queueing::InTurn as usize] > 0 && queue.percent > 0);
             queue.peak_demand = queue.peak_demand.max(queue.admission.demand()).max(least);
         }
     }

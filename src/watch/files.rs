@@ -73,7 +73,7 @@ struct Stamp {
     changed: SystemTime,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Files {
     files: BTreeMap<PathBuf, Stamp>,
     /// With inode and birth time, since a folder that was made anew needs a new watch.

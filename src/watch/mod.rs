@@ -2,6 +2,7 @@
 
 mod authorship;
 mod files;
+mod poller;
 mod saves;
 mod scanner;
 
@@ -18,6 +19,7 @@ use tracing::{info, warn};
 
 use self::{
     authorship::{Authorship, Moment},
+    poller::Poller,
     saves::Saves,
     scanner::Scanner,
 };
@@ -34,21 +36,44 @@ const MAX_DELAY: Duration = Duration::from_secs(1);
 /// A file's time is that of the kernel's last tick, so it can be this much too early.
 const FILE_CLOCK_LAG: Duration = Duration::from_millis(10);
 
+pub struct WatchSettings {
+    pub paths: Vec<PathBuf>,
+    pub env_file: Option<PathBuf>,
+    pub detection: Detection,
+    /// How long a browser waits for the verdict on an edit.
+    pub hold_timeout: Duration,
+    pub has_live_reload: bool,
+}
+
+/// How anteroom learns that a file has been touched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detection {
+    Events,
+    Polling,
+}
+
 pub struct Watch {
     scanner: Scanner,
     saves: &'static Saves,
 }
 
 impl Watch {
-    /// It blocks on the disk. `hold_timeout` is how long a browser waits for the verdict on an edit.
+    /// It blocks on the disk.
     pub fn new(
-        paths: &[PathBuf],
+        settings: WatchSettings,
         state_folder: Option<&Path>,
         store: &'static StatusStore,
-        hold_timeout: Duration,
     ) -> anyhow::Result<Self> {
-        let saves = crate::forever(Saves { tally: watch::Sender::default(), store, hold_timeout });
-        Ok(Self { scanner: Scanner::new(paths, state_folder, saves)?, saves })
+        let poller = (settings.detection == Detection::Polling).then(Poller::default);
+        let WatchSettings { hold_timeout, has_live_reload, .. } = settings;
+        let saves =
+            crate::forever(Saves { tally: watch::Sender::default(), store, hold_timeout, has_live_reload, poller });
+        let scanner = Scanner::new(settings, state_folder, saves)?;
+        if let Some(poller) = &saves.poller {
+            let (roots, files) = scanner.last_scan();
+            tokio::spawn(poller.run(roots, files, || saves.touch()));
+        }
+        Ok(Self { scanner, saves })
     }
 
     pub fn edits(&self) -> &'static dyn AwaitEdit {

@@ -8,6 +8,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::poller::Poller;
 use crate::{
     health::Status,
     proxy::{AwaitEdit, ProxyError},
@@ -34,6 +35,8 @@ pub struct Saves {
     pub(super) tally: watch::Sender<Tally>,
     pub(super) store: &'static StatusStore,
     pub(super) hold_timeout: Duration,
+    pub(super) has_live_reload: bool,
+    pub(super) poller: Option<Poller>,
 }
 
 impl Saves {
@@ -64,7 +67,12 @@ impl AwaitEdit for Saves {
             Some(failure) => failure.reason.map(|reason| Err(ProxyError::Refused(Refusal::Failed(reason)))),
         };
         let waiting = async move {
-            sleep(EVENT_LAG).await;
+            match &self.poller {
+                Some(poller) => poller.catch_up().await,
+                // A page that has overtaken a save is reloaded, so none needs to wait.
+                None if self.has_live_reload => {}
+                None => sleep(EVENT_LAG).await,
+            }
             self.judged().await;
             self.store.until(decided).await
         };

@@ -15,6 +15,8 @@
 //!
 //! With `$WORKS_ON` it does not cancel an HTTP/1 request whose client has closed.
 //!
+//! With `$SIDE_PORT` it listens there too, as for metrics, and shares that port if `$REUSES_PORT` is set.
+//!
 //! It writes what it sees to the file `ledger`.
 
 use std::{
@@ -40,7 +42,7 @@ use hyper_util::{
     server::conn::auto::Builder,
 };
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::Notify,
     time::sleep,
 };
@@ -77,6 +79,7 @@ async fn main() {
         sleep(Duration::from_millis(5)).await;
     }
     let port = if ["port", "upgrade"].contains(&verb) { argument.into() } else { std::env::var("PORT").unwrap() };
+    let _side = std::env::var("SIDE_PORT").ok().map(|port| listen_aside(&port));
     let name: &str = format!("{argument} {}", std::process::id()).leak();
     IS_BROKEN.store(verb == "broken", SeqCst);
     ONLY_UPGRADES.store(verb == "upgrade", SeqCst);
@@ -96,6 +99,15 @@ async fn main() {
             sleep(Duration::from_millis(5)).await;
         }
     }
+}
+
+fn listen_aside(port: &str) -> TcpListener {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseport(std::env::var_os("REUSES_PORT").is_some()).unwrap();
+    socket.bind(format!("127.0.0.1:{port}").parse().unwrap()).and_then(|()| socket.listen(1)).unwrap_or_else(|error| {
+        eprintln!("{error}");
+        std::process::exit(98)
+    })
 }
 
 async fn connection(stream: TcpStream, name: &'static str) {
@@ -136,6 +148,30 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
         _ if ONLY_UPGRADES.load(SeqCst) => return Response::builder().status(426).body(text("")).unwrap(),
         "/kibibytes" | "/messages" if status == 500 => {}
         "/status" => return Response::builder().status(argument.as_str()).body(text(name.to_owned())).unwrap(),
+        // Answers with the request's own headers, and with the status and the body that two of them hold.
+        "/mirror" => {
+            let mut headers = request.headers().clone();
+            let (status, body) = (headers.remove("x-status").unwrap(), headers.remove("x-body").unwrap());
+            let mut response =
+                Response::builder().status(status.as_bytes()).body(text(body.as_bytes().to_vec())).unwrap();
+            *response.headers_mut() = headers;
+            return response;
+        }
+        "/shop" if request.headers()["host"] != "shop.example" => {
+            note("rejected");
+            return Response::builder().status(400).body(text("")).unwrap();
+        }
+        "/slow-page" => {
+            let rest = async {
+                while !fs::exists("release").unwrap() {
+                    sleep(Duration::from_millis(5)).await;
+                }
+                "dy></html>"
+            };
+            let pieces = stream::iter(["<html><body></bo"]).chain(stream::once(rest));
+            let body = StreamBody::new(pieces.map(|piece| Ok(Frame::data(piece.into()))));
+            return Response::builder().header("content-type", "text/html").body(body.boxed_unsync()).unwrap();
+        }
         "/print" => println!("{argument}"),
         "/variable" => return Response::new(text(std::env::var(argument).unwrap_or("unset".into()))),
         "/connections" => return Response::new(text(CONNECTIONS.load(SeqCst).to_string())),

@@ -75,3 +75,29 @@ async fn default_ports_give_way_to_another_anteroom_and_to_nothing_else() {
     assert_eq!((first.ledger("start").len(), second.ledger("start").len()), (1, 2));
     assert_eq!(spawn(&format!("{ip}:8012")).exit_code().await, Some(1));
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_folder_gets_the_port_that_it_had_last_time() {
+    let ([high, low], home) = (free_port().to_be_bytes(), tempfile::tempdir().unwrap());
+    let (ip, home) = (format!("127.2.{high}.{low}"), home.path().to_str().unwrap());
+    let start = async |folder: &str, expected: u16| {
+        std::fs::create_dir_all(format!("{home}/{folder}")).unwrap();
+        let setup =
+            Setup::app(&format!("--dir {home}/{folder}"), "").env("ANTEROOM_LISTEN", &ip).env("ANTEROOM_ADMIN", &ip);
+        let anteroom = setup.env("XDG_RUNTIME_DIR", home).env("XDG_STATE_HOME", home).spawn();
+        anteroom.until_logged("listening on").await;
+        let ports = format!("http://{ip}:{expected} (status: http://{ip}:{}/", expected + 10);
+        assert!(anteroom.log().contains(&ports), "{folder}: {}", anteroom.log());
+        anteroom
+    };
+    drop((start("web", 8012).await, start("api", 8013).await));
+    drop((start("api", 8013).await, start("web", 8012).await));
+    // A newcomer leaves the port that another folder will want, and a second instance does not change its folder's.
+    drop((start("web", 8012).await, start("docs", 8014).await, start("web", 8015).await));
+    drop(start("web", 8012).await);
+
+    std::fs::write(format!("{home}/anteroom/ports"), "[{").unwrap();
+    drop((start("api", 8012).await, start("web", 8013).await));
+    drop(start("web", 8013).await);
+}

@@ -228,3 +228,20 @@ async fn an_app_that_listens_and_dies_never_becomes_ready() {
         assert!(!anteroom.log().contains("is ready"), "{flags}");
     }
 }
+
+#[tokio::test]
+async fn a_probe_that_is_rejected_slows_down_and_says_so_once_and_a_header_mends_it() {
+    let anteroom = Setup::app("--probe http:/shop", "ok").start().await;
+    anteroom.until_logged("the HTTP probe answered 400, and is slowed down").await;
+    let attempts = anteroom.ledger("rejected").len();
+    // The pauses double from 10 ms, and the line comes after half a second. A slow machine makes fewer attempts.
+    assert!(attempts <= 9, "{attempts}");
+    until("a further attempt", async || anteroom.ledger("rejected").len() > attempts).await;
+    assert_eq!(anteroom.log().matches("--probe-header 'Host: NAME'").count(), 1);
+
+    let setup = Setup::run("--probe http:/shop --liveness-probe http:/shop --probe-header");
+    let anteroom = setup.args(&[" host :shop.example ", "--", &test_app()]).ready().await;
+    let probes = anteroom.metric("probe").await;
+    until("two more periods", async || anteroom.metric("probe").await >= probes + 2.0).await;
+    assert_eq!(anteroom.ledger("rejected").len(), 0);
+}

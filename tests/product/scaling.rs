@@ -126,3 +126,23 @@ async fn a_revision_at_zero_that_no_longer_starts_does_not_take_the_traffic_back
     anteroom.until_logged("revision 00001 failed").await;
     assert_eq!(anteroom.get("/").await.status, 200);
 }
+
+#[tokio::test]
+async fn a_monitor_on_a_bypass_path_neither_keeps_the_app_up_nor_wakes_it() {
+    let anteroom = Setup::app("--min-scale 0 --scale-down-delay 300ms --bypass /healthz", "ok app").ready().await;
+    let monitor = async || {
+        let got = anteroom.get("/healthz").await;
+        assert_eq!(got.status, 200);
+        got.text() == "the app is scaled to zero\n"
+    };
+    until("the app to be stopped", async || monitor().await && anteroom.apps().is_empty()).await;
+    let posted = anteroom.send(Version::HTTP_11, post("/healthz", text("body"))).await.unwrap();
+    assert_eq!(posted.said(), "503 the app is scaled to zero, and a --bypass path does not wake it\n");
+    assert!(monitor().await && anteroom.revision(1).await["scaledToZero"] == true);
+
+    let held = anteroom.begin("/hold");
+    until("the request", async || !anteroom.ledger("holding").is_empty()).await;
+    assert!(anteroom.get("/healthz").await.said().starts_with("200 app"));
+    anteroom.write("release", "");
+    assert_eq!((held.await.unwrap().status, anteroom.ledger("start").len()), (200, 2));
+}

@@ -47,16 +47,35 @@ async fn an_app_that_fails_to_start_ends_the_run_untested() {
 }
 
 #[tokio::test]
-async fn a_crash_during_the_tests_is_told_at_the_end() {
+async fn a_crash_during_passing_tests_fails_the_run() {
     let mut anteroom = then(WAIT, "ok").ready().await;
     until_testing(&anteroom).await;
     anteroom.get("/exit?5").await;
     assert_eq!(anteroom.get("/").await.status, 200);
     anteroom.write("passed", "");
-    assert_eq!(anteroom.exit_code().await, Some(0));
+    assert_eq!(anteroom.exit_code().await, Some(1));
     assert!(
         anteroom.log().trim_end().ends_with("the app crashed while --then ran: ExitCode5: the app exited with code 5")
     );
+}
+
+#[tokio::test]
+async fn a_crash_at_the_very_end_counts_and_failed_tests_keep_their_code() {
+    let crash = r#"pid=$(sed -n 's/start //p' ledger); kill -9 "$pid"; while kill -0 "$pid"; do :; done 2>/dev/null"#;
+    for (code, expected) in [(0, 1), (7, 7)] {
+        let mut anteroom = then(&format!("{crash}; exit {code}"), "ok").spawn();
+        assert_eq!(anteroom.exit_code().await, Some(expected));
+        assert!(anteroom.log().contains("the app crashed while --then ran: ExitCode137"), "{}", anteroom.log());
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn the_apps_input_stays_open() {
+    // The read ends by its timeout, with a code above 128, unless the input has ended.
+    let app = r#"read -t 0.05; [ $? -gt 128 ] && exec "$APP""#;
+    let setup = Setup::run("--then true -- bash -c").args(&[app]);
+    assert_eq!(setup.env("APP", &test_app()).spawn().exit_code().await, Some(0));
 }
 
 #[tokio::test]

@@ -140,3 +140,53 @@ async fn links_are_followed_without_cycling() {
     }
     assert_eq!(deploys(&anteroom), ["shared/v.js", "w.js"]);
 }
+
+#[tokio::test]
+async fn the_env_file_is_watched_though_it_is_ignored_and_also_beside_a_reloader() {
+    for (flags, file) in
+        [("--watch web", "tmp/app.env"), ("--watch . --watch .env", ".env"), ("--watch web --poll", ".env")]
+    {
+        for program in ["start", "nodemon"] {
+            let setup = Setup::run(&format!("{flags} --env-file {file} -- sh {program}")).env("APP", &test_app());
+            let setup = setup.file(program, r#""$APP"; true"#).file(".gitignore", "*env\nledger").file("web/a.js", "");
+            let anteroom = setup.file(file, "SCRIPT='ok old'").ready().await;
+            anteroom.write(file, "SCRIPT='ok new'");
+            until_serving(&anteroom, "new").await;
+            assert_eq!(deploys(&anteroom).len(), 1);
+        }
+    }
+}
+
+/// The folder's watch gets no event for a write through a hard link in another folder.
+#[tokio::test]
+async fn polling_finds_a_save_that_sends_no_event() {
+    let setup = reading("web/a.js").env("ANTEROOM_POLL", "1").file("web/a.js", "zero");
+    let elsewhere = setup.folder.path().join("elsewhere");
+    std::fs::hard_link(setup.folder.path().join("web/a.js"), &elsewhere).unwrap();
+    let anteroom = setup.ready().await;
+    anteroom.get("/").await;
+    std::fs::write(&elsewhere, "one").unwrap();
+    until_serving(&anteroom, "one").await;
+    std::fs::write(&elsewhere, "the-next").unwrap();
+    assert!(navigate(&anteroom).await.text().starts_with("the-next"));
+}
+
+#[tokio::test]
+async fn a_failed_save_comes_first_in_status_and_list_until_it_is_mended() {
+    let anteroom = Setup::app("--watch script", "ok first").ready().await;
+    let list = async || {
+        let mut command = anteroom.client_command();
+        command.arg("list").env("XDG_RUNTIME_DIR", anteroom.folder.path());
+        finish(command).await.1
+    };
+    anteroom.write("script", "crash");
+    until("the failure", async || anteroom.status().await["failedSave"]["revision"] == "00002").await;
+    let status = anteroom.succeed("status").await;
+    assert!(status.starts_with("The last save failed (revision 00002, ExitCode1)"), "{status}");
+    assert!(status.find("SyntaxError") < status.find("Ready") && status.matches("SyntaxError").count() == 1);
+    assert!(!status.contains("Container failed") && list().await.contains(" SaveFailed:ExitCode1 "), "{status}");
+
+    anteroom.write("script", "ok mended");
+    until_serving(&anteroom, "mended").await;
+    assert!(anteroom.succeed("status").await.starts_with("ContainerHealthy") && list().await.contains(" Ready "));
+}

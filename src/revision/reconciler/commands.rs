@@ -14,7 +14,7 @@ use crate::{
     process::Spec,
     revision::{
         Refused, Start, Strategy,
-        control::{Accepted, Command, Facts, NewRevision},
+        control::{Accepted, Command, Facts, NewRevision, Obstacle},
         private_port::PrivatePort,
         record::{Migration, Revision},
         rollout::{Change, Goal, Rollout},
@@ -47,7 +47,7 @@ impl Reconciler {
 
     pub(super) fn obey(&mut self, Command { change, new, facts, reply }: Command) {
         if !matches!(change, Change::Retire(_) | Change::Cancel(_)) {
-            self.is_folder_locked = facts.is_folder_locked;
+            self.obstacle = facts.obstacle;
         }
         match new.map(|new| self.create(new, &change)).transpose() {
             Ok(new) => self.propose(Proposal { change, strategy: self.strategy(), new, reply: Some(reply) }, facts),
@@ -129,8 +129,12 @@ impl Reconciler {
         let displaces = started.is_some() && was_serving && strategy == Strategy::Restart;
         if displaces && self.settings.strategy == Strategy::Auto && !std::mem::replace(&mut self.told_of_restarts, true)
         {
+            let why = match self.obstacle {
+                Some(Obstacle::FixedPort(port)) => format!(" (it holds port {port})"),
+                Some(Obstacle::FolderLock) | None => String::new(),
+            };
             warn!(
-                "the app cannot run twice, so the old version cannot be kept: it is stopped first, and requests wait"
+                "the app cannot run twice{why}, so the old version cannot be kept: it is stopped first, and requests wait"
             );
         }
         let start = started.and_then(|id| Some(Start { id, displaces, output: self.records.get(&id)?.log.follow() }));

@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 use self::{commands::Reply, storing::Writer};
 use super::{
     Beginning, Control, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
-    control::Command,
+    control::{Command, Obstacle},
     record::Revision,
     rollout::{Outcome, ReplicaSummary, Rollout},
     running::{Running, Urgency},
@@ -63,7 +63,7 @@ pub struct Reconciler {
     /// The last table that was routed.
     announced: TrafficTable,
     /// As of the last command.
-    is_folder_locked: bool,
+    obstacle: Option<Obstacle>,
     told_of_restarts: bool,
 }
 
@@ -87,7 +87,7 @@ impl Reconciler {
             stopping,
             management_ports,
         });
-        let (records, folders, replies, announced, is_folder_locked, told_of_restarts) = Default::default();
+        let (records, folders, replies, announced, obstacle, told_of_restarts) = Default::default();
         let mut reconciler = Self {
             rollout: Rollout::new(settings.keep_warm, !settings.guard.period.is_zero()),
             settings: crate::forever(settings),
@@ -102,7 +102,7 @@ impl Reconciler {
             replies,
             endings,
             announced,
-            is_folder_locked,
+            obstacle,
             told_of_restarts,
         };
         if let Some(stored) = beginning.stored {
@@ -112,7 +112,7 @@ impl Reconciler {
             reconciler.deploy_run_line(spec);
         }
         reconciler.reconcile();
-        (reconciler, Control { commands: control, store, launcher })
+        (reconciler, Control { commands: control, store, launcher, fixed_ports: Arc::default() })
     }
 
     /// Cancel safe.
@@ -164,6 +164,7 @@ impl Reconciler {
         while self.records.values().any(|record| record.summary().is_alive) {
             self.shared.changed.notified().await;
         }
+        self.reconcile();
     }
 
     /// One round: from the replicas' health to the route table, the processes, the state file and the status.
@@ -200,7 +201,7 @@ impl Reconciler {
         let cannot_run_twice = self.shared.settings.port.is_some()
             || self.current_has_own_port()
             || has_management_port
-            || self.is_folder_locked;
+            || self.obstacle.is_some();
         match self.settings.strategy {
             Strategy::Auto if cannot_run_twice => Strategy::Restart,
             chosen => chosen,

@@ -23,7 +23,8 @@ impl Reconciler {
 
     /// The shares as they are at this moment. A revision that is down lends its own to the others.
     fn live_table(&self) -> Option<TrafficTable> {
-        let is_down = |id| !matches!(self.route_of(id), Route::Serve(_) | Route::Hold(Reason::Deploying));
+        let is_down =
+            |id| !matches!(self.route_of(id), Route::Serve(_) | Route::AtZero | Route::Hold(Reason::Deploying));
         self.rollout.routed_table().map(|table| table.without(is_down).unwrap_or_else(|| table.clone()))
     }
 
@@ -46,7 +47,7 @@ impl Reconciler {
         let serving =
             targets.iter().find(|target| Some(target.revision) == main).and_then(|target| match &target.route {
                 Route::Serve(replicas) => replicas.first().cloned(),
-                Route::Hold(_) | Route::Refuse(_) => None,
+                Route::Hold(_) | Route::AtZero | Route::Refuse(_) => None,
             });
         self.shared.router.publish(targets);
         serving

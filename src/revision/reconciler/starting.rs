@@ -31,9 +31,9 @@ impl Reconciler {
                     if let Some(scaler) = main_scaler.as_ref().filter(|_| !entry.goal.begins_beside_others()) {
                         record.scaler = scaler.clone();
                     }
-                    record.start(settings, shared);
+                    record.start(entry.role, settings, shared);
                 }
-                Role::Routed | Role::Standby if record.running.is_none() => record.start(settings, shared),
+                Role::Routed | Role::Standby if record.running.is_none() => record.start(entry.role, settings, shared),
                 Role::Routed | Role::Standby if !settings.scale.is_fixed() => scale(record, entry.role, shared, now),
                 _ => {}
             }

@@ -47,9 +47,7 @@ impl Beginning {
         } else {
             info!("resumed from {}: {}", path.display(), state.describe());
             if (&run_line.folder, &run_line.command) != (&main.spec.folder, &main.spec.command) {
-                info!(
-                    "the command line names another folder or command, which is not new; --fresh would start from that"
-                );
+                info!("a deploy has replaced the folder or command on this command line; --fresh would go back to it");
             }
         }
         Ok(Self { file, stored, run_line, to_deploy: to_deploy.map(Arc::new) })

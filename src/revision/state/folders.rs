@@ -30,7 +30,7 @@ impl Standing {
         }
     }
 
-    fn was_tried(self) -> bool {
+    pub fn was_tried(self) -> bool {
         matches!(self, Self::Served | Self::RolledBack)
     }
 }

@@ -114,9 +114,9 @@ fn a_hold_is_not_extended_by_the_next_deploy() {
 fn each_revision_has_its_own_demand() {
     let mut fixture = Fixture::new(1, vec![serving(1, 100, 1), serving(2, 0, 0)]);
     let peaks = |fixture: &mut Fixture| [1, 2].map(|revision| fixture.split.take_peak_demand(revision.into()));
-    fixture.split.begin_receiving(Affinity::Any, fixture.now).unwrap();
+    fixture.split.begin_receiving(Affinity::Any, Queueing::InTurn, fixture.now).unwrap();
     assert_eq!(peaks(&mut fixture), [1, 0]);
-    fixture.split.end_receiving();
+    fixture.split.end_receiving(Queueing::InTurn);
     assert_eq!([(); 2].map(|()| fixture.arrive(Affinity::Private(2))), [Decision::Wait(()), Decision::Wait(())]);
     assert_eq!([peaks(&mut fixture), peaks(&mut fixture)], [[1, 2], [0, 2]]);
 }

@@ -44,7 +44,7 @@ impl Setup {
         let mut command = command_in(&folder, binary());
         command.arg(mode).args(flags.split_whitespace());
         command.env("ANTEROOM_LISTEN", address.to_string()).env("ANTEROOM_ADMIN", admin.to_string());
-        command.env("XDG_RUNTIME_DIR", folder.path());
+        command.env("XDG_RUNTIME_DIR", folder.path()).env("XDG_STATE_HOME", folder.path());
         command.env("ANTEROOM_TERMINATION_LOG", "termination").env_remove("KUBERNETES_SERVICE_HOST");
         command.env_remove("STATE_DIRECTORY").env_remove("SYSTEMD_EXEC_PID");
         Self { command, folder, address, admin }
