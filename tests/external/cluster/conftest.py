@@ -14,7 +14,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def images() -> None:
     """Naming the image is also the consent to use whichever cluster kubectl points at."""
     if "TEST_IMAGE" not in os.environ:
-        pytest.skip("needs a cluster and TEST_IMAGE; see docs/kubernetes.md")
+        pytest.skip("needs a cluster and TEST_IMAGE; see docs/contributing.md")
     missing = [variable for variable in kube.IMAGES.values() if variable not in os.environ]
     assert not missing, f"also set {' and '.join(missing)}"
 
