@@ -1,4 +1,4 @@
-//! Seeded simulations of how often the guard is wrong. `--nocapture` prints the table that `docs/traffic.md` has.
+//! Seeded simulations of how often the guard is wrong. `--nocapture` prints the table that `docs/performance.md` has.
 
 use fastrand::Rng;
 
