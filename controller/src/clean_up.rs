@@ -13,11 +13,11 @@ use tokio::time::sleep;
 use tracing::info;
 
 use crate::{
-    Settings,
     condition::REPLICAS_HEALTHY,
     pacing::{CallError, RateLimit, back_off, call},
     reconcile::{WAKE_LABEL, patch_params},
     resources::Revision,
+    settings::ControllerSettings,
     watch::{PAGE_SIZE, api},
 };
 
@@ -25,7 +25,7 @@ const ATTEMPTS: u32 = 8;
 const PASSES: usize = 5;
 const PASS_PAUSE: Duration = Duration::from_secs(1);
 
-pub async fn run(client: &Client, settings: &Settings) -> anyhow::Result<()> {
+pub async fn run(client: &Client, settings: &ControllerSettings) -> anyhow::Result<()> {
     let rate = RateLimit::new(settings.write_rate);
     // An update by Knative that was under way can put its copy of a condition back.
     for _ in 0..PASSES {
@@ -44,7 +44,7 @@ fn next_page(this: ListParams, list: ListMeta) -> Option<ListParams> {
     list.continue_.filter(|token| !token.is_empty()).map(|token| this.continue_token(&token))
 }
 
-async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
+async fn clear_revisions(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
     let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE)));
     while let Some(page) = next {
         let list = match call(api::<Revision>(client, settings).list(&page)).await {
@@ -63,7 +63,7 @@ async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit)
     Ok(cleared)
 }
 
-async fn clear_deployments(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
+async fn clear_deployments(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
     let (params, unlabel) = (patch_params(), Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}})));
     let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL)));
     while let Some(page) = next {

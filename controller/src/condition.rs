@@ -3,7 +3,8 @@
 use std::time::SystemTime;
 
 use crate::{
-    failure::{Failure, Kind, Mark},
+    failure::{Failure, Kind},
+    fingerprint::Fingerprint,
     replicas::{Overdue, Summary},
     resources::{Condition, Revision, Status},
     unready::Cause,
@@ -106,10 +107,10 @@ fn message(failure: &Failure, summary: &Summary) -> String {
 ///
 /// A Revision that has been ready is left alone. Knative would mark its Service as not ready, and stop minding its
 /// `min-scale`, for a crash that the next start may well mend.
-pub fn wake_up(summary: &Summary, may_have_been_ready: bool, fail_after: u32) -> Option<Mark> {
+pub fn wake_up(summary: &Summary, may_have_been_ready: bool, fail_after: u32) -> Option<Fingerprint> {
     let failure = summary.most_failed.as_ref().filter(|_| !may_have_been_ready)?;
     let is_due = summary.ready == 0 && fail_after > 0 && failure.failed_starts >= fail_after;
-    is_due.then(|| Mark::of(&[&failure.id.to_string(), &failure.is_visible_to_knative.to_string()]))
+    is_due.then(|| Fingerprint::of(&[&failure.id.to_string(), &failure.is_visible_to_knative.to_string()]))
 }
 
 #[cfg(test)]
@@ -123,8 +124,8 @@ mod tests {
     fn failing(affected: usize, ready: usize, failed_starts: u32) -> Summary {
         let failure = Failure {
             kind: Kind::Exited,
-            id: Mark::of(&["a"]),
-            series: Mark::of(&["a"]),
+            id: Fingerprint::of(&["a"]),
+            series: Fingerprint::of(&["a"]),
             reason: "ExitCode1".into(),
             summary: "Container app of pod a exited with code 1".into(),
             detail: "no database".into(),

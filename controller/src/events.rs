@@ -19,11 +19,12 @@ use tokio::{sync::mpsc, time::sleep};
 use tracing::{debug, warn};
 
 use crate::{
-    NAME,
-    failure::{Failure, Mark},
+    failure::Failure,
+    fingerprint::Fingerprint,
     metrics::{METRICS, Target},
     pacing::{CallError, RateLimit, back_off, call},
     resources::{KNATIVE_API, Owner, Pod},
+    settings::NAME,
 };
 
 const COUNTED_ANNOTATION: &str = "anteroom/counted";
@@ -35,19 +36,19 @@ const MAX_WAITING: usize = 2048;
 /// With the back-off, that is about three minutes.
 const ATTEMPTS: u32 = 14;
 
-struct Notice {
+struct PendingEvent {
     kind: &'static str,
     about: Owner,
     namespace: String,
-    id: Mark,
-    series: Mark,
+    id: Fingerprint,
+    series: Fingerprint,
     reason: String,
     /// More people can read Events than logs, so it never has the termination message.
     message: String,
     at: SystemTime,
 }
 
-pub struct Events(Vec<mpsc::Sender<Notice>>);
+pub struct Events(Vec<mpsc::Sender<PendingEvent>>);
 
 /// The future publishes for as long as it is polled.
 pub fn start(client: Client, per_second: NonZeroU16) -> (Events, impl Future<Output = ()>) {
@@ -63,18 +64,18 @@ impl Events {
     pub fn publish(&self, pod: &Pod, failure: &Failure) {
         for (kind, about) in [("Revision", pod.revision()), ("Service", pod.service())] {
             let Some(about) = about else { continue };
-            let notice = Notice {
+            let pending = PendingEvent {
                 kind,
                 about,
                 namespace: pod.namespace().unwrap_or_default(),
                 id: failure.id,
-                series: Mark::of(&[kind, &failure.series.to_string()]),
+                series: Fingerprint::of(&[kind, &failure.series.to_string()]),
                 reason: failure.reason.clone(),
                 message: failure.summary.clone(),
                 at: failure.finished.unwrap_or_else(SystemTime::now),
             };
             // One Event always has the same worker, so its failures are counted in order.
-            if let Err(error) = self.0[notice.series.shard(WORKERS)].try_send(notice) {
+            if let Err(error) = self.0[pending.series.shard(WORKERS)].try_send(pending) {
                 debug!("dropping an Event: {error}");
                 METRICS.dropped_events.inc();
             }
@@ -82,16 +83,16 @@ impl Events {
     }
 }
 
-async fn publish_all(client: &Client, rate: &RateLimit, mut queue: mpsc::Receiver<Notice>) {
-    while let Some(notice) = queue.recv().await {
-        let api = Api::namespaced(client.clone(), &notice.namespace);
+async fn publish_all(client: &Client, rate: &RateLimit, mut queue: mpsc::Receiver<PendingEvent>) {
+    while let Some(pending) = queue.recv().await {
+        let api = Api::namespaced(client.clone(), &pending.namespace);
         for attempt in 1..=ATTEMPTS {
-            let Err(error) = publish(&api, rate, &notice).await else { break };
+            let Err(error) = publish(&api, rate, &pending).await else { break };
             // A namespace that is being deleted refuses new objects for good, and must not hold up the others.
             if attempt == ATTEMPTS || matches!(error.code(), Some(400 | 403 | 404 | 422)) {
                 warn!(
                     "cannot publish an Event for {} {}/{}: {error}",
-                    notice.kind, notice.namespace, notice.about.name
+                    pending.kind, pending.namespace, pending.about.name
                 );
                 METRICS.dropped_events.inc();
                 break;
@@ -102,12 +103,12 @@ async fn publish_all(client: &Client, rate: &RateLimit, mut queue: mpsc::Receive
     }
 }
 
-async fn publish(api: &Api<Event>, rate: &RateLimit, notice: &Notice) -> Result<(), CallError> {
-    let (name, id) = (format!("{}.{}", notice.about.name, notice.series), notice.id.to_string());
+async fn publish(api: &Api<Event>, rate: &RateLimit, pending: &PendingEvent) -> Result<(), CallError> {
+    let (name, id) = (format!("{}.{}", pending.about.name, pending.series), pending.id.to_string());
     rate.turn().await;
     let existing = call(api.get_opt(&name)).await?;
     let is_new = existing.is_none();
-    let mut event = existing.unwrap_or_else(|| notice.first_event(&name));
+    let mut event = existing.unwrap_or_else(|| pending.first_event(&name));
     let counted = event.annotations_mut().entry(COUNTED_ANNOTATION.into()).or_default();
     if counted.split_whitespace().any(|counted| counted == id) {
         return Ok(());
@@ -115,14 +116,14 @@ async fn publish(api: &Api<Event>, rate: &RateLimit, notice: &Notice) -> Result<
     *counted =
         [id.as_str()].into_iter().chain(counted.split_whitespace()).take(MAX_COUNTED).collect::<Vec<_>>().join(" ");
     event.count = Some(event.count.unwrap_or(0).saturating_add(1));
-    event.last_timestamp = notice.time();
+    event.last_timestamp = pending.time();
     let params = PostParams { field_manager: Some(NAME.into()), ..PostParams::default() };
     let result =
         if is_new { call(api.create(&params, &event)).await } else { call(api.replace(&name, &params, &event)).await };
     METRICS.count_write(Target::Event, result).map(drop)
 }
 
-impl Notice {
+impl PendingEvent {
     fn time(&self) -> Option<Time> {
         Timestamp::try_from(self.at).ok().map(Time)
     }

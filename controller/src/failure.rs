@@ -2,37 +2,15 @@
 
 use std::time::SystemTime;
 
-use md5::{Digest, Md5};
-
 use crate::{
     container::{ContainerStatus, Ending, Terminated, WaitCause},
-    remarks::{Probe, Remarks},
+    fingerprint::Fingerprint,
+    kubelet_events::{KubeletEvents, Probe},
     resources::{Pod, Role},
 };
 
 /// kubelet's own limit on a termination message.
 const MAX_DETAIL_BYTES: usize = 4096;
-
-/// A digest that is the same in every process and release, so that it can be left in the cluster as a mark.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Mark([u8; 8]);
-
-impl Mark {
-    pub fn of(parts: &[&str]) -> Self {
-        let digest = Md5::digest(parts.join("\n"));
-        Self(std::array::from_fn(|index| digest[index]))
-    }
-
-    pub fn shard(self, shards: usize) -> usize {
-        usize::from(self.0[0]) % shards
-    }
-}
-
-impl std::fmt::Display for Mark {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&hex::encode(self.0))
-    }
-}
 
 /// A reason, coarse enough to be a metric's label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,9 +42,9 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Failure {
     pub kind: Kind,
-    pub id: Mark,
+    pub id: Fingerprint,
     /// The same for all failures of one container with one reason.
-    pub series: Mark,
+    pub series: Fingerprint,
     pub reason: String,
     /// Names the pod and the container, and holds none of the app's output.
     pub summary: String,
@@ -83,11 +61,11 @@ pub struct Failure {
 }
 
 /// For each container, oldest first.
-pub fn failures(pod: &Pod, remarks: &Remarks) -> Vec<Failure> {
-    pod.containers().flat_map(|(status, role)| of_container(pod, status, role, remarks)).collect()
+pub fn failures(pod: &Pod, kubelet_events: &KubeletEvents) -> Vec<Failure> {
+    pod.containers().flat_map(|(status, role)| of_container(pod, status, role, kubelet_events)).collect()
 }
 
-fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, remarks: &Remarks) -> Vec<Failure> {
+fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, kubelet_events: &KubeletEvents) -> Vec<Failure> {
     let (name, uid) =
         (pod.metadata.name.as_deref().unwrap_or_default(), pod.metadata.uid.as_deref().unwrap_or_default());
     let is_failure = |end: &Terminated| role == Role::Server || end.ending() != Ending::Exited(0);
@@ -95,8 +73,8 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, remarks: &Remar
     let has_ended = status.ended_runs().any(is_failure);
     let failure = |kind, reason: String, id: [&str; 2], what: &str, detail: &str, finished| Failure {
         kind,
-        id: Mark::of(&[uid, &status.name, id[0], id[1]]),
-        series: Mark::of(&[uid, &status.name, &reason]),
+        id: Fingerprint::of(&[uid, &status.name, id[0], id[1]]),
+        series: Fingerprint::of(&[uid, &status.name, &reason]),
         reason,
         summary: format!("Container {} of pod {name} {what}", status.name),
         detail: detail[detail.ceil_char_boundary(detail.len().saturating_sub(MAX_DETAIL_BYTES))..].to_owned(),
@@ -108,7 +86,7 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, remarks: &Remar
     let mut failures = Vec::new();
     for end in status.ended_runs().filter(|end| is_failure(end)) {
         let (ending, own_reason) = (end.ending(), end.ending().to_string());
-        let (kind, what) = match (ending, remarks.killer(uid, &status.name, end)) {
+        let (kind, what) = match (ending, kubelet_events.killer(uid, &status.name, end)) {
             (Ending::Exited(_), Some(Probe::Liveness)) => {
                 (Kind::LivenessProbe, "failed its liveness probe and was killed".into())
             }

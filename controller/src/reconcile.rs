@@ -21,13 +21,13 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::{
-    NAME, Settings,
     condition::{self, History, REPLICAS_HEALTHY},
-    failure::Mark,
+    fingerprint::Fingerprint,
     metrics::{METRICS, Target},
     pacing::{CallError, RateLimit, back_off, call},
     replicas::Replicas,
     resources::{Condition, Revision, Status, deployment_name},
+    settings::{ControllerSettings, NAME},
 };
 
 /// Knative's reconciler wakes on any change to the Deployment. This one leaves its generation, and so its pods, alone.
@@ -45,19 +45,19 @@ pub struct Reconciler {
     /// By uid, for the Revisions that have had a failure. It is a cache: losing it costs at most a write that changes nothing.
     records: Mutex<HashMap<String, Record>>,
     /// The uids of the Revisions that have been seen ready.
-    proven: Mutex<HashSet<Mark>>,
+    proven: Mutex<HashSet<Fingerprint>>,
 }
 
 #[derive(Clone, Default, PartialEq)]
 struct Record {
     condition: Option<Condition>,
-    label: Option<Mark>,
+    label: Option<Fingerprint>,
     not_before: Option<Instant>,
     failures: u32,
 }
 
 impl Reconciler {
-    pub fn new(client: Client, settings: &Settings) -> Self {
+    pub fn new(client: Client, settings: &ControllerSettings) -> Self {
         Self {
             client,
             fail_after: settings.fail_after,
@@ -72,7 +72,7 @@ impl Reconciler {
     pub async fn reconcile(revision: Arc<Revision>, this: Arc<Self>) -> Result<Action, CallError> {
         let uid = revision.uid().unwrap_or_default();
         if *revision.readiness() == Status::True {
-            this.proven.lock().insert(Mark::of(&[&uid]));
+            this.proven.lock().insert(Fingerprint::of(&[&uid]));
         }
         let mut record = this.records.lock().get(&uid).cloned().unwrap_or_default();
         let result = this.write(&revision, &mut record).await;
@@ -123,7 +123,7 @@ impl Reconciler {
         }
         record.condition = desired;
         // One that Knative has marked failed by itself may have been ready before we watched.
-        let may_have_been_ready = self.proven.lock().contains(&Mark::of(&[&revision.uid().unwrap_or_default()]))
+        let may_have_been_ready = self.proven.lock().contains(&Fingerprint::of(&[&revision.uid().unwrap_or_default()]))
             || (*revision.readiness() == Status::False && record.label.is_none());
         if let Some(label) =
             condition::wake_up(&summary, may_have_been_ready, self.fail_after).filter(|&it| Some(it) != record.label)
@@ -168,7 +168,7 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn wake_knative(&self, revision: &Revision, label: Mark) -> Result<(), CallError> {
+    async fn wake_knative(&self, revision: &Revision, label: Fingerprint) -> Result<(), CallError> {
         let patch = Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: label.to_string()}}}));
         let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
         self.rate.turn().await;
@@ -191,10 +191,10 @@ impl Reconciler {
         let mut replicas = self.replicas.lock();
         replicas.prune(Instant::now());
         METRICS.pods.set(replicas.count() as i64);
-        replicas.remarks.prune(SystemTime::now());
-        let existing: HashSet<Mark> =
-            revisions.state().iter().filter_map(|it| Some(Mark::of(&[it.metadata.uid.as_ref()?]))).collect();
-        self.records.lock().retain(|uid, _| existing.contains(&Mark::of(&[uid])));
+        replicas.kubelet_events.prune(SystemTime::now());
+        let existing: HashSet<Fingerprint> =
+            revisions.state().iter().filter_map(|it| Some(Fingerprint::of(&[it.metadata.uid.as_ref()?]))).collect();
+        self.records.lock().retain(|uid, _| existing.contains(&Fingerprint::of(&[uid])));
         self.proven.lock().retain(|uid| existing.contains(uid));
     }
 }

@@ -10,8 +10,9 @@ use kube::runtime::reflector::ObjectRef;
 use tokio::time::Instant;
 
 use crate::{
-    failure::{Failure, Mark, failures},
-    remarks::Remarks,
+    failure::{Failure, failures},
+    fingerprint::Fingerprint,
+    kubelet_events::KubeletEvents,
     resources::{Pod, Revision},
     unready::{Cause, Stage, Unready},
 };
@@ -25,7 +26,7 @@ const READINESS_LAG: Duration = Duration::from_secs(5);
 const ASKING_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(16));
 
 pub struct Replicas {
-    pub remarks: Remarks,
+    pub kubelet_events: KubeletEvents,
     recovery_period: Duration,
     revisions: HashMap<ObjectRef<Revision>, ReplicaSet>,
     /// Counts the lists, so that a pod which the latest did not show can be told apart.
@@ -67,18 +68,18 @@ pub struct Overdue {
 
 struct Replica {
     /// A deleted Revision's pods can outlive it, beside those of a new one with its name.
-    revision_uid: Option<Mark>,
+    revision_uid: Option<Fingerprint>,
     list: u32,
     is_ready: bool,
     /// The failures that its status showed last time.
-    seen: Vec<Mark>,
+    seen: Vec<Fingerprint>,
     trouble: Option<Box<Trouble>>,
     unready: Option<Box<Unready>>,
 }
 
 struct Trouble {
     failure: Failure,
-    revision_uid: Option<Mark>,
+    revision_uid: Option<Fingerprint>,
     /// When it stops counting. `None` until its pod is sound again.
     expires: Option<Instant>,
 }
@@ -113,7 +114,7 @@ pub struct Summary {
 
 impl Replicas {
     pub fn new(recovery_period: Duration) -> Self {
-        Self { remarks: Remarks::default(), recovery_period, revisions: HashMap::new(), list: 0 }
+        Self { kubelet_events: KubeletEvents::default(), recovery_period, revisions: HashMap::new(), list: 0 }
     }
 
     /// Returns the failures that are news.
@@ -123,7 +124,7 @@ impl Replicas {
             return Vec::new();
         };
         let pods = &mut self.revisions.entry(revision).or_default().pods;
-        let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Mark::of(&[&uid]));
+        let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Fingerprint::of(&[&uid]));
         let known = pods.remove(name);
         let unready = Unready::of(pod, known.as_ref().and_then(|known| known.unready.as_deref()), now).map(Box::new);
         let (seen, mut trouble, source) = match known {
@@ -131,7 +132,7 @@ impl Replicas {
             Some(known) => (known.seen, known.trouble, Source::Watch),
             None => (Vec::new(), None, source),
         };
-        let shown = failures(pod, &self.remarks);
+        let shown = failures(pod, &self.kubelet_events);
         let is_sound = pod.is_ready() && !shown.iter().any(|failure| failure.is_current);
         let age = |failure: &Failure| match source {
             Source::List(time) if !failure.is_current && !has_kept_unready(pod, failure) => {
@@ -223,7 +224,7 @@ impl Replicas {
         let (unready, inquiry) = (set.pods.get(&question.pod)?.unready.as_ref()?, set.inquiry.as_mut()?);
         let known = match unready.stage {
             Stage::Scheduling | Stage::Starting => None,
-            Stage::Mounting => self.remarks.failed_mount(unready.pod_uid),
+            Stage::Mounting => self.kubelet_events.failed_mount(unready.pod_uid),
             Stage::Running(_) => told.or_else(|| inquiry.cause.clone().filter(|_| inquiry.is_told)),
         };
         inquiry.is_told = known.is_some() && matches!(unready.stage, Stage::Running(_));
@@ -250,8 +251,8 @@ impl Replicas {
 
     pub fn summary(&self, revision: &Revision, now: Instant) -> Summary {
         let Some(set) = self.revisions.get(&ObjectRef::from_obj(revision)) else { return Summary::default() };
-        let uid = revision.metadata.uid.as_ref().map(|uid| Mark::of(&[uid]));
-        let is_its = |labelled: Option<Mark>| labelled.is_none() || labelled == uid;
+        let uid = revision.metadata.uid.as_ref().map(|uid| Fingerprint::of(&[uid]));
+        let is_its = |labelled: Option<Fingerprint>| labelled.is_none() || labelled == uid;
         let pods = || set.pods.values().filter(|replica| is_its(replica.revision_uid));
         let troubles = || pods().filter_map(|replica| replica.trouble.as_deref()).filter(|it| it.counts(now));
         let departed = set.departed.as_deref().filter(|it| is_its(it.revision_uid) && it.counts(now));

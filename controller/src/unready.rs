@@ -7,8 +7,7 @@ use tokio::time::Instant;
 
 use crate::{
     container::WaitCause,
-    failure::Mark,
-    remarks::FAILED_MOUNT,
+    fingerprint::Fingerprint,
     resources::{Pod, Role},
 };
 
@@ -16,6 +15,7 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_CHARS: usize = 1000;
 const SIDECAR: &str = "queue-proxy";
+pub const FAILED_MOUNT: &str = "FailedMount";
 const UNSCHEDULABLE: &str = "Unschedulable";
 const CREATING: &str = "ContainerCreating";
 const INITIALIZING: &str = "ContainersNotInitialized";
@@ -76,7 +76,7 @@ pub struct Unready {
     pub stage: Stage,
     /// What the Pod shows, for when nobody says more.
     pub shown: Cause,
-    pub pod_uid: Mark,
+    pub pod_uid: Fingerprint,
     /// When it has been at this stage for long enough to ask why. By our clock, since a node's may be off.
     pub overdue_at: Instant,
     was_overdue: bool,
@@ -87,7 +87,7 @@ impl Unready {
     pub fn of(pod: &Pod, earlier: Option<&Self>, now: Instant) -> Option<Self> {
         let (stage, shown) = if pod.is_ready() { return None } else { stage(pod)? };
         let overdue_at = earlier.filter(|earlier| earlier.stage == stage).map_or(now + GRACE, |same| same.overdue_at);
-        let pod_uid = Mark::of(&[pod.metadata.uid.as_deref().unwrap_or_default()]);
+        let pod_uid = Fingerprint::of(&[pod.metadata.uid.as_deref().unwrap_or_default()]);
         Some(Self {
             stage,
             shown,

@@ -22,14 +22,15 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use crate::{
-    Settings,
     events::{self, Events},
     inquiry,
+    kubelet_events::KILLING,
     metrics::METRICS,
     reconcile::Reconciler,
-    remarks::{FAILED_MOUNT, KILLING},
     replicas::Source,
     resources::{KubeletEvent, Pod, REVISION_LABEL, Revision},
+    settings::ControllerSettings,
+    unready::FAILED_MOUNT,
 };
 
 /// One page is in memory at a time.
@@ -42,7 +43,7 @@ const EVENTS_WAIT: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(10);
 
 /// Works until it is dropped.
-pub async fn run(client: Client, settings: &Settings) {
+pub async fn run(client: Client, settings: &ControllerSettings) {
     let (events, publishing) = events::start(client.clone(), settings.write_rate);
     let reconciler = Arc::new(Reconciler::new(client.clone(), settings));
     let config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
@@ -56,7 +57,9 @@ pub async fn run(client: Client, settings: &Settings) {
         let (reconciler, kills_listed) = (&reconciler, &kills_listed);
         found.for_each(move |event| {
             match event {
-                Ok(Event::Apply(event) | Event::InitApply(event)) => reconciler.replicas.lock().remarks.note(&event),
+                Ok(Event::Apply(event) | Event::InitApply(event)) => {
+                    reconciler.replicas.lock().kubelet_events.note(&event)
+                }
                 Ok(Event::InitDone) if reason == KILLING => kills_listed.notify_one(),
                 Ok(_) => {}
                 Err(error) => complain("Events", &error),
@@ -114,7 +117,7 @@ pub async fn run(client: Client, settings: &Settings) {
 
 pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
     client: &Client,
-    settings: &Settings,
+    settings: &ControllerSettings,
 ) -> Api<K> {
     match &settings.namespace {
         Some(namespace) => Api::namespaced(client.clone(), namespace),

@@ -242,7 +242,7 @@ fn with_no_word_from_a_sidecar_the_cause_is_what_the_pod_and_kubelet_show() {
         ),
     ] {
         let (mut replicas, start) = (Replicas::new(RECOVERY), Instant::now());
-        replicas.remarks.note(&kubelet_event("FailedMount", "secret \"keys\"\nnot found", 1));
+        replicas.kubelet_events.note(&kubelet_event("FailedMount", "secret \"keys\"\nnot found", 1));
         replicas.observe(&pod, Source::Watch, start);
         for question in replicas.questions(start + RECOVERY, 1) {
             replicas.answer(question, None, start + RECOVERY);
@@ -261,13 +261,17 @@ fn only_the_run_that_a_probe_ended_is_named_after_it() {
         run["terminated"]["startedAt"] = humantime::format_rfc3339(time(started)).to_string().into();
         run
     };
-    replicas.remarks.note(&kubelet_event("Killing", "Container app failed startup probe, will be restarted", 5));
-    replicas.remarks.note(&kubelet_event("Killing", "Container app failed liveness probe, will be restarted", 20));
-    replicas.remarks.note(&kubelet_event("Killing", "Stopping container app", 25));
+    replicas.kubelet_events.note(&kubelet_event("Killing", "Container app failed startup probe, will be restarted", 5));
+    replicas.kubelet_events.note(&kubelet_event(
+        "Killing",
+        "Container app failed liveness probe, will be restarted",
+        20,
+    ));
+    replicas.kubelet_events.note(&kubelet_event("Killing", "Stopping container app", 25));
     let (first, second, third) = (run(0, 9), run(10, 20), run(20, 30));
     let mut news = |state, last| reasons(replicas.observe(&pod("a", state, last, 1), Source::Watch, now));
     assert_eq!([news(&second, &first), news(&third, &second)], ["StartupProbeFailed LivenessProbeFailed", "ExitCode2"]);
-    replicas.remarks.prune(time(10_000));
+    replicas.kubelet_events.prune(time(10_000));
     assert_eq!(replicas.observe(&pod("a", &third, &second, 1), Source::Watch, now), []);
 }
 

@@ -7,15 +7,14 @@ use std::{
 
 use crate::{
     container::{Terminated, parse_time},
-    failure::Mark,
+    fingerprint::Fingerprint,
     resources::KubeletEvent,
-    unready::Cause,
+    unready::{Cause, FAILED_MOUNT},
 };
 
 pub const KILLING: &str = "Killing";
-pub const FAILED_MOUNT: &str = "FailedMount";
 /// Of each kind. Beyond that, an exit is named by its code.
-const MAX_REMARKS: usize = 20_000;
+const MAX_EVENTS: usize = 20_000;
 /// As long as the API server keeps an Event by default.
 const KILL_LIFE: Duration = Duration::from_secs(3600);
 /// kubelet tries a mount again at least every two minutes, but reports only one attempt in five minutes after a while.
@@ -34,27 +33,27 @@ struct Kill {
 }
 
 #[derive(Default)]
-pub struct Remarks {
+pub struct KubeletEvents {
     /// By pod and container. A pod's status shows two exits, so there are the last two, the newer first.
-    kills: HashMap<Mark, [Kill; 2]>,
+    kills: HashMap<Fingerprint, [Kill; 2]>,
     /// By pod.
-    mounts: HashMap<Mark, (Cause, SystemTime)>,
+    mounts: HashMap<Fingerprint, (Cause, SystemTime)>,
 }
 
-impl Remarks {
+impl KubeletEvents {
     pub fn note(&mut self, event: &KubeletEvent) {
         let (Some(at), uid) = (parse_time(event.last_timestamp.as_deref()), &event.involved_object.uid) else { return };
-        if event.reason == FAILED_MOUNT && self.mounts.len() < MAX_REMARKS {
-            self.mounts.insert(Mark::of(&[uid]), (Cause::new(FAILED_MOUNT, &event.message), at));
+        if event.reason == FAILED_MOUNT && self.mounts.len() < MAX_EVENTS {
+            self.mounts.insert(Fingerprint::of(&[uid]), (Cause::new(FAILED_MOUNT, &event.message), at));
         }
         let (container, probe) = match event.message.split(' ').collect::<Vec<_>>()[..] {
             ["Container", container, "failed", "liveness", ..] => (container, Probe::Liveness),
             ["Container", container, "failed", "startup", ..] => (container, Probe::Startup),
             _ => return,
         };
-        if event.reason == KILLING && self.kills.len() < MAX_REMARKS {
+        if event.reason == KILLING && self.kills.len() < MAX_EVENTS {
             let kill = Kill { probe, at };
-            let known = self.kills.entry(Mark::of(&[uid, container])).or_insert([kill; 2]);
+            let known = self.kills.entry(Fingerprint::of(&[uid, container])).or_insert([kill; 2]);
             if at > known[0].at {
                 *known = [kill, known[0]];
             }
@@ -64,12 +63,12 @@ impl Remarks {
     /// The probe for which kubelet ended this run.
     pub fn killer(&self, pod_uid: &str, container: &str, run: &Terminated) -> Option<Probe> {
         let (started, finished) = (parse_time(run.started_at.as_deref())?, run.finished()?);
-        let kills = self.kills.get(&Mark::of(&[pod_uid, container]))?;
+        let kills = self.kills.get(&Fingerprint::of(&[pod_uid, container]))?;
         // The times are in whole seconds, and the next run can start in the second of the kill.
         kills.iter().find(|kill| started < kill.at && kill.at <= finished).map(|kill| kill.probe)
     }
 
-    pub fn failed_mount(&self, pod_uid: Mark) -> Option<Cause> {
+    pub fn failed_mount(&self, pod_uid: Fingerprint) -> Option<Cause> {
         self.mounts.get(&pod_uid).map(|(cause, _)| cause.clone())
     }
 
