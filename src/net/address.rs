@@ -2,11 +2,9 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     str::FromStr,
 };
-
-use super::loopbacks;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AddressError {
@@ -108,6 +106,10 @@ impl FromStr for AppAddress {
         let port = port.filter(|&port| port != 0).ok_or(AddressError::Shape)?;
         Ok(Self { host: host.filter(|host| !is_here(host)).map(str::to_owned), port })
     }
+}
+
+pub fn loopbacks(port: u16) -> Vec<SocketAddr> {
+    vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
 }
 
 /// Whether a `Host` value can only mean this machine (RFC 6761, section 6.3).

@@ -9,19 +9,14 @@ mod peer;
 mod socket;
 pub mod tls;
 
-use std::time::Duration;
-
-pub use address::{AppAddress, ListenAddress, is_loopback_name};
+pub use address::{AppAddress, ListenAddress, is_loopback_name, loopbacks};
 pub use buffered::Buffered;
 pub use descriptors::{Descriptor, Descriptors};
-pub use dial::{DialError, Dialer, loopbacks};
+pub use dial::{DialError, Dialer};
 pub use listen::{adopt, is_taken, listen, listen_everywhere};
 pub use peer::{InUse, Peer};
-pub use socket::{Socket, is_closed_by_peer, keep_alive};
+pub use socket::{KEEP_ALIVE, Socket, is_closed_by_peer, keep_alive};
 use tokio::io::{AsyncRead, AsyncWrite};
-
-/// The idle time before a TCP keep-alive probe, and between two of them. It is Go's, and finds a dead peer in 2.5 minutes.
-pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 /// A connection of any kind: TCP, TLS, or a test's pipe. Boxing it keeps one copy of the servers in the binary.
 pub type Stream = Box<dyn Io>;

@@ -20,9 +20,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::KEEP_ALIVE;
 use crate::platform;
 
+/// The idle time before a TCP keep-alive probe, and between two of them. Go uses the same, which finds a
+/// dead peer in 2.5 minutes.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// After this many bytes without a pause, the reader gives other tasks a turn. h2 keeps a record of some hundred bytes
 /// for each frame until the stream's task has taken it, so a megabyte of tiny frames must not be read in one go.
 const MAX_READ_IN_A_ROW: usize = 128 * 1024;

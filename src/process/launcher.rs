@@ -17,14 +17,8 @@ use rustix::{
 };
 
 use super::{
-    Child, MARK, Output, Spec, Terminal, Tree,
-    child::Streams,
-    oom::OtherKills,
-    output::{Capture, Stream},
-    reaper::Reaper,
-    send_signal,
-    tree::KILL_TIMEOUT,
-    watchdog::Watchdog,
+    Child, MARK, Output, Spec, Terminal, Tree, child::Streams, oom::OtherKills, output::Capture, reaper::Reaper,
+    send_signal, stream::Stream, tree::KILL_TIMEOUT, watchdog::Watchdog,
 };
 use crate::{
     health::StartError,

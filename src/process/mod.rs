@@ -10,6 +10,7 @@ mod output;
 mod reaper;
 mod repeats;
 mod spec;
+mod stream;
 mod tail;
 mod template;
 mod terminal;

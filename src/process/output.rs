@@ -6,27 +6,12 @@ use parking_lot::Mutex;
 use tokio::net::unix::pipe::Receiver;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Log, repeats::Repeats, tail::Tail};
-use crate::telemetry::{Sink, metrics::Dropped};
+use super::{Log, repeats::Repeats, stream::Stream, tail::Tail};
+use crate::telemetry::metrics::Dropped;
 
 const PIECE: usize = 16 * 1024;
 /// A pipe holds at most 1 MiB. More than that after an exit comes from a descendant that lives on.
 const MAX_PIECES_AT_EXIT: usize = 1024 * 1024 / PIECE;
-
-#[derive(Clone, Copy)]
-pub(super) enum Stream {
-    Stdout,
-    Stderr,
-}
-
-impl Stream {
-    fn sink(self) -> &'static Sink {
-        match self {
-            Self::Stdout => Sink::stdout(),
-            Self::Stderr => Sink::stderr(),
-        }
-    }
-}
 
 fn show(stream: Stream, bytes: &[u8]) {
     stream.sink().write(bytes, Dropped::AppOutput);

@@ -1,6 +1,6 @@
 //! Holding back output for as long as it only repeats that of the last run, so that a crash loop prints it once. No I/O.
 
-use super::output::Stream;
+use super::stream::Stream;
 
 /// For each stream. A run that prints more is never taken for a repeat.
 const MAX_BYTES: usize = 64 * 1024;

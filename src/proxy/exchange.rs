@@ -2,18 +2,16 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use tokio::time::Instant;
 
 use super::{
-    ProxyError, ProxyResponse, StallTimeouts, Timeout, Timeouts,
-    body::{Content, ResponseBody},
+    StallTimeouts, Timeout, Timeouts,
     state::{Progress, RequestState},
 };
 use crate::{
     budget::{Budget, Charge},
-    message::{Body, Name, ResponseHead},
+    message::Name,
     net::Peer,
     telemetry::metrics::{Outcome, metrics},
     upstream::{Request, RevisionId, Router},
@@ -81,11 +79,6 @@ impl ProxyRequest {
     /// The first value of a header that the client sent.
     pub fn header(&self, name: Name) -> Option<&[u8]> {
         self.request.head.headers.get(name)
-    }
-
-    /// Answers without the app.
-    pub fn answer(self, response: Response<Bytes>) -> ProxyResponse {
-        self.exchange.answer(response)
     }
 }
 
@@ -184,38 +177,13 @@ impl Exchange {
         self.observers.push(Box::new(observer));
     }
 
-    pub fn answer(mut self: Box<Self>, response: Response<Bytes>) -> ProxyResponse {
-        self.record.outcome = Outcome::Proxied;
-        self.stream(response)
-    }
-
-    pub fn refuse(self: Box<Self>, error: ProxyError) -> ProxyResponse {
-        self.fail(&error, error.response())
-    }
-
-    pub(super) fn fail(mut self: Box<Self>, error: &ProxyError, response: Response<Bytes>) -> ProxyResponse {
-        tracing::debug!("{}: answering {}: {}", self.peer.address, response.status().as_u16(), error.text());
-        self.count_as_traffic();
-        error.count_overload();
-        // A client that has closed in the middle of its body has left, though it is answered in case it still listens.
-        let has_left = *error == ProxyError::BODY_BROKEN && self.peer.socket.as_ref().is_some_and(|it| !it.is_open());
-        self.record.outcome = if has_left { Outcome::ClientLeft } else { error.outcome() };
-        ProxyResponse { is_unprocessed: *error == ProxyError::NotProcessed, ..self.stream(response) }
-    }
-
-    /// Answers with a body of any kind.
-    pub fn stream(self: Box<Self>, response: Response<impl Body + 'static>) -> ProxyResponse {
-        let (parts, body) = response.into_parts();
-        self.respond(ResponseHead::from_http2(&parts), Content::Own(Box::new(body)))
-    }
-
-    pub(super) fn respond(mut self: Box<Self>, head: ResponseHead, content: Content) -> ProxyResponse {
-        self.record.status = Some(head.status);
+    /// The request's head is no longer held from here on. `is_watched` is for a stream that has a `StreamWatch`.
+    pub(super) fn begin_response(&mut self, status: StatusCode, is_watched: bool) {
+        self.record.status = Some(status);
         self.state.advance(Progress::Responding);
         self.state.activity();
-        let is_watched = matches!(&content, Content::App(body) if body.watch.is_some());
-        self.charge.set(self.charge.bytes() - self.request_bytes + if is_watched { WATCH_BYTES } else { 0 });
-        ProxyResponse { head, body: ResponseBody::new(content, self), is_unprocessed: false }
+        let watch_bytes = if is_watched { WATCH_BYTES } else { 0 };
+        self.charge.set(self.charge.bytes() - self.request_bytes + watch_bytes);
     }
 }
 

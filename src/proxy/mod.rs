@@ -4,6 +4,7 @@
 //! has it buffered and admitted, sends it by the rule in `retry`, and responds with a `body` or a `tunnel`.
 
 pub mod access_log;
+mod answer;
 mod app_body;
 mod body;
 mod buffer;

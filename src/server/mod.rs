@@ -5,6 +5,8 @@ mod http1;
 mod http2;
 mod linger;
 mod phase;
+mod settings;
+mod shared;
 mod surplus;
 mod tls;
 
@@ -18,63 +20,28 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::TaskTracker;
 use tracing::{debug, warn};
 
+pub use self::settings::{DEFAULT_HEAD_TIMEOUT, ServerSettings};
 use self::{
     connections::{Candidates, Connections, Place},
-    http1::ClientConnection,
+    http1::{ClientConnection, Next},
     linger::Input,
     phase::{Generation, Phase, Phases},
+    shared::Shared,
     surplus::Surplus,
 };
 use crate::{
-    budget::Budget,
-    message::HeaderCase,
     net::{Descriptor, Descriptors, Peer, Socket, Stream},
     platform::memory,
-    proxy::{
-        DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, Handler, OnDisconnect, RequestLimits, StallTimeouts, Timeouts,
-        Tunnel,
-    },
+    proxy::Handler,
     revision::PrivateListener,
 };
 
-/// From the first byte of a head, or of a TLS handshake, to its end. An idle connection has no limit.
-pub const DEFAULT_HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
 /// What an idle connection takes: its task, its peer, and what the runtime keeps for its socket.
 const CONNECTION_BYTES: usize = 1536;
 
-#[derive(Clone, Copy)]
-pub struct ServerSettings {
-    pub timeouts: Timeouts,
-    pub stall_timeouts: &'static StallTimeouts,
-    pub head_timeout: Duration,
-    pub header_case: HeaderCase,
-    pub on_disconnect: OnDisconnect,
-    pub budget: &'static Budget,
-}
-
-impl ServerSettings {
-    /// For a port of anteroom's own.
-    pub fn plain(budget: &'static Budget) -> Self {
-        Self {
-            timeouts: Timeouts::default(),
-            stall_timeouts: StallTimeouts::new(Some(DEFAULT_STALL_TIMEOUT), DEFAULT_STOP_TIMEOUT),
-            head_timeout: DEFAULT_HEAD_TIMEOUT,
-            header_case: HeaderCase::Title,
-            on_disconnect: OnDisconnect::Cancel,
-            budget,
-        }
-    }
-
-    fn request_limits(&self) -> RequestLimits {
-        RequestLimits { timeouts: self.timeouts, stall_timeouts: self.stall_timeouts, budget: self.budget }
-    }
-}
-
 pub struct Server {
-    handler: Handler,
-    settings: ServerSettings,
-    phases: Phases,
+    shared: Shared,
     connections: Connections,
     tasks: TaskTracker,
 }
@@ -92,20 +59,12 @@ enum Port {
     Private,
 }
 
-/// What follows when a protocol is done with a connection.
-enum Next {
-    Http2,
-    Tunnel(Box<Tunnel>),
-    Close(Input),
-    /// The client is gone, or must see that its response was cut.
-    Abort,
-}
-
 impl Server {
     pub fn new(handler: Handler, settings: ServerSettings) -> &'static Self {
         // Connections may take half of the memory budget, or they could leave none for their requests.
         let connections = Connections::new(settings.budget.limit() / 2 / CONNECTION_BYTES);
-        crate::forever(Self { handler, settings, phases: Phases::default(), connections, tasks: TaskTracker::new() })
+        let shared = Shared { handler, settings, phases: Phases::default() };
+        crate::forever(Self { shared, connections, tasks: TaskTracker::new() })
     }
 
     pub fn serve(&'static self, listener: TcpListener, tls: Option<TlsAcceptor>) {
@@ -119,39 +78,34 @@ impl Server {
 
     /// For a connection that is not TCP. Whoever has accepted it bounds their number.
     pub async fn serve_stream(&'static self, stream: Stream, peer: Peer) {
-        let client = ClientConnection::new(stream, self.settings.budget);
-        self.serve_connection(&client, &Arc::new(peer), self.phases.generation()).await;
+        let client = ClientConnection::new(stream, self.shared.settings.budget);
+        self.serve_connection(&client, &Arc::new(peer), self.shared.phases.generation()).await;
     }
 
     /// From now on a stalled client gets only the stop timeout.
     pub fn begin_draining(&self) {
-        self.settings.stall_timeouts.begin_draining();
+        self.shared.settings.stall_timeouts.begin_draining();
     }
 
     /// Asks the clients of the connections that are open now not to reuse them. New connections are served as usual.
     pub fn discourage_reuse(&self) {
-        self.phases.next_generation();
+        self.shared.phases.next_generation();
     }
 
     /// Stops accepting and closes idle connections.
     pub fn close(&self) {
-        self.phases.advance(Phase::Closing);
+        self.shared.phases.advance(Phase::Closing);
         self.tasks.close();
     }
 
     /// After `close`: cuts the requests and tunnels that still run. Finished responses still reach their clients.
     pub fn abort_requests(&self) {
-        self.phases.advance(Phase::Aborting);
+        self.shared.phases.advance(Phase::Aborting);
     }
 
     /// After `close`: resolves when every connection has ended, tunnels too.
     pub async fn closed(&self) {
         self.tasks.wait().await;
-    }
-
-    /// Whether the client is to be told, by `Connection: close` or GOAWAY, to send no more on its connection.
-    fn is_done_with(&self, accepted_in: Generation) -> bool {
-        self.phases.get() >= Phase::Closing || accepted_in != self.phases.generation()
     }
 
     async fn accept(&'static self, listener: TcpListener, port: Port) {
@@ -160,7 +114,8 @@ impl Server {
             Ok(address) => address,
             Err(error) => return warn!("cannot serve on a port: {error}"),
         };
-        let (mut surplus, mut candidates, mut phase) = (Surplus::default(), Candidates::default(), self.phases.watch());
+        let (mut surplus, mut candidates, mut phase) =
+            (Surplus::default(), Candidates::default(), self.shared.phases.watch());
         // The earliest that the next connection can have come: it may have been in the kernel's queue since then.
         let mut queue_was_empty = Instant::now();
         loop {
@@ -181,7 +136,7 @@ impl Server {
             }
             let (stream, client) = match accepted {
                 Ok(accepted) => accepted,
-                Err(_) if self.phases.get() >= Phase::Closing => return,
+                Err(_) if self.shared.phases.get() >= Phase::Closing => return,
                 Err(error) => {
                     warn!("cannot accept a connection on {address}: {error}");
                     sleep(ACCEPT_RETRY).await;
@@ -201,7 +156,7 @@ impl Server {
                     .map_or(Claim::Reserve, |_descriptor| Claim::Borrowed { _descriptor }),
             };
             let on_reserve = matches!(claim, Claim::Reserve).then(|| Arc::downgrade(&peer));
-            let task = self.tasks.spawn(self.connection(peer, self.phases.generation(), tls, claim));
+            let task = self.tasks.spawn(self.connection(peer, self.shared.phases.generation(), tls, claim));
             if let Some(peer) = on_reserve {
                 surplus.add(peer, task, queue_was_empty).await;
             }
@@ -216,13 +171,13 @@ impl Server {
         tls: Option<&'static TlsAcceptor>,
         claim: Claim,
     ) -> impl Future<Output = ()> {
-        let charge = self.settings.budget.charge(CONNECTION_BYTES);
+        let charge = self.shared.settings.budget.charge(CONNECTION_BYTES);
         async move {
             let stream = match tls {
                 None => peer.socket.clone().map(|socket| Box::new(socket) as Stream),
                 Some(tls) => Box::pin(surplus::stay(&peer, self.handshake(tls, &peer))).await.flatten(),
             };
-            match stream.map(|stream| ClientConnection::new(stream, self.settings.budget)) {
+            match stream.map(|stream| ClientConnection::new(stream, self.shared.settings.budget)) {
                 Some(client) if peer.is_surplus => Box::pin(self.serve_surplus(&client, &peer, generation)).await,
                 Some(client) => self.serve_connection(&client, &peer, generation).await,
                 None => {}
@@ -241,9 +196,9 @@ impl Server {
     }
 
     async fn handshake(&'static self, tls: &TlsAcceptor, peer: &Peer) -> Option<Stream> {
-        let (mut phase, socket) = (self.phases.watch(), peer.socket.clone()?);
+        let (mut phase, socket) = (self.shared.phases.watch(), peer.socket.clone()?);
         let secured = tokio::select! {
-            secured = timeout(self.settings.head_timeout, tls::accept(tls, socket, peer, self.settings.budget)) => {
+            secured = timeout(self.shared.settings.head_timeout, tls::accept(tls, socket, peer, self.shared.settings.budget)) => {
                 secured.unwrap_or_else(|elapsed| Err(elapsed.into()))
             }
             () = phase.reaches(Phase::Closing) => Err(anyhow::anyhow!("anteroom is shutting down")),
@@ -254,12 +209,12 @@ impl Server {
     /// Serves a connection of any kind to its end.
     async fn serve_connection(&'static self, client: &ClientConnection, peer: &Arc<Peer>, generation: Generation) {
         let serving = async {
-            let next = http1::Connection::new(self, peer, generation, client).serve().await;
+            let next = http1::Connection::new(&self.shared, peer, generation, client).serve().await;
             Box::pin(self.go_on(next, client, peer, generation)).await;
         };
         let holds_up_the_shutdown = async {
-            self.phases.watch().reaches(Phase::Closing).await;
-            let stall_timeout = self.settings.stall_timeouts.stop.min(linger::STALL_TIMEOUT);
+            self.shared.phases.watch().reaches(Phase::Closing).await;
+            let stall_timeout = self.shared.settings.stall_timeouts.stop.min(linger::STALL_TIMEOUT);
             Box::pin(linger::abandoned(peer, stall_timeout, linger::MAX_DELIVERY)).await;
         };
         tokio::select! {
@@ -276,11 +231,11 @@ impl Server {
             Next::Abort => return,
             Next::Close(input) => input,
             Next::Http2 => {
-                Box::pin(http2::serve(self, peer, generation, &mut io)).await;
+                Box::pin(http2::serve(&self.shared, peer, generation, &mut io)).await;
                 Input::Frames
             }
             Next::Tunnel(mut tunnel) => {
-                let mut phase = self.phases.watch();
+                let mut phase = self.shared.phases.watch();
                 tokio::select! {
                     () = tunnel.run(&mut io) => Input::Frames,
                     () = phase.reaches(Phase::Aborting) => return,

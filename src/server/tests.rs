@@ -8,6 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexS
 
 use super::*;
 use crate::{
+    budget::Budget,
     http1::{Opening, RequestParser},
     message::{Body, Frame},
 };
@@ -32,7 +33,8 @@ fn connect_to(handler: Handler, settings: ServerSettings) -> (&'static Server, B
     let (server, (ours, theirs)) = (Server::new(handler, settings), duplex(64));
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
     let peer = Arc::new(Peer::new(address, address, None));
-    let (client, generation) = (ClientConnection::new(Box::new(theirs), settings.budget), server.phases.generation());
+    let (client, generation) =
+        (ClientConnection::new(Box::new(theirs), settings.budget), server.shared.phases.generation());
     server.tasks.spawn(async move { server.serve_connection(&client, &peer, generation).await });
     (server, BufReader::new(ours))
 }
@@ -138,10 +140,10 @@ async fn an_http2_client_that_ignores_the_goaway_has_its_later_streams_refused()
 #[tokio::test]
 async fn an_idle_connection_and_a_quiet_stream_are_small() {
     let (server, address) = (connect().0, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
-    let (peer, generation) = (Arc::new(Peer::new(address, address, None)), server.phases.generation());
+    let (peer, generation) = (Arc::new(Peer::new(address, address, None)), server.shared.phases.generation());
     let idle = size_of_val(&server.connection(Arc::clone(&peer), generation, None, Claim::Reserve));
-    let client = ClientConnection::new(Box::new(tokio::io::empty()), server.settings.budget);
-    let mut connection = http1::Connection::new(server, &peer, generation, &client);
+    let client = ClientConnection::new(Box::new(tokio::io::empty()), server.shared.settings.budget);
+    let mut connection = http1::Connection::new(&server.shared, &peer, generation, &client);
     let Ok(Some(Opening::Request(request))) = RequestParser::default().read(&mut &b"GET / HTTP/1.1\r\n\r\n"[..]) else {
         panic!("the head is whole");
     };

@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod body;
+mod connect;
 mod http1;
 mod http2;
 mod ids;
@@ -9,16 +10,18 @@ mod lease;
 mod pool;
 mod replica;
 mod router;
+mod send;
 pub mod split;
 mod upload;
 
 pub use admission::{Class, HoldClock, Intake, Limits, Queueing, Refusal, Route};
 pub use body::{Request, RequestBody};
+pub use connect::ConnectError;
 pub use http1::H1Connection;
 pub use ids::{ReplicaNumber, RevisionId};
-pub use lease::{Interim, Lease, SendError};
-pub use pool::ConnectError;
+pub use lease::Lease;
 pub use replica::{Membership, Protocol, Replica, UpstreamSettings};
 pub use router::{Arrival, Receiving, Router, Slot, Waiter};
+pub use send::{Interim, SendError};
 pub use split::{Affinity, Target};
 pub use upload::{UploadFault, UploadProgress};

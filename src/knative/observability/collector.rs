@@ -5,7 +5,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header::AUTHORIZATION, uri::Scheme};
 use percent_encoding::percent_decode_str;
 
-use super::Reader;
+use super::reader::Reader;
 use crate::telemetry::otlp::{Collector, Transport};
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! The variables of Knative 1.14 to 1.18.
 
-use super::{Metrics, Observability, PROMETHEUS_PORT, PrometheusPort, Reader, RequestLogging};
+use super::{Metrics, Observability, PrometheusPort, RequestLogging, reader::Reader, settings::PROMETHEUS_PORT};
 use crate::net::ListenAddress;
 
 pub fn read(reader: &mut Reader<'_>) -> Observability {

@@ -6,8 +6,10 @@ use anyhow::{Context, bail};
 use serde::Deserialize;
 
 use super::{
-    Metrics, Observability, PROMETHEUS_PORT, PrometheusPort, Reader, RequestLogging, Resource, Tracing,
+    Metrics, Observability, PrometheusPort, RequestLogging, Resource, Tracing,
     collector::{Signal, collector, pairs},
+    reader::Reader,
+    settings::PROMETHEUS_PORT,
 };
 use crate::{
     knative::{Identity, Variables, request_log, traces::Sampler},

@@ -1,5 +1,9 @@
 //! W3C trace context, and the decision to sample.
 
+use crate::message::Name;
+
+pub const TRACEPARENT: Name = Name::new("Traceparent");
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TraceParent {
     pub trace: u128,

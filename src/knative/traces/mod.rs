@@ -6,7 +6,7 @@ mod printed;
 
 use std::{net::SocketAddr, time::SystemTime};
 
-pub use context::{Sampler, TraceParent};
+pub use context::{Sampler, TRACEPARENT, TraceParent};
 use http::Version;
 use opentelemetry_proto::tonic::{
     common::v1::KeyValue,
@@ -34,7 +34,6 @@ use crate::{
     },
 };
 
-pub const TRACEPARENT: Name = Name::new("Traceparent");
 const TRACESTATE: Name = Name::new("Tracestate");
 /// Requests whose spans wait for the exporter.
 const QUEUE: usize = 1024;

@@ -20,15 +20,15 @@ use tracing::debug;
 
 pub use self::client::ClientConnection;
 use super::{
-    Next, Server,
     linger::Input,
     phase::{Generation, Phase, PhaseWatch},
+    shared::Shared,
 };
 use crate::{
     budget::{Charge, MIN_READ},
     http1::{self, Opening, ParsedRequest, RequestParser},
     net::Peer,
-    proxy::{Alarm, ProxyError, StallWatch},
+    proxy::{Alarm, ProxyError, StallWatch, Tunnel},
     upstream::Refusal,
 };
 
@@ -40,8 +40,17 @@ const IDLE_WHEN_SHORT: Duration = Duration::from_secs(1);
 /// A head that has come whole may be a probe's, and kubelet gives up after a second.
 const MAX_WAIT_WITH_HEAD: Duration = Duration::from_millis(500);
 
+/// What follows when HTTP/1 is done with a connection.
+pub enum Next {
+    Http2,
+    Tunnel(Box<Tunnel>),
+    Close(Input),
+    /// The client is gone, or must see that its response was cut.
+    Abort,
+}
+
 pub struct Connection<'a> {
-    server: &'static Server,
+    server: &'static Shared,
     peer: &'a Arc<Peer>,
     generation: Generation,
     client: &'a ClientConnection,
@@ -85,7 +94,7 @@ enum Idle {
 
 impl<'a> Connection<'a> {
     pub fn new(
-        server: &'static Server,
+        server: &'static Shared,
         peer: &'a Arc<Peer>,
         generation: Generation,
         client: &'a ClientConnection,

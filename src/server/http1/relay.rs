@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{ClientConnection, Connection, End, client::Inner};
+use super::{ClientConnection, Connection, End, Next, client::Inner};
 use crate::{
     http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
     message::{Body, BodyError, ResponseHead, names::UPGRADE},
@@ -25,9 +25,9 @@ use crate::{
         Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture, StallWatch, Timeout,
     },
     server::{
-        Next, Server,
         linger::{Input, MAX_DISCARD},
         phase::{Generation, Phase},
+        shared::Shared,
     },
     transport::{SendBodyError, http1::Writer},
     upstream::Request,
@@ -38,7 +38,7 @@ const UPLOAD_GRACE: Duration = Duration::from_secs(1);
 
 /// Writes what the stages answer.
 struct Responder<'a> {
-    server: &'static Server,
+    server: &'static Shared,
     peer: &'a Peer,
     generation: Generation,
     connection: &'a ClientConnection,

@@ -27,8 +27,9 @@ use self::{
     window::Window,
 };
 use super::{
-    Server, linger,
+    linger,
     phase::{Generation, Phase},
+    shared::Shared,
 };
 use crate::{
     http1::HTTP2_PREFACE,
@@ -37,7 +38,7 @@ use crate::{
 };
 
 /// The preface has been read.
-pub async fn serve(server: &'static Server, peer: &Arc<Peer>, generation: Generation, io: &mut Buffered<Stream>) {
+pub async fn serve(server: &'static Shared, peer: &Arc<Peer>, generation: Generation, io: &mut Buffered<Stream>) {
     let io = Cork::new(io);
     if let Err(error) =
         io.flushing(serve_streams(server, peer, generation, &io)).await.unwrap_or_else(|error| Err(error.into()))
@@ -47,7 +48,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, generation: Genera
 }
 
 async fn serve_streams(
-    server: &'static Server,
+    server: &'static Shared,
     peer: &Arc<Peer>,
     generation: Generation,
     io: &Cork<&mut Buffered<Stream>>,

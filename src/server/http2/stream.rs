@@ -17,7 +17,7 @@ use crate::{
     message::{Body, BodyError, Headers, MAX_METHOD_BYTES, RequestHead},
     net::{InUse, Peer, Socket},
     proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture, StallWatch},
-    server::Server,
+    server::shared::Shared,
     transport::{
         SendBodyError,
         http2::{Chunk, Received, STREAM_BYTES, Sender, Sending},
@@ -27,7 +27,7 @@ use crate::{
 
 /// The request enters the stages here, so it is counted before its task first runs.
 pub fn begin(
-    server: &'static Server,
+    server: &'static Shared,
     in_use: InUse,
     window: &Window,
     request: http::Request<RecvStream>,
