@@ -1,5 +1,6 @@
-//! anteroom's own HTTP requests: probes, API calls, exports and commands.
+//! anteroom's own HTTP requests: probes, API calls, exports and commands, and the back-off between their attempts.
 
+mod back_off;
 pub mod grpc;
 
 use std::{
@@ -22,6 +23,7 @@ use rustls::ClientConfig;
 use tokio::net::{TcpStream, UnixStream};
 use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
+pub use self::back_off::{BackOff, jitter};
 use crate::{
     message::{MAX_HEAD_BYTES, MAX_HEADERS},
     net::{KEEP_ALIVE, tls},

@@ -12,11 +12,14 @@ use http::{
 use hyper::body::Incoming;
 
 use crate::{
-    client::{self, Client},
+    client::{self, BackOff, Client, jitter},
     net::tls,
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
+const BACK_OFF: BackOff = BackOff { first: Duration::from_millis(400), max: Duration::from_secs(60) };
+/// Rights may be granted later, so even a refusal is tried again, rarely.
+const MISCONFIGURED_PAUSE: Duration = Duration::from_secs(600);
 
 pub enum ApiError {
     /// Only a person can fix it, and the text says how.
@@ -96,31 +99,17 @@ fn is_certificate_error(error: &anyhow::Error) -> bool {
     causes.any(|cause| matches!(cause.downcast_ref(), Some(rustls::Error::InvalidCertificate(_))))
 }
 
-/// Jittered, so that ten thousand pods that lost the API server together do not return together.
-#[derive(Default)]
-pub struct BackOff {
-    failures: u32,
-}
-
-impl BackOff {
-    const FIRST: Duration = Duration::from_millis(400);
-    const MAX: Duration = Duration::from_secs(60);
-    /// Rights may be granted later, so even a refusal is tried again, rarely.
-    const MISCONFIGURED: Duration = Duration::from_secs(600);
-
-    pub fn next(&mut self, error: &ApiError) -> Duration {
-        let grown = Self::MAX.min(Self::FIRST.saturating_mul(2u32.saturating_pow(self.failures)));
-        self.failures = self.failures.saturating_add(1);
-        let (floor, range) = match error {
-            ApiError::Misconfigured(_) => (Duration::ZERO, Self::MISCONFIGURED),
-            ApiError::Status { retry_after: Some(asked), .. } => (Self::MAX.min(*asked), grown),
-            _ => (Duration::ZERO, grown),
-        };
-        floor + range.mul_f64(0.5 + fastrand::f64() / 2.)
-    }
-}
-
 impl ApiError {
+    /// The pause before the next call. `failures` counts those in a row, including this one.
+    pub fn retry_delay(&self, failures: u32) -> Duration {
+        let pause = jitter(BACK_OFF.after(failures));
+        match self {
+            Self::Misconfigured(_) => jitter(MISCONFIGURED_PAUSE),
+            Self::Status { retry_after: Some(asked), .. } => BACK_OFF.max.min(*asked) + pause,
+            _ => pause,
+        }
+    }
+
     pub fn describe(&self) -> String {
         match self {
             Self::Misconfigured(fix) => fix.clone(),

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::api::{Api, ApiError, BackOff};
+use super::api::{Api, ApiError};
 use crate::{
     health::Reason,
     telemetry::metrics::{Dropped, metrics},
@@ -64,7 +64,7 @@ async fn publish_all(api: Arc<Api>, pod: String, mut failures: mpsc::Receiver<Fa
         if refused_until.is_none() {
             tracing::warn!("cannot publish Events: {}", error.describe());
         }
-        refused_until = Some(Instant::now() + BackOff::default().next(&error));
+        refused_until = Some(Instant::now() + error.retry_delay(1));
     }
 }
 
@@ -86,13 +86,13 @@ async fn publish(api: &Api, pod: &str, failure: &Failure) -> Result<(), ApiError
         "lastTimestamp": at,
         "count": 1,
     });
-    let (mut back_off, mut attempts) = (BackOff::default(), 0);
+    let mut attempts = 0;
     loop {
         attempts += 1;
         match api.call(Method::POST, "events", event.to_string().into(), "create events").await {
             Ok(_) | Err(ApiError::Status { status: StatusCode::CONFLICT, .. }) => return Ok(()),
             Err(error) if matches!(error, ApiError::Misconfigured(_)) || attempts == ATTEMPTS => return Err(error),
-            Err(error) => sleep(back_off.next(&error)).await,
+            Err(error) => sleep(error.retry_delay(attempts)).await,
         }
     }
 }

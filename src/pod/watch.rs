@@ -17,7 +17,7 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
-    api::{self, Api, ApiError, BackOff},
+    api::{self, Api, ApiError},
     events::{Events, Failure},
     model::{Pod, PodList, WatchEvent},
     tracker::{AppState, ContainerExit, Tracker},
@@ -114,12 +114,14 @@ async fn until(health: &mut watch::Receiver<Health>, condition: impl Fn(&Health)
 
 impl<D: Fn() -> bool> Watcher<D> {
     async fn follow(mut self, mut health: watch::Receiver<Health>) {
-        let (mut version, mut back_off) = (None, BackOff::default());
+        let mut version = None;
+        let mut failures = 0_u32;
         loop {
             let began = Instant::now();
             let mut result = self.list_and_watch(&mut version).await;
             if began.elapsed() > HEALTHY_WATCH + api::TIMEOUT {
-                (back_off, self.last_complaint) = (BackOff::default(), None);
+                failures = 0;
+                self.last_complaint = None;
             } else if began.elapsed() < HEALTHY_WATCH {
                 result = result.and(Err(ApiError::passing("the watch ended early")));
             }
@@ -127,7 +129,8 @@ impl<D: Fn() -> bool> Watcher<D> {
             if matches!(error, ApiError::Status { status: StatusCode::GONE, .. }) {
                 version = None;
             }
-            let next_attempt = Instant::now() + back_off.next(&error);
+            failures = failures.saturating_add(1);
+            let next_attempt = Instant::now() + error.retry_delay(failures);
             // Most pods were never meant to have the right, and nobody misses a reason while the app is well.
             if self.mode == Mode::Auto {
                 debug!("cannot watch the Pod: {}", error.describe());

@@ -12,13 +12,12 @@ use tracing::{debug, warn};
 
 use super::retry::Verdict;
 use crate::{
-    client::{self, Client, grpc},
+    client::{self, BackOff, Client, grpc, jitter},
     net::tls,
 };
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const MAX_PAUSE: Duration = Duration::from_secs(4);
+const BACK_OFF: BackOff = BackOff { first: Duration::from_millis(250), max: Duration::from_secs(4) };
 /// Newer data waits meanwhile, in a bounded queue, and is worth more.
 const MAX_RETRY_TIME: Duration = Duration::from_secs(30);
 /// A collector that is down must not hold up the exit.
@@ -114,7 +113,8 @@ impl Exporter {
 
     async fn send_until_taken(&mut self, message: Bytes) -> anyhow::Result<Bytes> {
         sleep_until(self.not_before).await;
-        let (mut deadline, mut pause) = (Instant::now() + self.retry_time, FIRST_PAUSE);
+        let mut deadline = Instant::now() + self.retry_time;
+        let mut failures = 0;
         loop {
             let error = match timeout(ATTEMPT_TIMEOUT, self.send(&message)).await.context("no answer in time").flatten()
             {
@@ -128,16 +128,19 @@ impl Exporter {
                 Verdict::Retry => {}
                 Verdict::Reconnect => self.client = None,
             }
+            failures += 1;
             let is_stopping = self.stop.is_cancelled();
             if is_stopping {
-                (deadline, pause) = (deadline.min(now + RETRY_TIME_AT_EXIT), FIRST_PAUSE);
+                deadline = deadline.min(now + RETRY_TIME_AT_EXIT);
+                // The little time that is left is for several quick attempts.
+                failures = 1;
             }
-            if now + FIRST_PAUSE > deadline {
+            if now + BACK_OFF.first > deadline {
                 return Err(error);
             }
             debug!("an export to {} will be sent again: {error:#}", self.collector);
             tokio::select! {
-                () = sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.)) => pause = MAX_PAUSE.min(2 * pause),
+                () = sleep(jitter(BACK_OFF.after(failures))) => {}
                 () = self.stop.cancelled(), if !is_stopping => {}
             }
             sleep_until(self.not_before).await;
