@@ -15,7 +15,7 @@ use tracing::info;
 use crate::{
     condition::REPLICAS_HEALTHY,
     pacing::{CallError, RateLimit, back_off, call},
-    reconcile::{WAKE_LABEL, patch_params},
+    reconcile::{WAKE_LABEL, patch_params, replace_conditions},
     resources::Revision,
     settings::ControllerSettings,
     watch::{PAGE_SIZE, api},
@@ -83,10 +83,10 @@ async fn clear_deployments(client: &Client, settings: &ControllerSettings, rate:
 }
 
 async fn remove_condition(api: &Api<Revision>, name: &str) -> Result<(), CallError> {
-    let Revision { metadata, mut status } = call(api.get(name)).await?;
-    status.conditions.retain(|condition| condition.kind != REPLICAS_HEALTHY);
-    let patch = json!({"metadata": {"resourceVersion": metadata.resource_version}, "status": {"conditions": status.conditions}});
-    call(api.patch_status(name, &patch_params(), &Patch::Merge(patch))).await.map(drop)
+    let revision = call(api.get(name)).await?;
+    let others: Vec<_> =
+        revision.status.conditions.iter().filter(|condition| condition.kind != REPLICAS_HEALTHY).collect();
+    replace_conditions(api, &revision, &others).await.map(drop)
 }
 
 /// An object that has gone needs no clearing.

@@ -155,13 +155,8 @@ impl Reconciler {
             Some(old) => *old = ours,
             None => conditions.insert(conditions.partition_point(|condition| condition.kind < ours.kind), ours),
         }
-        // The list can only be replaced whole. The version makes that fail if Knative has changed it since.
-        let version = &revision.metadata.resource_version;
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": {"conditions": conditions}}));
-        let (api, name) = (self.api::<Revision>(revision), revision.name_any());
         self.rate.turn().await;
-        let result = call(api.patch_status(&name, &patch_params(), &patch)).await;
+        let result = replace_conditions(&self.api(revision), revision, &conditions).await;
         METRICS.count_write(Target::Revision, result)?;
         let reason = ours.reason.as_deref().unwrap_or_default();
         info!("{}: {REPLICAS_HEALTHY}={:?} {reason}", ObjectRef::from_obj(revision), ours.status);
@@ -197,6 +192,17 @@ impl Reconciler {
         self.records.lock().retain(|uid, _| existing.contains(&Fingerprint::of(&[uid])));
         self.proven.lock().retain(|uid| existing.contains(uid));
     }
+}
+
+/// The list can only be replaced whole. The version makes that fail if Knative has changed the Revision since it was read.
+pub async fn replace_conditions(
+    api: &Api<Revision>,
+    revision: &Revision,
+    conditions: &[&Condition],
+) -> Result<Revision, CallError> {
+    let version = &revision.metadata.resource_version;
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": {"conditions": conditions}});
+    call(api.patch_status(&revision.name_any(), &patch_params(), &Patch::Merge(patch))).await
 }
 
 pub fn patch_params() -> PatchParams {

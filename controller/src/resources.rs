@@ -146,20 +146,21 @@ impl Pod {
         init.chain(self.status.container_statuses.iter().map(|status| (status, Role::Server)))
     }
 
-    fn ready(&self) -> Option<&Condition> {
-        self.status.conditions.iter().find(|condition| condition.kind == "Ready")
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    fn is_true(&self, kind: &str) -> bool {
+        self.condition(kind).is_some_and(|condition| condition.status == Status::True)
     }
 
     pub fn scheduling_refusal(&self) -> Option<&Condition> {
-        self.status
-            .conditions
-            .iter()
-            .find(|condition| condition.kind == "PodScheduled" && condition.status == Status::False)
+        self.condition("PodScheduled").filter(|scheduled| scheduled.status == Status::False)
     }
 
-    /// kubelet makes its network only once the volumes are mounted.
+    /// kubelet makes a pod's network only once its volumes are mounted.
     pub fn has_its_volumes(&self) -> bool {
-        self.status.conditions.iter().any(|it| it.kind == "PodReadyToStartContainers" && it.status == Status::True)
+        self.is_true("PodReadyToStartContainers")
     }
 
     pub fn address(&self) -> Option<IpAddr> {
@@ -172,11 +173,11 @@ impl Pod {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.ready().is_some_and(|ready| ready.status == Status::True)
+        self.is_true("Ready")
     }
 
     pub fn readiness_changed(&self) -> Option<SystemTime> {
-        parse_time(self.ready()?.last_transition_time.as_deref())
+        parse_time(self.condition("Ready")?.last_transition_time.as_deref())
     }
 }
 
