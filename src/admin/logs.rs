@@ -2,9 +2,8 @@
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header::CONTENT_TYPE};
-use tokio::sync::{Semaphore, broadcast::error::RecvError, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 
-use super::progress::SKIPPED;
 use crate::{
     proxy::{ProxyRequest, ProxyResponse, plain_text},
     revision::{RevisionView, Snapshot, StatusStore},
@@ -118,11 +117,7 @@ async fn follow(store: &'static StatusStore, named: Option<RevisionId>, pieces: 
             tokio::select! {
                 biased;
                 () = pieces.closed() => return None,
-                piece = follower.output.recv() => match piece {
-                    Ok(piece) => send(piece).await?,
-                    Err(RecvError::Lagged(_)) => send(SKIPPED.into()).await?,
-                    Err(RecvError::Closed) => break moving_on.await?,
-                },
+                piece = follower.next() => send(piece).await?,
                 next = &mut moving_on => break next?,
             }
         };

@@ -1,12 +1,10 @@
 //! Telling a client how its deploy, rollback or change of shares goes.
 
 use bytes::Bytes;
-use tokio::sync::{broadcast::error::RecvError, mpsc};
+use tokio::sync::mpsc;
 
 use super::messages::{DeployEvent, Outcome};
 use crate::revision::{Deployment, Progress, Refused, Start, StatusStore, Until};
-
-pub const SKIPPED: &str = "\n[some output was skipped]\n";
 
 /// Waits for the result alone.
 pub async fn outcome(begun: Result<Deployment, Refused>, until: Until, store: &StatusStore) -> Outcome {
@@ -51,24 +49,18 @@ async fn narrate(
     }
     loop {
         let progress = tokio::select! {
-            biased;
-            progress = deployment.next(until) => progress,
-            () = events.closed() => return None,
-            Some(piece) = async { Some(output.as_mut()?.output.recv().await) } => {
-                match piece {
-                    Ok(bytes) => send(printed(bytes)).await?,
-                    Err(RecvError::Lagged(_)) => send(printed(SKIPPED.into())).await?,
-                    Err(RecvError::Closed) => output = None,
-                }
-                continue;
-            }
-        };
-        // Once it has traffic, its output is about requests, and no longer about its start.
-        if let Some(mut rest) = output.take_if(|_| !matches!(progress, Progress::Waiting(_))) {
-            for _ in 0..rest.output.len() {
-                if let Ok(bytes) = rest.output.try_recv() {
-                    send(printed(bytes)).await?;
-                }
+                    biased;
+                    progress = deployment.next(until) => progress,
+                    () = events.closed() => return None,
+                    Some(piece) = async { Some(output.as_mut()?.next().await) } => {
+        send(printed(piece)).await?;
+                        continue;
+                    }
+                };
+        // Once the revision has traffic, its output is about requests, and no longer about its start.
+        if let Some(rest) = output.take_if(|_| !matches!(progress, Progress::Waiting(_))) {
+            for piece in rest.into_backlog() {
+                send(printed(piece)).await?;
             }
         }
         match progress {

@@ -81,9 +81,7 @@ impl Unready {
                 Some(Failure::Dial(DialError::Closed(port))) => hint(port, &unblock(others_listeners).await),
                 _ => None,
             };
-            if hint.as_deref() != self.monitor.health().hint() {
-                self.monitor.report(Event::Hint(hint));
-            }
+            self.monitor.report(Event::Hint(hint));
             pause = MAX_PAUSE.min(pause * 2);
             if let Some(cause) = self.cause().filter(|cause| told != Some(cause.identity())) {
                 warn!(reason = ?cause.reason, "the app is not ready: {}", cause.message);

@@ -9,6 +9,7 @@ mod oom;
 mod output;
 mod reaper;
 mod repeats;
+mod ring;
 mod spec;
 mod stream;
 mod tail;

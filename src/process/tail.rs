@@ -1,6 +1,6 @@
 //! The end of a process's output, in bounded memory.
 
-use std::collections::VecDeque;
+use super::ring::Ring;
 
 const MAX_LINES: usize = 80;
 const MAX_BYTES: usize = 16 * 1024;
@@ -8,18 +8,16 @@ const MAX_BYTES: usize = 16 * 1024;
 const KEPT_BYTES: usize = 4 * MAX_BYTES;
 
 #[derive(Default)]
-pub struct Tail(VecDeque<u8>);
+pub struct Tail(Ring<KEPT_BYTES>);
 
 impl Tail {
     pub fn push(&mut self, bytes: &[u8]) {
-        let bytes = &bytes[bytes.len().saturating_sub(KEPT_BYTES)..];
-        self.0.drain(..(self.0.len() + bytes.len()).saturating_sub(KEPT_BYTES));
-        self.0.extend(bytes);
+        self.0.push(bytes);
     }
 
     /// The last lines as plain text.
     pub fn text(&mut self) -> String {
-        let raw = String::from_utf8_lossy(self.0.make_contiguous());
+        let raw = String::from_utf8_lossy(self.0.bytes());
         let mut lines: Vec<String> = raw.lines().map(last_state).collect();
         // Clearing a screen leaves a screenful of empty lines.
         lines.dedup_by(|line, previous| line.is_empty() && previous.is_empty());
@@ -41,8 +39,10 @@ mod tests {
 
     fn text(bytes: &[u8]) -> String {
         let mut tail = Tail::default();
-        bytes.chunks(1000).for_each(|piece| tail.push(piece));
-        assert!(tail.0.len() <= KEPT_BYTES);
+        for piece in bytes.chunks(1000) {
+            tail.push(piece);
+        }
+        assert!(tail.0.bytes().len() <= KEPT_BYTES);
         tail.text()
     }
 
