@@ -51,6 +51,8 @@ mod platform;
 pub mod internals;
 #[cfg(test)]
 mod properties;
+#[cfg(test)]
+mod tests;
 
 #[doc(hidden)]
 pub use cli::main;

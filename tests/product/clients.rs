@@ -21,22 +21,6 @@ async fn flood(mut server: Raw) {
 }
 
 #[tokio::test]
-async fn an_upload_that_stalls_gets_a_408() {
-    for flags in ["", "--buffer off", "--buffer off --on-disconnect finish"] {
-        let anteroom = Setup::app(&format!("--stall-timeout 200ms --concurrency 1 {flags}"), "ok").ready().await;
-        let answer = anteroom.raw(HALF_A_POST).await.rest().await.0;
-        assert!(answer.starts_with("HTTP/1.1 408") && answer.ends_with("has stopped coming\n"), "{answer}");
-        let (_upload, body) = channel();
-        assert_eq!(anteroom.send(Version::HTTP_2, post("/post", body)).await.unwrap().status, 408);
-        let no_call =
-            "POST /post HTTP/1.1\r\nHost: h\r\nContent-Type: application/grpc\r\nTransfer-Encoding: chunked\r\n\r\n";
-        assert!(anteroom.raw(no_call).await.head().await.starts_with("HTTP/1.1 408"));
-        anteroom.until_metric(STALLED, 3).await;
-        assert_eq!(anteroom.get("/").await.status, 200);
-    }
-}
-
-#[tokio::test]
 async fn a_client_that_stops_reading_is_cut() {
     for flags in ["--buffer-limit 8Mi", "--buffer off"] {
         let mut app = RawApp::start();

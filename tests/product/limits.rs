@@ -27,25 +27,6 @@ async fn a_large_cookie_and_200_headers_pass_both_ways() {
 }
 
 #[tokio::test]
-async fn a_head_that_is_too_large_or_too_slow_is_refused_but_idling_is_not() {
-    let mut app = App::start();
-    let anteroom = Setup::upstream(app.port, "--head-timeout 1s").ready().await;
-    let mut idle = anteroom.client(Version::HTTP_11).await;
-    tokio::join!(idle.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
-    for (headers, status) in [
-        (format!("X: {}\r\n\r\n", "x".repeat(300_000)), "431"),
-        ("X: x\r\n".repeat(600) + "\r\n", "431"),
-        ("X: half".into(), "408"),
-        (format!("X: {}", "x".repeat(20_000)), "408"),
-    ] {
-        let (answer, _) = anteroom.raw(&format!("GET / HTTP/1.1\r\nHost: h\r\n{headers}")).await.rest().await;
-        assert!(answer[9..].starts_with(status) && answer.contains("the request head"), "{answer}");
-    }
-    let (got, ()) = tokio::join!(idle.fetch(get("/", &[])), async { app.next().await.answer(200, "") });
-    assert_eq!(got.status, 200);
-}
-
-#[tokio::test]
 async fn queued_streams_with_bodies_do_not_starve_the_running_one() {
     let mut app = App::start();
     let anteroom = Setup::sidecar(app.port, "--concurrency 1 --queue-depth 200").ready().await;

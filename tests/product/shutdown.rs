@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -43,8 +44,10 @@ async fn run_fails_readiness_finishes_requests_and_is_not_held_up_by_a_websocket
     anteroom.write("release", "");
     let got = held.await.unwrap();
     assert!(got.status == 200 && got.headers["connection"] == "close");
-    assert_eq!(anteroom.exit_code().await, Some(0));
     assert_eq!(socket.rest().await.0, "");
+    // The wait for a client that never closes its side is tested on a paused clock.
+    drop(socket);
+    assert_eq!(anteroom.exit_code().await, Some(0));
     assert!(!is_alive(&anteroom.ledger("start")[0]));
 }
 
@@ -94,21 +97,6 @@ async fn the_quiet_period_restarts_with_each_request_and_connections_are_kept_th
     }
     assert_eq!(hook.await.unwrap().status, 200);
     assert!(last_request.elapsed() >= Duration::from_secs(3));
-    assert_eq!(anteroom.exit_code().await, Some(0));
-}
-
-#[tokio::test]
-async fn a_client_that_keeps_calling_on_one_connection_cannot_keep_the_pod() {
-    let port = free_port();
-    let _app = Setup::app(&format!("--port {port}"), "ok").ready().await;
-    let mut anteroom = Setup::sidecar(port, "--drain-quiet-period 3s").ready().await;
-    let (mut plain, mut multiplexed) =
-        (anteroom.client(Version::HTTP_11).await, anteroom.client(Version::HTTP_2).await);
-    multiplexed.fetch(get("/", &[])).await;
-    terminate(&anteroom).await;
-    until("Connection: close", async || plain.fetch(get("/", &[])).await.headers.contains_key("connection")).await;
-    until("the GOAWAY", async || multiplexed.is_closed()).await;
-    assert!(!anteroom.get("/").await.headers.contains_key("connection"), "a new connection is served as usual");
     assert_eq!(anteroom.exit_code().await, Some(0));
 }
 
@@ -187,9 +175,8 @@ async fn a_slow_reader_that_keeps_talking_gets_all_of_a_finished_response() {
     const SIZE: usize = 2 << 20;
     let setups: [fn(u16) -> Setup; 2] =
         [|port| Setup::upstream(port, ""), |port| Setup::sidecar(port, "--drain-quiet-period 0")];
-    for (setup, window) in
-        setups.into_iter().flat_map(|setup| [None, Some(65_535), Some(1 << 24)].map(|it| (setup, it)))
-    {
+    let cases = setups.into_iter().flat_map(|setup| [None, Some(65_535), Some(1 << 24)].map(|it| (setup, it)));
+    join_all(cases.map(async |(setup, window)| {
         let mut app = App::start();
         let mut anteroom = setup(app.port).ready().await;
         let mut client = anteroom.raw(if window.is_none() { "GET / HTTP/1.1\r\nHost: h\r\n\r\n" } else { "" }).await;
@@ -225,7 +212,8 @@ async fn a_slow_reader_that_keeps_talking_gets_all_of_a_finished_response() {
         assert_eq!(received, SIZE, "{window:?}");
         drop(client);
         assert_eq!(anteroom.exit_code().await, Some(0));
-    }
+    }))
+    .await;
 }
 
 #[tokio::test]
@@ -315,16 +303,16 @@ async fn a_subscription_ends_with_the_app_which_is_not_blamed_for_that() {
 
 #[tokio::test]
 async fn a_download_that_still_delivers_outlasts_the_stop_timeout_but_not_the_drain_timeout() {
-    for (command, drain_timeout, is_whole) in
-        [("deploy", "5m", true), ("stop", "off", true), ("deploy", "100ms", false), ("stop", "100ms", false)]
-    {
+    let cases = [("deploy", "5m", true), ("stop", "off", true), ("deploy", "100ms", false), ("stop", "100ms", false)];
+    join_all(cases.map(async |(command, drain_timeout, is_whole)| {
         let flags = format!("--stop-timeout 1s --keep-warm 0 --drain-timeout {drain_timeout}");
         let anteroom = Setup::app(&flags, "ok").ready().await;
         let mut client = anteroom.client(Version::HTTP_11).await;
         let rows = client.send(get(if is_whole { "/rows?60" } else { "/rows?100000" }, &[])).await.unwrap();
         let (_, got) = tokio::join!(anteroom.succeed(command), Got::read(rows));
         assert_eq!(got.ok().map(|got| got.text()), is_whole.then(|| "a,b\n".repeat(60)), "{command}");
-    }
+    }))
+    .await;
 }
 
 #[tokio::test]
