@@ -229,7 +229,7 @@ impl Buffer {
         (&mut self.bytes).limit(room)
     }
 
-    /// The same for a system call.
+    /// Like `spare`, for a system call.
     pub fn spare_capacity(&mut self) -> SpareCapacity<'_, u8> {
         spare_capacity(&mut self.bytes)
     }
@@ -237,7 +237,7 @@ impl Buffer {
     pub fn extend(&mut self, bytes: &[u8]) {
         let length = self.bytes.len();
         if length > 0 && length + bytes.len() > self.bytes.capacity() {
-            // It grows by about a quarter, since doubling would have a stalled stream hold far more than its window.
+            // The buffer grows by about a quarter, since doubling would have a stalled stream hold far more than its window.
             let needed = length + bytes.len();
             self.bytes.reserve_exact(needed.next_multiple_of((needed / 4).next_power_of_two()) - length);
         }
@@ -245,7 +245,7 @@ impl Buffer {
         self.count();
     }
 
-    /// It stays counted until the last slice of the result is dropped.
+    /// The memory stays counted until the last slice of the result is dropped.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
     }

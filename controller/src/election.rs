@@ -114,7 +114,7 @@ impl Election {
         }
         spec.renew_time = Some(MicroTime(now));
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
-        // It carries the version that was read, so of two replicas that try at once, one gets a conflict.
+        // The Lease carries the version that was read, so of two replicas that try at once, one gets a conflict.
         let params = PostParams::default();
         if is_new {
             call(self.api.create(&params, &lease)).await?;

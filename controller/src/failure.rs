@@ -103,7 +103,7 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, kubelet_events:
             Kind::StartupProbe => "StartupProbeFailed".into(),
             _ => own_reason.clone(),
         };
-        // It stays the same exit when kubelet's Event comes late, or expires.
+        // The id stays the same when kubelet's Event comes late, or expires.
         failures.push(failure(kind, reason, [&own_reason, &end.id()], &what, &end.message, end.finished()));
     }
     if let Some(waiting) = &status.state.waiting {
@@ -114,7 +114,7 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, kubelet_events:
             WaitCause::PassingError | WaitCause::PermanentError => true,
         };
         if is_stuck {
-            // This one names a missing Secret, ConfigMap or key, and never a value. Others can quote the command.
+            // A config error names a missing Secret, ConfigMap or key, and never a value. Others can quote the command.
             let (what, detail) = match waiting.reason.as_str() {
                 "CreateContainerConfigError" => (format!("cannot start: {:.500}", waiting.message), ""),
                 _ => ("cannot start".into(), waiting.message.as_str()),

@@ -122,7 +122,7 @@ impl Reconciler {
             record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
         record.condition = desired;
-        // One that Knative has marked failed by itself may have been ready before we watched.
+        // A Revision that Knative has marked failed by itself may have been ready before we watched.
         let may_have_been_ready = self.proven.lock().contains(&Fingerprint::of(&[&revision.uid().unwrap_or_default()]))
             || (*revision.readiness() == Status::False && record.label.is_none());
         if let Some(label) =

@@ -99,13 +99,13 @@ pub struct Summary {
     pub ready: usize,
     /// Whether a pod's status shows a failure, however old.
     pub shows_failures: bool,
-    /// Those that are failing, or were within the recovery period.
+    /// The pods that are failing, or were within the recovery period.
     pub affected: usize,
     /// The one to report. With none affected, it is that of a pod which has gone.
     pub failure: Option<Failure>,
     /// Of the pods that are failing now, the one that has failed most often.
     pub most_failed: Option<Failure>,
-    /// Those that are taking long to get ready.
+    /// The pods that are taking long to get ready.
     pub late: usize,
     pub overdue: Option<Overdue>,
     /// When this changes by itself.
@@ -191,12 +191,12 @@ impl Replicas {
         changed
     }
 
-    /// Those that have waited longest, up to this many. Pods that are ready, new or failing are never among them.
+    /// Up to `most` questions, the longest due first. No pod that is ready, new or failing is asked.
     pub fn questions(&mut self, now: Instant, most: usize) -> Vec<Question> {
         let mut due = Vec::new();
         for (revision, set) in &mut self.revisions {
             let overdue = set.pods.iter().filter_map(|(name, replica)| Some((name, replica.overdue(now)?)));
-            // One that runs has the most to tell.
+            // A pod that runs has the most to tell.
             let Some((pod, unready)) =
                 overdue.min_by_key(|(name, it)| (!matches!(it.stage, Stage::Running(_)), it.overdue_at, *name))
             else {

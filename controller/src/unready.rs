@@ -24,7 +24,7 @@ const NOT_READY: &str = "ContainersNotReady";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cause {
     pub reason: String,
-    /// It holds none of the app's output.
+    /// The message holds none of the app's output.
     pub message: String,
 }
 

@@ -37,7 +37,7 @@ pub fn is_owner(user: Uid) -> bool {
     user == geteuid() || user.is_root()
 }
 
-/// One at a time, so that callers cannot take the threads that start and stop the app.
+/// One lookup runs at a time, so that callers cannot take the threads that start and stop the app.
 async fn client_user(peer: &Peer) -> Option<Uid> {
     static TURN: Mutex<()> = Mutex::const_new(());
     if let Some(&user) = peer.user.get() {

@@ -28,7 +28,7 @@ pub enum Command {
     Deploy,
     Rollback,
     Traffic,
-    /// These two have the revision as their query.
+    /// `Retire` and `Cancel` have the revision as their query.
     Retire,
     Cancel,
 }

@@ -59,7 +59,7 @@ pub struct Outcome {
     /// The message without the app's output.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub summary: String,
-    /// One to a line.
+    /// The warnings, one to a line.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
     /// The revision's share, and the whole table.

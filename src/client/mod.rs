@@ -32,7 +32,7 @@ use crate::{
 /// Boxed, so that the binary holds one copy of the client.
 type Connector = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
 
-/// Its idle connections close when it is dropped.
+/// Dropping a client closes its idle connections.
 pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
 
 impl Client {
@@ -99,7 +99,7 @@ pub fn check_status<B>(response: &Response<B>) -> Result<(), Unsuccessful> {
     if status.is_success() { Ok(()) } else { Err(Unsuccessful { status, retry_after }) }
 }
 
-/// It holds seconds or a date.
+/// The header holds seconds or a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
     let until_date =

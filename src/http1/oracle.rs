@@ -25,7 +25,7 @@ use crate::message::{Frame, HeaderCase, Headers, MAX_HEADERS};
 const MAX_INPUT_BYTES: usize = 8 * 1024;
 /// Far more than hyper needs for so little input.
 const MAX_POLLS: usize = 100_000;
-/// It follows the last response, and is misread if that one was not framed exactly.
+/// This response follows all others, and is misread if the one before was not framed exactly.
 const LAST_RESPONSE: &[u8] = b"HTTP/1.1 299 Last\r\nContent-Length: 1\r\n\r\n.";
 
 /// A message that was read to its end.

@@ -7,7 +7,7 @@ use crate::message::MAX_HEAD_BYTES;
 /// when its end may have come, or one that trickles in would take quadratic time.
 const ALWAYS_PARSED: usize = 1024;
 
-/// It holds nothing while heads come whole.
+/// The start of a head whose rest is still to come. It holds nothing while heads come whole.
 #[derive(Default)]
 pub struct Partial(Vec<u8>);
 

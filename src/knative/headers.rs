@@ -55,7 +55,7 @@ pub enum RouteTag<'a> {
     /// Routing by tag header is switched off.
     Disabled,
     Default,
-    /// It asked for a tag that the Route lacks.
+    /// The request asked for a tag that the Route lacks.
     Undefined,
     Named(&'a [u8]),
 }

@@ -106,7 +106,7 @@ fn others_listeners() -> Vec<SocketAddr> {
     all
 }
 
-/// Those of Istio's and Linkerd's proxies, and of KServe's agent.
+/// The ports of Istio's and Linkerd's proxies, and of KServe's agent.
 fn is_infrastructure(port: u16) -> bool {
     matches!(port, 15_000..=15_099 | 4140 | 4143 | 4190 | 4191 | 9081)
 }

@@ -26,7 +26,7 @@ impl Frame {
 pub enum BodyError {
     #[error("there is no memory left to hold the body")]
     OutOfMemory,
-    /// Its sender cut it or framed it wrongly.
+    /// The sender cut the body or framed it wrongly.
     #[error("{0:#}")]
     Broken(anyhow::Error),
 }

@@ -15,7 +15,7 @@ pub struct RequestHead {
     /// The client's.
     pub version: Version,
     pub headers: Headers,
-    /// These two are stored with the headers.
+    /// The text of `origin` and `absolute` is stored with the headers.
     origin: Range<usize>,
     absolute: Option<Box<Absolute>>,
 }

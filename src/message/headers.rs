@@ -48,7 +48,7 @@ impl Field {
 
 #[derive(Clone, Default)]
 pub struct Headers {
-    /// It may hold more than the lines, such as the start of the head that they came in.
+    /// The bytes may hold more than the lines, such as the start of the head that they came in.
     bytes: Vec<u8>,
     fields: Vec<Field>,
     /// A bit for each key that an entry has, or has had.

@@ -22,7 +22,7 @@ pub const X_FORWARDED_FOR: Name = Name::new("X-Forwarded-For");
 pub const X_FORWARDED_HOST: Name = Name::new("X-Forwarded-Host");
 pub const X_FORWARDED_PROTO: Name = Name::new("X-Forwarded-Proto");
 
-/// Those that concern one connection alone (RFC 9110, section 7.6.1).
+/// The headers that concern one connection alone (RFC 9110, section 7.6.1).
 pub const HOP_BY_HOP: [Name; 8] = [
     CONNECTION,
     Name::new("Keep-Alive"),

@@ -21,7 +21,7 @@ pub struct Peer {
     pub ip_text: Box<str>,
     pub listener: SocketAddr,
     pub is_tls: bool,
-    /// It came by the private port of one revision.
+    /// The connection came by the private port of one revision.
     pub is_private: bool,
     /// Whose connection it is, once the admin port has asked the kernel.
     pub user: OnceLock<Uid>,

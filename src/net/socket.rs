@@ -98,7 +98,7 @@ impl Socket {
         poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
-    /// The same by what the runtime has heard, which mostly costs no system call.
+    /// Like `is_quiet`, but by what the runtime has heard, which mostly costs no system call.
     pub fn seems_quiet(&self) -> bool {
         let ask = || if self.is_quiet() { Err(WouldBlock.into()) } else { Ok(()) };
         self.stream().try_io(Interest::READABLE, ask).is_err()

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The longest that a port is when written.
 const PORT_BYTES: usize = 5;
 
-/// It has no `Debug`, since variables hold secrets.
+/// A template has no `Debug`, since variables hold secrets.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     /// Each of these is followed by the port.

@@ -40,7 +40,7 @@ impl Tree {
         self.leader
     }
 
-    /// It blocks on the kernel.
+    /// This call blocks on the kernel.
     pub fn processes(&self) -> Vec<Process> {
         self.processes_and(&[])
     }

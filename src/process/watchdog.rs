@@ -1,7 +1,7 @@
 //! A second process that kills the app's processes if anteroom dies without doing so, as it does of SIGKILL.
 //!
-//! It reads a pipe that only anteroom holds open, on which each line adds (`+`) or removes (`-`) a session. At the end of
-//! that input it kills whatever is in those sessions or carries the instance's mark, with all descendants.
+//! The watchdog reads a pipe that only anteroom holds open, on which each line adds (`+`) or removes (`-`) a session. At
+//! the end of that input it kills whatever is in those sessions or carries the instance's mark, with all descendants.
 
 use std::{
     collections::HashSet,
@@ -19,7 +19,7 @@ use tracing::{debug, warn};
 use super::{MARK, reaper::Reaper, send_signal, tree::KILL_TIMEOUT};
 use crate::{net::Descriptors, platform};
 
-/// It does not hold the word anteroom, so that `pkill -9 anteroom` leaves it to do its work.
+/// The name lacks the word anteroom, so that `pkill -9 anteroom` leaves the watchdog to do its work.
 const NAME: &CStr = c"app-watchdog";
 
 pub(super) struct Watchdog {

@@ -87,7 +87,7 @@ impl Buffers {
         if request.body.length() > Some(max) { Err(ProxyError::BODY_TOO_LARGE) } else { Ok(()) }
     }
 
-    /// These may need both directions at once.
+    /// Whether the request may need both directions at once.
     fn always_streams(&self, head: &RequestHead) -> bool {
         let is_under = |StreamPrefix(prefix): &StreamPrefix| head.path().starts_with(prefix.as_bytes());
         is_rpc(&head.headers) || head.headers.contains(UPGRADE) || self.settings.streamed.iter().any(is_under)

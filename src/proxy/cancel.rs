@@ -36,7 +36,7 @@ impl<'a> CancelGuard<'a> {
     /// For a response that has begun.
     pub fn cancel_now(lease: &Lease, slot: &'a Slot, state: &'a Arc<RequestState>) {
         let mut guard = Self::new(lease, slot, state);
-        // Its request has been written already.
+        // The request has been written already.
         guard.written_before = 0;
         drop(guard);
     }

@@ -33,7 +33,7 @@ pub struct RequestLimits {
 }
 
 pub struct ProxyRequest {
-    /// Both are boxed, because they move through every stage.
+    /// Both fields are boxed, because they move through every stage.
     pub request: Box<Request>,
     pub exchange: Box<Exchange>,
 }

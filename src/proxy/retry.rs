@@ -48,7 +48,7 @@ enum Failure {
     /// A new connection brought no HTTP at all, as from an app that speaks TLS.
     Unanswered(ProxyError, anyhow::Error),
     Final(ProxyError, anyhow::Error),
-    /// One that is not the app's doing.
+    /// A failure that is not the app's doing.
     Ours(ProxyError),
 }
 
@@ -290,7 +290,7 @@ impl<'a> Attempts<'a> {
     }
 }
 
-/// They count as the start of the response.
+/// Interim responses count as the start of the response.
 impl Interim for RequestState {
     fn pass_on(&self, mut head: ResponseHead) {
         self.activity();

@@ -164,7 +164,7 @@ impl RequestState {
         self.inner.lock().progress
     }
 
-    /// It never goes back.
+    /// Progress never goes back.
     pub fn advance(&self, progress: Progress) {
         let mut inner = self.inner.lock();
         inner.progress = inner.progress.max(progress);
@@ -205,8 +205,8 @@ impl RequestState {
         inner.poll_cut(cx, timeout)
     }
 
-    /// The same for a client that has stalled, who gets a 408 where that is still possible. `is_blocked` says that bytes
-    /// wait for the client, and `moved` counts those that it has sent or taken, as far as the caller can see them.
+    /// Like `poll_overdue`, for a client that has stalled, who gets a 408 where that is still possible. `is_blocked` says
+    /// that bytes wait for the client, and `moved` counts those that it has sent or taken, as far as the caller can see.
     pub fn poll_stalled(
         &self,
         cx: &mut Context<'_>,

@@ -1,6 +1,6 @@
 //! `--sticky`: a cookie that keeps a browser on one revision and one replica.
 //!
-//! It is not signed, since all that it can choose is a replica that any visitor might have been given.
+//! The cookie is not signed, since all that it can choose is a replica that any visitor might have been given.
 
 use crate::{
     message::{Headers, Name, names::COOKIE},

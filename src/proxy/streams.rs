@@ -38,7 +38,7 @@ fn subscribes(request: &RequestHead) -> bool {
 pub struct StreamKind {
     is_events: bool,
     is_subscription: bool,
-    /// It answers a finished POST or the like. A silence in it is the app at work, as before a model's first token.
+    /// The stream answers a finished POST or the like. A silence is the app at work, as before a model's first token.
     is_result: bool,
     is_rpc: bool,
     is_uploading: bool,

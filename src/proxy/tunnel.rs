@@ -89,7 +89,7 @@ struct Pump {
     moved: u64,
     ended: bool,
     closed: bool,
-    /// It waits for its reader.
+    /// The pump waits for its reader.
     is_blocked: bool,
 }
 

@@ -87,7 +87,7 @@ impl Connections {
         Place { descriptor: Some(descriptor), connections: self, key: self.open.lock().insert(Arc::clone(peer)) }
     }
 
-    /// It stays in the list, until it is found to be idle no longer.
+    /// The connection stays among the candidates until it is found to be idle no longer.
     fn longest_idle(&self, candidates: &mut Candidates) -> Option<(Instant, Arc<Peer>)> {
         candidates.next().or_else(|| {
             if candidates.none_until > Some(Instant::now()) {

@@ -1,7 +1,7 @@
 //! Connections over the limit. Each gets one answer: a probe its usual one, and anything else a 503.
 //!
-//! They borrow descriptors that the app does not need, and a few more are reserved. While all are taken, later
-//! connections wait in the kernel's queue.
+//! Such connections borrow descriptors that the app does not need, and a few more are reserved. While all are taken,
+//! later connections wait in the kernel's queue.
 
 use std::{collections::VecDeque, io::ErrorKind::WouldBlock, sync::Weak, time::Duration};
 

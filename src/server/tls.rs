@@ -25,7 +25,7 @@ use crate::{
 
 /// What rustls may gather of a handshake that its client does not finish.
 const HANDSHAKE_BYTES: usize = 64 * 1024;
-/// Its state and keys, and a record that has not come whole, of which it does not tell.
+/// What rustls holds for a connection without telling: its state and keys, and a record that has not come whole.
 const CONNECTION_BYTES: usize = 24 * 1024;
 /// The records that may wait for a client that does not read.
 const MAX_UNSENT_BYTES: usize = 64 * 1024;

@@ -48,7 +48,7 @@ impl Disk {
         self.used.load(Relaxed)
     }
 
-    /// It is created at its first write. `None` if there is no descriptor to spare.
+    /// The file is created at its first write. `None` if there is no descriptor to spare.
     pub(super) fn file(&'static self) -> Option<TempFile> {
         let descriptor = Descriptors::get().for_file()?;
         let share = Share { disk: self, bytes: 0, memory: self.budget.map(|budget| budget.charge(0)) };
@@ -56,7 +56,7 @@ impl Disk {
     }
 }
 
-/// It has no name, so it is gone when it is closed, however anteroom ends.
+/// The file has no name, so it is gone when it is closed, however anteroom ends.
 pub(super) struct TempFile {
     disk: &'static Disk,
     /// Taken only by the drop.

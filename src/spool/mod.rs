@@ -46,7 +46,7 @@ pub struct Spool {
 struct Spilled {
     idle: Option<TempFile>,
     operation: Option<JoinHandle<(TempFile, Completed)>>,
-    /// It counts a write from its start, and is set back if that fails.
+    /// A write counts from its start, and is taken off again if it fails.
     written: u64,
     read: u64,
     /// A read's offset and result, until it is asked for.

@@ -10,7 +10,7 @@ use crate::budget::{Budget, Buffer, USUAL_READ};
 #[derive(Default)]
 pub struct Pieces {
     closed: VecDeque<Bytes>,
-    /// It follows those.
+    /// The piece that is being filled, which follows the closed ones.
     open: Option<Buffer>,
     len: usize,
 }

@@ -52,7 +52,7 @@ impl Source {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
     pub total: u64,
-    /// Those with a status of 500 or above.
+    /// The answers with a status of 500 or above.
     pub errors: u64,
 }
 
@@ -81,8 +81,8 @@ impl Sub for Count {
 
 /// Answers, counted by their source.
 ///
-/// It is a tree of small nodes. An array would be as large as a buffer, and as it outlives a burst, it would keep the
-/// allocator from giving back a whole page of those.
+/// A tally is a tree of small nodes. An array would be as large as a buffer, and as it outlives a burst, it would keep
+/// the allocator from giving back a whole page of those.
 #[derive(Clone, Default)]
 pub struct Tally {
     all: Count,

@@ -57,7 +57,7 @@ pub fn count_refusal(limit: Limit) {
     REFUSED.notify_one();
 }
 
-/// It sleeps while nothing is refused.
+/// This task sleeps while nothing is refused.
 pub async fn summarise_refusals() {
     loop {
         REFUSED.notified().await;

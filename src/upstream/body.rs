@@ -61,9 +61,9 @@ struct Copy {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum CopyBound {
-    /// It is dropped at the first write, and until then holds only what waits for that.
+    /// The copy is dropped at the first write, and until then holds only what waits for that.
     FirstWrite,
-    /// It is kept until the response comes, so for a large body only while memory is ample.
+    /// The copy is kept until the response comes, so for a large body only while memory is ample.
     Window,
 }
 

@@ -36,7 +36,7 @@ const STALL: Duration = Duration::from_millis(100);
 pub(super) struct H2Connection {
     sender: SendRequest<Chunk>,
     pub socket: Socket,
-    /// It has ended or was told to go away, and takes no new stream.
+    /// The connection has ended or was told to go away, and takes no new stream.
     is_retired: Arc<AtomicBool>,
     blocked: Arc<Mutex<BlockedUploads>>,
     budget: &'static Budget,

@@ -61,7 +61,7 @@ pub struct UpstreamSettings {
 pub struct Replica {
     pub revision: RevisionId,
     pub number: ReplicaNumber,
-    /// Its revision's. An app that something else runs has no revisions to tell apart.
+    /// The revision's tally. An app that something else runs has no revisions to tell apart.
     pub answers: Option<Arc<Answers>>,
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,

@@ -12,7 +12,7 @@ pub enum SendError {
     Unsent(anyhow::Error),
     /// The app says that it did not process the request, which is as it was.
     Refused(anyhow::Error),
-    /// The same, but more of the body has gone out than was kept.
+    /// Like `Refused`, but more of the body has gone out than was kept.
     RefusedLate(anyhow::Error),
     /// The app may have seen the request, and has reset its stream.
     Reset(anyhow::Error),

@@ -28,7 +28,7 @@ pub enum UploadFault {
     Broken,
     TooLarge,
     OutOfMemory,
-    /// Its temporary file cannot be read.
+    /// The body's temporary file cannot be read.
     Unreadable,
 }
 

@@ -16,7 +16,7 @@ fn pod_with(name: &str, change: impl FnOnce(&mut Value)) -> Pod {
     serde_json::from_value(pod).unwrap()
 }
 
-/// It is ready if it runs.
+/// The container is ready if it runs.
 fn status(state: &Value, last: &Value, restarts: u32) -> Value {
     let ready = if state.get("running").is_some() { "True" } else { "False" };
     json!({

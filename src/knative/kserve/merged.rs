@@ -74,7 +74,7 @@ impl MergedPort {
     }
 }
 
-/// It leaves the scraper a fifth of its time for our answer.
+/// A fifth of the scraper's time is left for our answer.
 fn time_allowed(call: &ProxyRequest) -> Duration {
     let seconds = || str::from_utf8(call.header(SCRAPE_TIMEOUT)?).ok()?.parse::<f64>().ok().filter(|&it| it > 0.);
     let stated = seconds().and_then(|seconds| Duration::try_from_secs_f64(seconds * 0.8).ok());

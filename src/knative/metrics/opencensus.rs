@@ -22,7 +22,7 @@ const MILLISECONDS: [f64; 26] = [
 
 pub struct RevisionMetrics {
     table: Mutex<Table>,
-    /// Those of every series.
+    /// The labels that every series has.
     labels: Vec<LabelPair>,
     router: &'static Router,
     concurrency: Option<NonZeroUsize>,

@@ -82,7 +82,7 @@ impl Stage for Tracer {
 struct Traced {
     tracer: &'static Tracer,
     parent: Option<TraceParent>,
-    /// Its span id is the client span's.
+    /// What the app is sent. Its span id is the client span's.
     outgoing: TraceParent,
     state: String,
     began: SystemTime,

@@ -128,7 +128,7 @@ impl Responder<'_> {
             true => poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await,
             false => Ok(()),
         };
-        // That frees the slot, before the client can know of the end and send its next request.
+        // Dropping the body frees the slot, before the client can know of the end and send its next request.
         drop(body);
         if let Err(error @ (SendBodyError::Peer(_) | SendBodyError::Body(BodyError::OutOfMemory))) = sent {
             return Err(End::Aborted(error.into()));
@@ -229,7 +229,7 @@ fn departure(
 ) -> impl Future<Output = ()> {
     let leaving = async move || {
         let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
-        // It looks again whenever this task polls the response, which is when the state changes in all ways that matter.
+        // This check runs whenever the task polls the response, which is when the state changes in any way that matters.
         let has_left = poll_fn(|cx| {
             // A client that has closed its side may be gone, or may still wait for its answer.
             let may_wait = on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request();

@@ -38,7 +38,7 @@ pub struct Frames {
 pub struct Unfinished {
     pub since: Instant,
     pub bytes: usize,
-    /// Those of them that came in whole frames, which h2 has decoded.
+    /// The part of `bytes` that came in whole frames, which h2 has decoded.
     pub decoded: usize,
 }
 

@@ -49,7 +49,7 @@ impl<'a> Limits<'a> {
         Self { frames, head_timeout, charge, idle_check: IdleCheck::soon(budget), alarm: Alarm::default() }
     }
 
-    /// One has begun or ended.
+    /// A stream has begun or ended.
     pub fn note_stream(&mut self) {
         self.idle_check = IdleCheck::soon(self.charge.budget());
     }

@@ -79,7 +79,7 @@ async fn serve(
         let ProxyResponse { mut head, body, is_unprocessed } = answer;
         drop(answering);
         if is_unprocessed {
-            // Its client knows this to be safe to retry.
+            // The client knows a refused stream to be safe to retry.
             respond.send_reset(Reason::REFUSED_STREAM);
             return Ok(());
         }
@@ -156,7 +156,7 @@ fn poll_answer(
 
 async fn send_body(sending: &mut Sending, mut body: ResponseBody, timers: &mut Timers<'_>) -> anyhow::Result<()> {
     let sent = timers.bound(sending, |cx, sending| sending.poll_send(cx, &mut body)).await?;
-    // That frees the slot. The last chunk may still wait for window.
+    // Dropping the body frees the slot. The last chunk may still wait for window.
     drop(body);
     if !matches!(sent, Err(SendBodyError::Body(BodyError::OutOfMemory))) {
         timers.bound(sending, |cx, sending| sending.poll_written(cx)).await?;

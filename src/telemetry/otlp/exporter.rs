@@ -40,7 +40,7 @@ pub struct Collector {
     pub authorities: Option<PathBuf>,
 }
 
-/// Its URL without the query, which can hold a key.
+/// The collector's URL without the query, which can hold a key.
 impl fmt::Display for Collector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.url.to_string().split('?').next().unwrap_or_default())
