@@ -49,9 +49,19 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(limit: usize) -> &'static Self {
-        let (used, lent, kept, line, room, wanted) = Default::default();
-        let (high_water, short_since) = (limit - limit / 8, Mutex::new(Instant::now()));
-        crate::forever(Self { limit, high_water, used, lent, kept, short_since, line, room, wanted })
+        let high_water = limit - limit / 8;
+        let short_since = Mutex::new(Instant::now());
+        crate::forever(Self {
+            limit,
+            high_water,
+            used: AtomicUsize::default(),
+            lent: AtomicUsize::default(),
+            kept: AtomicUsize::default(),
+            short_since,
+            line: tokio::sync::Mutex::default(),
+            room: Notify::default(),
+            wanted: Notify::default(),
+        })
     }
 
     pub fn limit(&self) -> usize {
@@ -237,7 +247,7 @@ impl Buffer {
     pub fn extend(&mut self, bytes: &[u8]) {
         let length = self.bytes.len();
         if length > 0 && length + bytes.len() > self.bytes.capacity() {
-            // The buffer grows by about a quarter, since doubling would have a stalled stream hold far more than its window.
+            // The buffer grows by about a quarter. Doubling would have a stalled stream hold far more than its window.
             let needed = length + bytes.len();
             self.bytes.reserve_exact(needed.next_multiple_of((needed / 4).next_power_of_two()) - length);
         }

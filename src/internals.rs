@@ -35,7 +35,9 @@ pub fn parse_everything(bytes: &[u8]) {
     let _ = black_box(env_file::parse(&text, &Default::default(), &|_| None));
     relay_http1(bytes);
     if let Ok(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) = serde_json::from_slice(bytes) {
-        Tracker::new(8080).observe(&pod).exits.iter().for_each(|seen| drop(seen.exit.verdict()));
+        for seen in &Tracker::new(8080).observe(&pod).exits {
+            drop(seen.exit.verdict());
+        }
     }
     let built = |name| forwarded::build(&[(name, bytes)].into_iter().collect());
     let pairs = unquoted(&built(names::X_FORWARDED_HOST).unwrap_or(b"host=".into()));
@@ -50,12 +52,15 @@ pub fn relay_http1(bytes: &[u8]) {
 
 /// The bytes that stand outside quoted strings.
 fn unquoted(value: &[u8]) -> Vec<u8> {
-    let (mut bytes, mut outside, mut is_quoted) = (value.iter(), Vec::new(), false);
+    let mut bytes = value.iter();
+    let mut outside = Vec::new();
+    let mut is_quoted = false;
     while let Some(&byte) = bytes.next() {
         match byte {
             b'"' => is_quoted = !is_quoted,
             b'\\' if is_quoted => drop(bytes.next()),
-            _ => outside.extend((!is_quoted).then_some(byte)),
+            _ if is_quoted => {}
+            _ => outside.push(byte),
         }
     }
     outside
@@ -94,31 +99,37 @@ pub fn hot_pieces() -> Vec<Piece> {
 /// Parses a request's head, edits it for the app, and writes it.
 fn rewrite(lines: &[(&str, &str)]) -> Box<dyn FnMut()> {
     let lines: String = lines.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-    let (head, address) = (format!("GET / HTTP/1.1\r\n{lines}\r\n"), ([10, 0, 0, 2], 8012).into());
+    let head = format!("GET / HTTP/1.1\r\n{lines}\r\n");
+    let address = ([10, 0, 0, 2], 8012).into();
     let peer = Peer::new(address, address, None);
     Box::new(move || {
         let Ok(Some(Opening::Request(mut parsed))) = RequestParser::default().read(&mut black_box(head.as_bytes()))
         else {
             unreachable!("the head is whole and valid")
         };
-        let (offer, mut output) = (headers::prepare_request(&mut parsed.head, &peer, None), Vec::with_capacity(1024));
+        let offer = headers::prepare_request(&mut parsed.head, &peer, None);
+        let mut output = Vec::with_capacity(1024);
         let _ = black_box((Encoder::request(&mut parsed.head, Some(0), HeaderCase::Title, &mut output), offer, output));
     })
 }
 
 /// One request arrives and one ends, with this many waiting throughout.
 fn admit(waiters: usize) -> Box<dyn FnMut()> {
-    let (concurrency, hold_clock, now) = (Some(NonZeroUsize::MIN), HoldClock::PerRequest, Instant::now());
+    let concurrency = Some(NonZeroUsize::MIN);
+    let hold_clock = HoldClock::PerRequest;
+    let now = Instant::now();
     let limits =
         Limits { concurrency, queue_depth: usize::MAX, hold_limit: 0, hold_timeout: Duration::ZERO, hold_clock };
-    let (mut split, replica) =
-        (Split::new(limits, fastrand::Rng::new(), now), FakeReplica(RevisionId::FIRST, ReplicaNumber::FIRST));
+    let mut split = Split::new(limits, fastrand::Rng::new(), now);
+    let replica = FakeReplica(RevisionId::FIRST, ReplicaNumber::FIRST);
     let route = Route::Serve(vec![replica]);
     split.publish(vec![Target { revision: RevisionId::FIRST, percent: 100, private_port: None, route }], now);
     let arrive = move |split: &mut Split<FakeReplica, ()>| {
         black_box(split.arrive((Affinity::Any, Queueing::InTurn), false, now, || ((), ())));
     };
-    (0..waiters).for_each(|_| arrive(&mut split));
+    for _ in 0..waiters {
+        arrive(&mut split);
+    }
     Box::new(move || {
         arrive(&mut split);
         if let Some(queue) = split.queue_of(&replica) {

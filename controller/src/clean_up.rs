@@ -45,7 +45,8 @@ fn next_page(this: ListParams, list: ListMeta) -> Option<ListParams> {
 }
 
 async fn clear_revisions(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
-    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE)));
+    let mut cleared = 0;
+    let mut next = Some(ListParams::default().limit(PAGE_SIZE));
     while let Some(page) = next {
         let list = match call(api::<Revision>(client, settings).list(&page)).await {
             // Knative has been removed first.
@@ -53,8 +54,8 @@ async fn clear_revisions(client: &Client, settings: &ControllerSettings, rate: &
             list => list.context("cannot list the Revisions")?,
         };
         for revision in list.items.iter().filter(|revision| revision.condition(REPLICAS_HEALTHY).is_some()) {
-            let (api, name) =
-                (Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default()), revision.name_any());
+            let api = Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default());
+            let name = revision.name_any();
             persist(rate, || remove_condition(&api, &name)).await.with_context(|| format!("cannot clear {name}"))?;
             cleared += 1;
         }
@@ -64,8 +65,10 @@ async fn clear_revisions(client: &Client, settings: &ControllerSettings, rate: &
 }
 
 async fn clear_deployments(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
-    let (params, unlabel) = (patch_params(), Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}})));
-    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL)));
+    let params = patch_params();
+    let unlabel = Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}}));
+    let mut cleared = 0;
+    let mut next = Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL));
     while let Some(page) = next {
         let list = call(api::<Deployment>(client, settings).list_metadata(&page))
             .await

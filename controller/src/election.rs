@@ -63,7 +63,8 @@ impl Election {
 
     /// Renews the Lease, and resolves when it is lost.
     pub async fn hold(&mut self) {
-        let (mut renewed, mut pause) = (Instant::now(), RENEW_EVERY);
+        let mut renewed = Instant::now();
+        let mut pause = RENEW_EVERY;
         loop {
             sleep(pause).await;
             let began = Instant::now();
@@ -98,9 +99,11 @@ impl Election {
     /// Takes or renews the Lease, unless another replica has it.
     async fn try_hold(&mut self) -> Result<bool, CallError> {
         let existing = call(self.api.get_opt(&self.name)).await?;
-        let (is_new, mut lease) = (existing.is_none(), existing.unwrap_or_default());
+        let is_new = existing.is_none();
+        let mut lease = existing.unwrap_or_default();
         lease.metadata.name = Some(self.name.clone());
-        let (spec, now) = (lease.spec.get_or_insert_default(), Timestamp::now());
+        let spec = lease.spec.get_or_insert_default();
+        let now = Timestamp::now();
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             self.seen.take_if(|(seen, _)| seen != spec);
             let unchanged_for = self.seen.get_or_insert_with(|| (spec.clone(), Instant::now())).1.elapsed();

@@ -104,7 +104,8 @@ async fn publish_all(client: &Client, rate: &RateLimit, mut queue: mpsc::Receive
 }
 
 async fn publish(api: &Api<Event>, rate: &RateLimit, pending: &PendingEvent) -> Result<(), CallError> {
-    let (name, id) = (format!("{}.{}", pending.about.name, pending.series), pending.id.to_string());
+    let name = format!("{}.{}", pending.about.name, pending.series);
+    let id = pending.id.to_string();
     rate.turn().await;
     let existing = call(api.get_opt(&name)).await?;
     let is_new = existing.is_none();

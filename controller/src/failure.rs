@@ -66,8 +66,8 @@ pub fn failures(pod: &Pod, kubelet_events: &KubeletEvents) -> Vec<Failure> {
 }
 
 fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, kubelet_events: &KubeletEvents) -> Vec<Failure> {
-    let (name, uid) =
-        (pod.metadata.name.as_deref().unwrap_or_default(), pod.metadata.uid.as_deref().unwrap_or_default());
+    let name = pod.metadata.name.as_deref().unwrap_or_default();
+    let uid = pod.metadata.uid.as_deref().unwrap_or_default();
     let is_failure = |end: &Terminated| role == Role::Server || end.ending() != Ending::Exited(0);
     let is_down = status.state.running.is_none() && status.state.terminated.as_ref().is_none_or(is_failure);
     let has_ended = status.ended_runs().any(is_failure);
@@ -85,7 +85,8 @@ fn of_container(pod: &Pod, status: &ContainerStatus, role: Role, kubelet_events:
     };
     let mut failures = Vec::new();
     for end in status.ended_runs().filter(|end| is_failure(end)) {
-        let (ending, own_reason) = (end.ending(), end.ending().to_string());
+        let ending = end.ending();
+        let own_reason = ending.to_string();
         let (kind, what) = match (ending, kubelet_events.killer(uid, &status.name, end)) {
             (Ending::Exited(_), Some(Probe::Liveness)) => {
                 (Kind::LivenessProbe, "failed its liveness probe and was killed".into())

@@ -62,7 +62,8 @@ impl KubeletEvents {
 
     /// The probe for which kubelet ended this run.
     pub fn killer(&self, pod_uid: &str, container: &str, run: &Terminated) -> Option<Probe> {
-        let (started, finished) = (parse_time(run.started_at.as_deref())?, run.finished()?);
+        let started = parse_time(run.started_at.as_deref())?;
+        let finished = run.finished()?;
         let kills = self.kills.get(&Fingerprint::of(&[pod_uid, container]))?;
         // The times are in whole seconds, and the next run can start in the second of the kill.
         kills.iter().find(|kill| started < kill.at && kill.at <= finished).map(|kill| kill.probe)

@@ -51,7 +51,8 @@ async fn main() -> anyhow::Result<()> {
     let log = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
     tracing_subscriber::registry().with(log).with(targets).init();
 
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let client = kube::Client::try_default().await.context("cannot find a cluster; outside one, set KUBECONFIG")?;
     match settings.listen {
         Some(address) => {

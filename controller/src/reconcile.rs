@@ -99,7 +99,8 @@ impl Reconciler {
 
     /// Returns when to look again, if nothing changes before.
     async fn write(&self, revision: &Revision, record: &mut Record) -> Result<Option<Instant>, CallError> {
-        let (now, current) = (Instant::now(), revision.condition(REPLICAS_HEALTHY));
+        let now = Instant::now();
+        let current = revision.condition(REPLICAS_HEALTHY);
         if revision.metadata.deletion_timestamp.is_some() {
             return Ok(None);
         }
@@ -129,7 +130,8 @@ impl Reconciler {
             condition::wake_up(&summary, may_have_been_ready, self.fail_after).filter(|&it| Some(it) != record.label)
         {
             self.wake_knative(revision, label).await?;
-            (record.label, record.not_before) = (Some(label), Some(Instant::now() + MIN_INTERVAL));
+            record.label = Some(label);
+            record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
         record.failures = 0;
         Ok(summary.expires.into_iter().chain(is_waiting_for_history.then_some(self.history_complete_at)).min())
@@ -141,7 +143,8 @@ impl Reconciler {
         if *revision.readiness() != Status::True {
             return Ok(false);
         }
-        let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
+        let api = self.api::<Deployment>(revision);
+        let name = deployment_name(&revision.name_any());
         self.rate.turn().await;
         Ok(call(api.get_opt(&name)).await?.is_some_and(|Deployment { spec, status, .. }| {
             let available = status.and_then(|status| status.available_replicas).unwrap_or(0);
@@ -165,7 +168,8 @@ impl Reconciler {
 
     async fn wake_knative(&self, revision: &Revision, label: Fingerprint) -> Result<(), CallError> {
         let patch = Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: label.to_string()}}}));
-        let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
+        let api = self.api::<Deployment>(revision);
+        let name = deployment_name(&revision.name_any());
         self.rate.turn().await;
         match METRICS.count_write(Target::Deployment, call(api.patch_metadata(&name, &patch_params(), &patch)).await) {
             Err(error) if error.code() == Some(404) => debug!("there is no Deployment {name} to label"),
@@ -194,7 +198,7 @@ impl Reconciler {
     }
 }
 
-/// The list can only be replaced whole. The version makes that fail if Knative has changed the Revision since it was read.
+/// The list can only be replaced whole. The version makes that fail if the Revision has changed since it was read.
 pub async fn replace_conditions(
     api: &Api<Revision>,
     revision: &Revision,

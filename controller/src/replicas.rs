@@ -185,8 +185,12 @@ impl Replicas {
         let mut changed = Vec::new();
         for (revision, set) in &mut self.revisions {
             let gone: Vec<_> = set.pods.extract_if(|_, replica| replica.list != self.list).collect();
-            changed.extend((!gone.is_empty()).then(|| revision.clone()));
-            gone.into_iter().for_each(|(_, replica)| set.depart(replica, now + self.recovery_period));
+            if !gone.is_empty() {
+                changed.push(revision.clone());
+            }
+            for (_, replica) in gone {
+                set.depart(replica, now + self.recovery_period);
+            }
         }
         changed
     }
@@ -209,7 +213,9 @@ impl Replicas {
             };
             let next = set.inquiry.get_or_insert_with(first).next;
             let address = if let Stage::Running(address) = unready.stage { address } else { None };
-            due.extend((next <= now).then_some((next, revision, pod, address)));
+            if next <= now {
+                due.push((next, revision, pod, address));
+            }
         }
         due.sort_by_key(|(next, ..)| *next);
         let questions = due.into_iter().take(most);
@@ -221,7 +227,8 @@ impl Replicas {
     /// `told` is what the sidecar said. Returns the Revision if that changes its cause.
     pub fn answer(&mut self, question: Question, told: Option<Cause>, now: Instant) -> Option<ObjectRef<Revision>> {
         let set = self.revisions.get_mut(&question.revision)?;
-        let (unready, inquiry) = (set.pods.get(&question.pod)?.unready.as_ref()?, set.inquiry.as_mut()?);
+        let unready = set.pods.get(&question.pod)?.unready.as_ref()?;
+        let inquiry = set.inquiry.as_mut()?;
         let known = match unready.stage {
             Stage::Scheduling | Stage::Starting => None,
             Stage::Mounting => self.kubelet_events.failed_mount(unready.pod_uid),
@@ -231,7 +238,8 @@ impl Replicas {
         let cause = Some(known.unwrap_or_else(|| unready.shown.clone()));
         let has_changed = cause != inquiry.cause;
         inquiry.pause = if has_changed { ASKING_PAUSE.0 } else { ASKING_PAUSE.1.min(inquiry.pause * 2) };
-        (inquiry.cause, inquiry.next) = (cause, now + inquiry.pause);
+        inquiry.cause = cause;
+        inquiry.next = now + inquiry.pause;
         has_changed.then_some(question.revision)
     }
 

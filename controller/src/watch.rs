@@ -54,7 +54,8 @@ pub async fn run(client: Client, settings: &ControllerSettings) {
     let follow_events = |reason: &'static str| {
         let selector = format!("involvedObject.kind=Pod,reason={reason}");
         let found = watcher(api::<KubeletEvent>(&client, settings), config.clone().fields(&selector)).default_backoff();
-        let (reconciler, kills_listed) = (&reconciler, &kills_listed);
+        let reconciler = &reconciler;
+        let kills_listed = &kills_listed;
         found.for_each(move |event| {
             match event {
                 Ok(Event::Apply(event) | Event::InitApply(event)) => {
@@ -135,7 +136,8 @@ fn complain(what: &str, error: &watcher::Error) {
 
 /// Returns the Revisions that the event concerns.
 fn apply(event: Event<Pod>, reconciler: &Reconciler, events: &Events) -> Vec<ObjectRef<Revision>> {
-    let (mut replicas, now) = (reconciler.replicas.lock(), Instant::now());
+    let mut replicas = reconciler.replicas.lock();
+    let now = Instant::now();
     let (pod, source) = match event {
         Event::Init => {
             replicas.begin_list();

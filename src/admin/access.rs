@@ -28,7 +28,8 @@ pub enum Viewer {
 
 impl Viewer {
     pub fn of(call: &ProxyRequest) -> impl Future<Output = Self> + use<> {
-        let (peer, looks_local) = (call.exchange.shared_peer(), looks_local(call));
+        let peer = call.exchange.shared_peer();
+        let looks_local = looks_local(call);
         async move { if looks_local && client_user(&peer).await.is_some_and(is_owner) { Self::Owner } else { Self::Other } }
     }
 }
@@ -43,7 +44,9 @@ async fn client_user(peer: &Peer) -> Option<Uid> {
     if let Some(&user) = peer.user.get() {
         return Some(user);
     }
-    let (turn, client, server) = (TURN.lock().await, peer.address, peer.listener);
+    let turn = TURN.lock().await;
+    let client = peer.address;
+    let server = peer.listener;
     let asking = unblock(move || {
         let _turn = turn;
         platform::client_user(client, server)

@@ -66,7 +66,8 @@ async fn narrate(
         match progress {
             Progress::Waiting(cause) => send(DeployEvent::Waiting(cause)).await?,
             Progress::Watched(percent, time) => {
-                let (revision, seconds) = (deployment.id.to_string(), time.as_secs_f64());
+                let revision = deployment.id.to_string();
+                let seconds = time.as_secs_f64();
                 send(DeployEvent::Watched { revision, percent, seconds }).await?;
             }
             Progress::Passed(verdict) => {

@@ -58,7 +58,8 @@ impl ControlSocket {
     }
 
     pub fn serve(&self, server: &'static Server) {
-        let (listener, room) = (Arc::clone(&self.listener), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        let listener = Arc::clone(&self.listener);
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         tokio::spawn(async move {
             while let Ok(place) = Arc::clone(&room).acquire_owned().await {
                 let Ok((stream, _)) = listener.accept().await.inspect_err(|error| debug!("control socket: {error}"))
@@ -84,7 +85,8 @@ impl Drop for ControlSocket {
 }
 
 async fn serve_caller(stream: UnixStream, server: &'static Server) -> anyhow::Result<()> {
-    let (peer, watched) = (owner(&stream)?, UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?);
+    let peer = owner(&stream)?;
+    let watched = UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
     // The server notices only a TCP client's leaving, and one that follows a quiet app would keep its place for ever.
     let has_left = async {
         while !watched.ready(Interest::WRITABLE).await?.is_write_closed() {
@@ -102,7 +104,8 @@ async fn serve_caller(stream: UnixStream, server: &'static Server) -> anyhow::Re
 
 /// The routes know callers by their addresses, so this one passes for a client on loopback.
 fn owner(stream: &UnixStream) -> anyhow::Result<Peer> {
-    let (user, address) = (Uid::from_raw(stream.peer_cred()?.uid()), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+    let user = Uid::from_raw(stream.peer_cred()?.uid());
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
     ensure!(is_owner(user), "user {} is not its owner", user.as_raw());
     let mut peer = Peer::new(address, address, None);
     peer.user = user.into();

@@ -95,7 +95,8 @@ pub struct Unsuccessful {
 }
 
 pub fn check_status<B>(response: &Response<B>) -> Result<(), Unsuccessful> {
-    let (status, retry_after) = (response.status(), retry_after(response.headers()));
+    let status = response.status();
+    let retry_after = retry_after(response.headers());
     if status.is_success() { Ok(()) } else { Err(Unsuccessful { status, retry_after }) }
 }
 

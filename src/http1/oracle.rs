@@ -80,7 +80,8 @@ impl<'a> Reads<'a> {
     }
 
     fn body(&mut self, mut decoder: Decoder, mut encoder: Encoder, output: &mut Vec<u8>) -> Option<Vec<u8>> {
-        let (mut body, mut trailers) = (Vec::new(), None);
+        let mut body = Vec::new();
+        let mut trailers = None;
         while !decoder.is_end() {
             if !self.fill() {
                 decoder.close().ok()?;
@@ -103,12 +104,16 @@ impl<'a> Reads<'a> {
 
 /// `sizes` are those of the reads, over and over. With none, the input comes whole.
 pub fn relay_requests(input: &[u8], sizes: &[usize]) -> Relayed {
-    let (mut reads, mut parser, mut relayed) = (Reads::new(input, sizes), RequestParser::default(), Relayed::default());
+    let mut reads = Reads::new(input, sizes);
+    let mut parser = RequestParser::default();
+    let mut relayed = Relayed::default();
     while let Some(Opening::Request(mut parsed)) = reads.head(|input| parser.read(input)) {
         // hyper refuses or cuts some targets that are passed on as they are.
         let target = parsed.head.path_and_query();
         let Some(uri) = Uri::try_from(target).ok().filter(|_| !target.contains(&b'#')) else { break };
-        let (decoder, head, mut output) = (Decoder::new(parsed.framing), &mut parsed.head, Vec::new());
+        let decoder = Decoder::new(parsed.framing);
+        let head = &mut parsed.head;
+        let mut output = Vec::new();
         head.headers.strip_hop_by_hop();
         let encoder = Encoder::request(head, decoder.length(), HeaderCase::AsReceived, &mut output);
         let body = reads.body(decoder, encoder, &mut output);
@@ -123,16 +128,19 @@ pub fn relay_requests(input: &[u8], sizes: &[usize]) -> Relayed {
 }
 
 pub fn relay_responses(input: &[u8], sizes: &[usize], method: &Method) -> Relayed {
-    let (mut reads, mut parser, mut relayed) =
-        (Reads::new(input, sizes), ResponseParser::default(), Relayed::default());
+    let mut reads = Reads::new(input, sizes);
+    let mut parser = ResponseParser::default();
+    let mut relayed = Relayed::default();
     let mut output = Vec::new();
     while let Some(mut parsed) = reads.head(|input| parser.read(input, method)) {
         if parsed.head.status == StatusCode::SWITCHING_PROTOCOLS {
             break;
         }
-        let (persistence, version) = (Persistence::KeepAlive, Version::HTTP_11);
+        let persistence = Persistence::KeepAlive;
+        let version = Version::HTTP_11;
         let mut client = Client { method: method.clone(), version, persistence, takes_trailers: true };
-        let (decoder, head) = (Decoder::new(parsed.framing), &mut parsed.head);
+        let decoder = Decoder::new(parsed.framing);
+        let head = &mut parsed.head;
         head.headers.strip_hop_by_hop();
         // Or two runs could differ by a second.
         head.headers.set(crate::message::names::DATE, b"then");
@@ -170,7 +178,9 @@ pub fn check(input: &[u8], sizes: &[usize]) {
         let Relayed { messages, mut forwarded } = relay_responses(input, sizes, &method);
         assert_eq!(messages, relay_responses(input, &[], &method).messages, "the split has changed the responses");
         let is_whole = forwarded.len() == messages.len();
-        forwarded.extend(is_whole.then(|| LAST_RESPONSE.to_vec()));
+        if is_whole {
+            forwarded.push(LAST_RESPONSE.to_vec());
+        }
         let mut hypers = hyper_responses(&forwarded, &method);
         let last = is_whole.then(|| hypers.pop().map(|last| last.start));
         assert_eq!((messages, last), (hypers, is_whole.then(|| Some("299".into()))), "hyper reads other responses");
@@ -179,7 +189,8 @@ pub fn check(input: &[u8], sizes: &[usize]) {
 
 /// Nothing here waits for anything but the other half of the same future, so it needs no waker.
 fn drive<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, mut cx) = (pin!(future), Context::from_waker(Waker::noop()));
+    let mut future = pin!(future);
+    let mut cx = Context::from_waker(Waker::noop());
     let mut polls = std::iter::repeat_with(|| future.as_mut().poll(&mut cx)).take(MAX_POLLS);
     polls
         .find_map(|polled| if let Poll::Ready(output) = polled { Some(output) } else { None })
@@ -209,7 +220,8 @@ fn hyper_requests(input: &[u8]) -> Vec<Message> {
 }
 
 fn hyper_responses(responses: &[Vec<u8>], method: &Method) -> Vec<Message> {
-    let ((ours, mut theirs), mut messages) = (duplex(1 << 20), Vec::new());
+    let (ours, mut theirs) = duplex(1 << 20);
+    let mut messages = Vec::new();
     let mut builder = hyper::client::conn::http1::Builder::new();
     let handshake = builder.max_headers(2 * MAX_HEADERS).handshake(TokioIo::new(ours));
     let (mut sender, connection) = drive(handshake).expect("a handshake needs no bytes");

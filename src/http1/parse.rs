@@ -106,14 +106,17 @@ fn parse_opening(bytes: &[u8]) -> Parsed<Opening> {
 fn parse_unusual_request(bytes: &[u8]) -> Parsed<Opening> {
     let mut masked = bytes.to_vec();
     let target = masked.iter_mut().skip_while(|byte| **byte != b' ').skip(1).take_while(|byte| **byte > b' ');
-    target.filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'~');
+    for byte in target.filter(|byte| !byte.is_ascii()) {
+        *byte = b'~';
+    }
     parse_request::<MAX_HEADERS>(&masked, bytes)
 }
 
 /// The target is taken from `original`, which differs from `bytes` in nothing else.
 #[inline(never)]
 fn parse_request<const HEADERS: usize>(bytes: &[u8], original: &[u8]) -> Parsed<Opening> {
-    let (mut request, mut found) = (httparse::Request::new(&mut []), [MaybeUninit::uninit(); HEADERS]);
+    let mut request = httparse::Request::new(&mut []);
+    let mut found = [MaybeUninit::uninit(); HEADERS];
     let Status::Complete(length) = request.parse_with_uninit_headers(bytes, &mut found)? else { return Ok(None) };
     let (method, target) = request.method.zip(request.path).ok_or(Error::Malformed)?;
     let is_huge = length > MAX_TARGET_BYTES && (target.len() > MAX_TARGET_BYTES || has_huge_name(request.headers));
@@ -122,7 +125,8 @@ fn parse_request<const HEADERS: usize>(bytes: &[u8], original: &[u8]) -> Parsed<
     }
     let target = &original[method.len() + 1..][..target.len()];
     let method = Method::from_bytes(method.as_bytes()).map_err(|_| Error::Malformed)?;
-    let (version, headers) = (version(request.version), Headers::parsed(&bytes[..length], request.headers, false));
+    let version = version(request.version);
+    let headers = Headers::parsed(&bytes[..length], request.headers, false);
 
     // A list is allowed to be read as its one number, but no honest client sends one.
     if headers.all(CONTENT_LENGTH).any(|line| line.contains(&b',')) {
@@ -152,7 +156,8 @@ fn parse_response<const HEADERS: usize>(bytes: &[u8], method: &Method) -> Parsed
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true)
         .ignore_invalid_headers_in_responses(true);
-    let (mut response, mut found) = (httparse::Response::new(&mut []), [MaybeUninit::uninit(); HEADERS]);
+    let mut response = httparse::Response::new(&mut []);
+    let mut found = [MaybeUninit::uninit(); HEADERS];
     let Status::Complete(length) = config.parse_response_with_uninit_headers(&mut response, bytes, &mut found)? else {
         return Ok(None);
     };
@@ -166,7 +171,8 @@ fn parse_response<const HEADERS: usize>(bytes: &[u8], method: &Method) -> Parsed
         return Err(Error::AmbiguousLength);
     }
     let status = response.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Error::Malformed)?;
-    let (version, headers) = (version(response.version), Headers::parsed(bytes, response.headers, is_sloppy));
+    let version = version(response.version);
+    let headers = Headers::parsed(bytes, response.headers, is_sloppy);
     let head = ResponseHead::new(status, response.reason.unwrap_or_default(), version, headers);
 
     let stated = head.headers.stated_length();

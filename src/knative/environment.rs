@@ -128,7 +128,9 @@ impl Environment {
         let probes = variables.get("SERVING_READINESS_PROBE").map(|json| parse_probes(json, is_list));
         let mut probes = probes.transpose().context("SERVING_READINESS_PROBE")?.unwrap_or_default();
         if variables.flag("ENABLE_HTTP2_AUTO_DETECTION")? {
-            probes.iter_mut().for_each(Probe::detect_h2c);
+            for probe in &mut probes {
+                probe.detect_h2c();
+            }
         }
         Ok(Self {
             identity,

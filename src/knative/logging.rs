@@ -12,7 +12,7 @@ use crate::telemetry::{
 /// The part of zap's configuration that has a meaning here.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Zap {
+struct ZapConfig {
     level: String,
     encoding: String,
     output_paths: Vec<String>,
@@ -33,8 +33,8 @@ struct Encoder {
 
 /// Also returns a warning to log once the log runs: a bad logging configuration must not stop a pod.
 pub fn log_settings(variables: &Variables, identity: &Identity) -> (LogSettings, Option<String>) {
-    let (zap, warning) = match variables.get("SERVING_LOGGING_CONFIG").map(serde_json::from_str::<Zap>) {
-        Some(Err(error)) => (Zap::default(), Some(format!("SERVING_LOGGING_CONFIG is ignored: {error}"))),
+    let (zap, warning) = match variables.get("SERVING_LOGGING_CONFIG").map(serde_json::from_str::<ZapConfig>) {
+        Some(Err(error)) => (ZapConfig::default(), Some(format!("SERVING_LOGGING_CONFIG is ignored: {error}"))),
         parsed => (parsed.and_then(Result::ok).unwrap_or_default(), None),
     };
     let level =

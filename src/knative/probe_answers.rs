@@ -37,7 +37,8 @@ pub struct ProbeAnswers {
 
 impl Stage for ProbeAnswers {
     fn enter(&'static self, call: ProxyRequest) -> Step {
-        let (probe, agent) = (call.header(PROBE), call.header(USER_AGENT).unwrap_or_default());
+        let probe = call.header(PROBE);
+        let agent = call.header(USER_AGENT).unwrap_or_default();
         let is_ours = !matches!(self.readiness, Readiness::Reported(_)) || probe.is_some();
         let is_check = is_ours && CHECKERS.iter().any(|checker| agent.starts_with(checker));
         let response = match probe.unwrap_or_default() {

@@ -19,7 +19,8 @@ pub const OTHER: &str = "_OTHER";
 
 impl Scope {
     pub fn to_otlp(self) -> opentelemetry_proto::tonic::common::v1::InstrumentationScope {
-        let (name, version) = (self.name.into(), self.version.into());
+        let name = self.name.into();
+        let version = self.version.into();
         opentelemetry_proto::tonic::common::v1::InstrumentationScope { name, version, ..Default::default() }
     }
 }

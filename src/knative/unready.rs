@@ -66,7 +66,8 @@ impl Unready {
     }
 
     async fn follow_outage(&self, is_draining: impl Fn() -> bool) {
-        let (mut pause, mut told) = (FIRST_LOOK, None);
+        let mut pause = FIRST_LOOK;
+        let mut told = None;
         // The monitor has logged the loss of an app that was ready, with its cause.
         let was_logged = !matches!(self.monitor.health().reason(), Some(Reason::Deploying));
         if was_logged {
@@ -85,7 +86,8 @@ impl Unready {
             pause = MAX_PAUSE.min(pause * 2);
             if let Some(cause) = self.cause().filter(|cause| told != Some(cause.identity())) {
                 warn!(reason = ?cause.reason, "the app is not ready: {}", cause.message);
-                (told, pause) = (Some(cause.identity()), FIRST_LOOK);
+                told = Some(cause.identity());
+                pause = FIRST_LOOK;
             }
         }
     }

@@ -68,7 +68,7 @@ impl Headers {
         let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(head.as_ptr().addr());
         for &httparse::Header { name, value } in found {
             let field = Self::field(offset(name.as_bytes()), name.as_bytes(), value);
-            let (start, end) = (field.value().start, field.value().end);
+            let Range { start, end } = field.value();
             let is_regular = offset(value) == start && head[start - 1] == b' ' && head.get(end) == Some(&b'\r');
             let field = if is_regular && !may_fold { field } else { headers.write_tidied(name.as_bytes(), value) };
             headers.push(field);
@@ -132,7 +132,8 @@ impl Headers {
     #[inline]
     fn remove_each(&mut self, names: &[Name], keys: u128) {
         if self.keys & keys != 0 {
-            let (bytes, is_listed) = (&self.bytes, |field: &Field| field.key.bit() & keys != 0);
+            let bytes = &self.bytes;
+            let is_listed = |field: &Field| field.key.bit() & keys != 0;
             self.fields.retain(|field| !(is_listed(field) && names.iter().any(|&name| field.is(name, bytes))));
         }
     }
@@ -158,7 +159,8 @@ impl Headers {
     pub fn join(&mut self, name: Name, separator: &[u8], more: Option<&str>) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(name.as_str().as_bytes());
-        let (colon, mut before) = (self.bytes.len(), SEPARATOR);
+        let colon = self.bytes.len();
+        let mut before = SEPARATOR;
         for field in &self.fields {
             if field.is(name, &self.bytes) {
                 self.bytes.extend_from_slice(std::mem::replace(&mut before, separator));
@@ -334,7 +336,9 @@ pub fn list_items(line: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
 impl<V: AsRef<[u8]>> FromIterator<(Name, V)> for Headers {
     fn from_iter<I: IntoIterator<Item = (Name, V)>>(lines: I) -> Self {
         let mut headers = Self::default();
-        lines.into_iter().for_each(|(name, value)| headers.append(name, value.as_ref()));
+        for (name, value) in lines {
+            headers.append(name, value.as_ref());
+        }
         headers
     }
 }

@@ -68,9 +68,11 @@ impl RequestHead {
         let mut uri = http::uri::Parts::default();
         let authority = self.host().and_then(|host| Authority::try_from(host).ok());
         uri.authority = Some(authority.unwrap_or(Authority::from_static("localhost")));
-        (uri.scheme, uri.path_and_query) = (Some(Scheme::HTTP), Some(self.escaped_origin()?));
+        uri.scheme = Some(Scheme::HTTP);
+        uri.path_and_query = Some(self.escaped_origin()?);
         let mut request = Request::new(());
-        (*request.method_mut(), *request.uri_mut()) = (self.method.clone(), Uri::from_parts(uri)?);
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = Uri::from_parts(uri)?;
         *request.version_mut() = Version::HTTP_2;
         // An earlier attempt may have gone as HTTP/1, in chunks.
         *request.headers_mut() = self.headers.to_map_without(|name| HOST.is(name) || TRANSFER_ENCODING.is(name))?;
@@ -97,7 +99,8 @@ impl ResponseHead {
     pub fn into_http2(mut self) -> http::Result<Response<()>> {
         self.headers.strip_hop_by_hop();
         let mut response = Response::new(());
-        (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers.to_map()?);
+        *response.status_mut() = self.status;
+        *response.headers_mut() = self.headers.to_map()?;
         Ok(response)
     }
 }

@@ -5,7 +5,8 @@ static UPPER_CASE: [u8; 256] = case_table(true);
 static LOWER_CASE: [u8; 256] = case_table(false);
 
 const fn case_table(is_upper: bool) -> [u8; 256] {
-    let (mut table, mut index) = ([0; 256], 0);
+    let mut table = [0; 256];
+    let mut index = 0;
     while index < table.len() {
         table[index] = if is_upper { (index as u8).to_ascii_uppercase() } else { (index as u8).to_ascii_lowercase() };
         index += 1;

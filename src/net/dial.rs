@@ -85,7 +85,8 @@ impl Dialer {
 
     /// The attempt that is under way at the timeout is finished, which takes up to a second.
     pub async fn connect_within(&self, timeout: Duration) -> Result<TcpStream, DialError> {
-        let (began, mut limit) = (Instant::now(), FIRST_TIMEOUT);
+        let began = Instant::now();
+        let mut limit = FIRST_TIMEOUT;
         loop {
             match self.try_each(limit).await {
                 Err(DialError::TimedOut(_)) if began.elapsed() < timeout => limit = MAX_TIMEOUT.min(limit * 3 / 2),
@@ -132,7 +133,8 @@ impl Dialer {
         if last.as_ref().is_some_and(|(began, lookup)| began.elapsed() < RESOLVE_INTERVAL || !lookup.is_finished()) {
             return;
         }
-        let (name, candidates) = (name.clone(), Arc::clone(&self.candidates));
+        let name = name.clone();
+        let candidates = Arc::clone(&self.candidates);
         let lookup = tokio::task::spawn_blocking(move || match name.resolve() {
             Ok(found) => {
                 let known = std::mem::replace(&mut *candidates.lock(), found.as_slice().into());
@@ -165,8 +167,9 @@ impl Dialer {
                 finish_connecting(socket, address, limit).await
             }
             Err(errno) => {
-                let is_reusable = errno == Errno::CONNREFUSED && platform::REFUSED_SOCKETS_ARE_REUSABLE;
-                self.spare.lock().extend(is_reusable.then_some((address, socket)));
+                if errno == Errno::CONNREFUSED && platform::REFUSED_SOCKETS_ARE_REUSABLE {
+                    self.spare.lock().insert(address, socket);
+                }
                 Err(errno.into())
             }
         }

@@ -55,7 +55,8 @@ impl InUse {
 impl Drop for InUse {
     fn drop(&mut self) {
         let mut usage = self.0.usage.lock();
-        (usage.count, usage.idle_since) = (usage.count - 1, Instant::now());
+        usage.count -= 1;
+        usage.idle_since = Instant::now();
     }
 }
 
@@ -64,21 +65,20 @@ impl Peer {
         // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
         let address = SocketAddr::new(client.ip().to_canonical(), client.port());
         let ip_text = address.ip().to_string().into();
-        let (is_tls, is_private, user, is_surplus, requests, evicted, is_reuse_discouraged) = Default::default();
         let usage = Mutex::new(Usage { count: 0, idle_since: Instant::now(), has_given_way: false });
         Self {
             address,
             ip_text,
             listener,
-            is_tls,
-            is_private,
-            user,
-            is_surplus,
+            is_tls: false,
+            is_private: false,
+            user: OnceLock::default(),
+            is_surplus: false,
             socket,
-            requests,
+            requests: AtomicUsize::default(),
             usage,
-            evicted,
-            is_reuse_discouraged,
+            evicted: Notify::default(),
+            is_reuse_discouraged: AtomicBool::default(),
         }
     }
 

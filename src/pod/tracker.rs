@@ -81,7 +81,8 @@ impl Tracker {
                 }
             }
             if of_app {
-                (changes.app, changes.restarts) = (self.app_state(status), status.restart_count);
+                changes.app = self.app_state(status);
+                changes.restarts = status.restart_count;
             } else {
                 helpers.extend(helper_trouble(status));
             }

@@ -170,7 +170,8 @@ impl<D: Fn() -> bool> Watcher<D> {
             }
             *version = Some(list.metadata.resource_version);
         }
-        let (from, seconds) = (version.as_deref().unwrap_or("0"), fastrand::u64(WATCH_SECONDS));
+        let from = version.as_deref().unwrap_or("0");
+        let seconds = fastrand::u64(WATCH_SECONDS);
         let query =
             format!("{pods}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
         let response = self.api.call(Method::GET, &query, Bytes::new(), RIGHT).await?;

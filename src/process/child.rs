@@ -65,7 +65,7 @@ impl Child {
     /// How the main process ended, once it has.
     pub async fn exit(&mut self) -> Exit {
         self.ended().await;
-        self.streams.captures.iter().for_each(Capture::catch_up);
+        self.catch_up();
         let status = if let Status::Ended(status) = self.status { status } else { None };
         let killed_by = status.and_then(WaitStatus::terminating_signal);
         let code = killed_by.map(Exit::code_for_signal).or(status.and_then(WaitStatus::exit_status)).unwrap_or(1);
@@ -77,6 +77,12 @@ impl Child {
         Exit { code, signal, oom_killed, daemonised, finished_at: SystemTime::now(), container: None, output }
     }
 
+    fn catch_up(&self) {
+        for capture in &self.streams.captures {
+            capture.catch_up();
+        }
+    }
+
     /// Whether the exit was the developer quitting the app with its own keys.
     pub fn was_quit(&self, exit: &Exit) -> bool {
         (exit.code == 0 || exit.signal == Some(Signal::INT.as_raw()))
@@ -86,7 +92,7 @@ impl Child {
     /// SIGTERM, and after `grace` SIGKILL. Resolves when every process has been reaped.
     pub async fn stop(&mut self, grace: Duration) {
         self.tree().stop(grace).await;
-        self.streams.captures.iter().for_each(Capture::catch_up);
+        self.catch_up();
     }
 }
 

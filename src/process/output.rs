@@ -87,7 +87,10 @@ impl Capture {
 
     /// Takes all that has been written so far, without waiting for more.
     pub fn catch_up(&self) {
-        let _ = (0..MAX_PIECES_AT_EXIT).find(|_| !matches!(self.source.pass_on(), Ok(1..)));
+        for _ in 0..MAX_PIECES_AT_EXIT {
+            // An empty pipe gives an error, and so does a terminal whose child has gone.
+            let Ok(1..) = self.source.pass_on() else { return };
+        }
     }
 }
 

@@ -43,8 +43,10 @@ impl Reaper {
     pub fn reap(&self) {
         let mut awaited = self.awaited.lock();
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            if let Some(report) = awaited.remove(&pid) {
-                let _ = report.send(status);
+            if let Some(report) = awaited.remove(&pid)
+                && report.send(status).is_err()
+            {
+                tracing::debug!("nobody waits for the exit of process {pid} any more");
             }
         }
     }

@@ -95,7 +95,8 @@ fn after_braced_port(text: &str) -> Option<&str> {
 
 /// What stands in the braces that begin the text, and what follows them. Braces may nest.
 pub fn split_braces(text: &str) -> Option<(&str, &str)> {
-    let (text, mut depth) = (text.strip_prefix('{')?, 0_usize);
+    let text = text.strip_prefix('{')?;
+    let mut depth = 0_usize;
     for (index, byte) in text.bytes().enumerate() {
         match byte {
             b'{' => depth += 1,

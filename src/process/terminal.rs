@@ -20,6 +20,7 @@ use rustix::{
     termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios},
 };
 use tokio::signal::unix::{SignalKind, signal};
+use tracing::debug;
 
 use crate::telemetry::{Sink, metrics::Dropped};
 
@@ -56,13 +57,19 @@ impl Terminal {
         tokio::spawn(async move {
             loop {
                 tokio::select! {
-                    _ = resized.recv() => terminal.children.lock().iter().filter_map(Weak::upgrade).for_each(|pty| pty.fit()),
+                    _ = resized.recv() => terminal.fit_children(),
                     // The shell puts its own modes back while we are suspended.
                     _ = continued.recv() => terminal.pass_keys_raw(),
                 }
             }
         });
         Ok(Some(terminal))
+    }
+
+    fn fit_children(&self) {
+        for pty in self.children.lock().iter().filter_map(Weak::upgrade) {
+            pty.fit();
+        }
     }
 
     /// Echo and line editing become the business of the child's terminal.
@@ -72,13 +79,13 @@ impl Terminal {
             modes.input_modes -= InputModes::ICRNL;
             modes.special_codes[SpecialCodeIndex::VMIN] = 1;
             modes.special_codes[SpecialCodeIndex::VTIME] = 0;
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &modes);
+            set_modes(&modes);
         }
     }
 
     pub fn restore(&self) {
         if let Some(original) = self.original.lock().take().filter(|_| is_foreground()) {
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &original);
+            set_modes(&original);
         }
         if stdout().is_terminal() {
             // An app that was killed leaves its colours, mouse reports and other screen on, and the cursor hidden.
@@ -110,10 +117,18 @@ impl Terminal {
         while let Ok(count @ 1..) = rustix::io::retry_on_intr(|| rustix::io::read(stdin(), &mut keys)) {
             if let Some(pty) = self.children.lock().iter().rev().find_map(Weak::upgrade) {
                 *pty.last_key.lock() = Some(Instant::now());
-                // Keys that an app leaves unread are dropped once its terminal's buffer is full.
-                let _ = rustix::io::write(&pty.master, &keys[..count]);
+                // The write fails once the buffer of the app's terminal is full.
+                if let Err(error) = rustix::io::write(&pty.master, &keys[..count]) {
+                    debug!("dropping keys that the app does not read: {error}");
+                }
             }
         }
+    }
+}
+
+fn set_modes(modes: &Termios) {
+    if let Err(error) = termios::tcsetattr(stdin(), OptionalActions::Now, modes) {
+        debug!("cannot set the terminal's modes: {error}");
     }
 }
 
@@ -124,8 +139,10 @@ fn is_foreground() -> bool {
 
 impl Pty {
     fn fit(&self) {
-        if let Ok(size) = termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin())) {
-            let _ = termios::tcsetwinsize(&self.master, size);
+        if let Ok(size) = termios::tcgetwinsize(stdout()).or_else(|_| termios::tcgetwinsize(stdin()))
+            && let Err(error) = termios::tcsetwinsize(&self.master, size)
+        {
+            debug!("cannot resize the app's terminal: {error}");
         }
     }
 

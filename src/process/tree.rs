@@ -76,7 +76,9 @@ impl Stop {
     fn advance(mut self, is_overdue: bool) -> Self {
         self.left = self.tree.processes_and(&self.left);
         if is_overdue {
-            self.left.iter().for_each(|process| send_signal(process.pid, Signal::KILL));
+            for process in &self.left {
+                send_signal(process.pid, Signal::KILL);
+            }
             return self;
         }
         let mut due = topmost(&self.left, self.tree.leader);
@@ -86,9 +88,13 @@ impl Stop {
         }
         due.retain(|&pid| self.signalled.insert(pid));
         if !due.is_empty() {
-            due.into_iter().for_each(|pid| send_signal(pid, Signal::TERM));
+            for pid in due {
+                send_signal(pid, Signal::TERM);
+            }
             // A stopped process acts on no signal, and a parent may wait for a stopped worker.
-            self.left.iter().for_each(|process| send_signal(process.pid, Signal::CONT));
+            for process in &self.left {
+                send_signal(process.pid, Signal::CONT);
+            }
             self.last_signal = Instant::now();
         }
         self

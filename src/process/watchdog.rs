@@ -107,7 +107,9 @@ pub fn run_if_asked(arguments: &[OsString]) -> Option<ExitCode> {
         // A session that one of these began may have a member that was forked since the search.
         sessions
             .extend(left.iter().filter(|process| process.session == Some(process.pid)).map(|leader| leader.session));
-        left.iter().for_each(|process| send_signal(process.pid, Signal::KILL));
+        for process in &left {
+            send_signal(process.pid, Signal::KILL);
+        }
         std::thread::sleep(Duration::from_millis(5));
     }
     Some(ExitCode::SUCCESS)

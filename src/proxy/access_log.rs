@@ -49,7 +49,8 @@ impl Stage for AccessLog {
     fn enter(&'static self, mut call: ProxyRequest) -> Step {
         let head = &call.request.head;
         let client = self.trusted_proxies.client(call.exchange.peer().address.ip(), &head.headers);
-        let (method, version) = (head.method.clone(), head.version);
+        let method = head.method.clone();
+        let version = head.version;
         let target = String::from_utf8_lossy(head.path_and_query()).into_owned();
         call.exchange.charge_for(target.len());
         call.exchange.observe(Begun { format: self.format, client, method, target, version });
@@ -84,7 +85,8 @@ impl Observer for Begun {
 impl Line<'_> {
     fn text(&self) -> String {
         let Self { time, client, method, path, protocol, status, bytes, revision, queued_ms, app_ms } = self;
-        let (path, revision) = (path.escape_debug(), revision.as_deref().unwrap_or("-"));
+        let path = path.escape_debug();
+        let revision = revision.as_deref().unwrap_or("-");
         format!(
             "{time} {client} \"{method} {path} {protocol}\" {status} bytes={bytes} revision={revision} \
              queued={queued_ms:.1}ms app={app_ms:.1}ms"

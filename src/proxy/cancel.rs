@@ -55,7 +55,8 @@ impl Drop for CancelGuard<'_> {
         if self.state.timed_out().is_some_and(|timeout| timeout != Timeout::Stall) {
             return;
         }
-        let (slot, state) = (self.slot.prolong(), Arc::clone(self.state));
+        let slot = self.slot.prolong();
+        let state = Arc::clone(self.state);
         tokio::spawn(async move {
             let limit = state.stall_timeouts.usual.unwrap_or(std::time::Duration::MAX);
             match timeout(limit, state.within_deadlines(answered(socket, state.budget))).await {

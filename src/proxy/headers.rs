@@ -17,7 +17,8 @@ pub type Offer = Box<[u8]>;
 /// Refuses what two servers could read in two ways.
 fn validate(head: &RequestHead) -> Result<(), ProxyError> {
     let mut hosts = head.headers.all(HOST);
-    let (first, named) = (hosts.next(), head.authority().map(|(_, host)| host));
+    let first = hosts.next();
+    let named = head.authority().map(|(_, host)| host);
     let (status, fault) = match (first, hosts.next()) {
         _ if head.method == Method::CONNECT => (StatusCode::NOT_IMPLEMENTED, "CONNECT is not supported"),
         (None, _) if head.version == Version::HTTP_11 => (StatusCode::BAD_REQUEST, "missing required Host header"),
@@ -75,7 +76,8 @@ fn renew_hop_by_hop(headers: &mut Headers, version: Version) -> Option<Offer> {
     let offer = headers.get(UPGRADE).filter(|_| {
         version == Version::HTTP_11 && headers.lists(CONNECTION, "upgrade") && !headers.lists(UPGRADE, "h2c")
     });
-    let (offer, takes_trailers) = (offer.map(Offer::from), headers.lists(TE, "trailers"));
+    let offer = offer.map(Offer::from);
+    let takes_trailers = headers.lists(TE, "trailers");
     strip_but_for_upgrade(headers, offer.as_deref());
     if takes_trailers {
         headers.append(TE, b"trailers");

@@ -11,7 +11,8 @@ use crate::{
 /// This can rule a caller out, but never in: a proxy in front may rewrite `Host` and add no header, and then every
 /// visitor passes. Nothing on the serving port may be granted by it. Ask before any header has been rewritten.
 pub fn looks_local(call: &ProxyRequest) -> bool {
-    let (peer, head) = (call.exchange.peer(), &call.request.head);
+    let peer = call.exchange.peer();
+    let head = &call.request.head;
     let names = head.headers.all(HOST).chain(head.authority().map(|(_, host)| host));
     let mut names = names.map(|name| str::from_utf8(name).unwrap_or_default()).peekable();
     // A page from elsewhere can make a browser call us under a name of its own (DNS rebinding).

@@ -59,7 +59,8 @@ impl<'a> Attempts<'a> {
         state: &'a Arc<RequestState>,
         accept_timeout: Option<Duration>,
     ) -> Self {
-        let (replica, version) = (slot.replica(), slot.replica().version_for(&request.head));
+        let replica = slot.replica();
+        let version = replica.version_for(&request.head);
         if request.head.method.is_idempotent() {
             request.body.keep_if_complete();
         }
@@ -84,7 +85,8 @@ impl<'a> Attempts<'a> {
                 Some(lease) => lease,
                 None => {
                     // In a burst, thousands of requests are here at once.
-                    let (budget, connecting) = (self.state.budget, Box::pin(self.connect()));
+                    let budget = self.state.budget;
+                    let connecting = Box::pin(self.connect());
                     let _charge = budget.charge(size_of_val(&*connecting));
                     match connecting.await {
                         Ok(lease) => lease,
@@ -142,9 +144,10 @@ impl<'a> Attempts<'a> {
     async fn connect(&mut self) -> Result<Lease, Failure> {
         let replica = self.replica;
         loop {
-            let leased = match self.has_repeated {
-                true => replica.connect_anew(self.version, &mut self.request.body).await,
-                false => replica.connect(self.version, self.request).await,
+            let leased = if self.has_repeated {
+                replica.connect_anew(self.version, &mut self.request.body).await
+            } else {
+                replica.connect(self.version, self.request).await
             };
             let may_fall_back = self.version == Version::HTTP_2 && replica.falls_back(&self.request.head);
             return Err(match leased {
@@ -177,7 +180,8 @@ impl<'a> Attempts<'a> {
     }
 
     async fn send_with_timers(&mut self, lease: &mut Lease) -> Result<Result<ResponseHead, SendError>, ProxyError> {
-        let (state, awaits_continue) = (&**self.state, self.awaits_continue());
+        let state = &**self.state;
+        let awaits_continue = self.awaits_continue();
         // Few HTTP/2 servers ever say it.
         let continue_timeout = if self.version == Version::HTTP_2 { Duration::ZERO } else { CONTINUE_TIMEOUT };
         let continuing = async {
@@ -217,7 +221,8 @@ impl<'a> Attempts<'a> {
         // Whatever is sent again after a broken connection begins at its body's start.
         let body = &mut self.request.body;
         let is_rewound = matches!(error, SendError::Broken(_)) && body.is_complete() && body.rewind();
-        let (may_repeat, was_reset) = (is_rewound && self.may_repeat(), is_rewound && lease.was_reset());
+        let may_repeat = is_rewound && self.may_repeat();
+        let was_reset = is_rewound && lease.was_reset();
         if was_reset && may_repeat {
             self.reset_in = Some(self.replica.monitor.health().epoch());
         }

@@ -70,7 +70,8 @@ impl StallWatch {
         }
         while let Some(sampling) = &mut self.0 {
             ready!(sampling.next.as_mut().poll(cx));
-            let (now, moved) = (Instant::now(), moved());
+            let now = Instant::now();
+            let moved = moved();
             if std::mem::replace(&mut sampling.moved, moved) != moved || moved.is_none() {
                 sampling.since = now;
             } else if timeout().is_some_and(|timeout| now >= sampling.since + timeout) {

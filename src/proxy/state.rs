@@ -134,7 +134,8 @@ impl RequestState {
 
     /// A client gets one 100 at most.
     pub(super) fn queue_interim(&self, head: ResponseHead) {
-        let (mut inner, bytes) = (self.inner.lock(), size_of::<ResponseHead>() + head.headers.footprint());
+        let mut inner = self.inner.lock();
+        let bytes = size_of::<ResponseHead>() + head.headers.footprint();
         let interim = inner.interim.get_or_insert_default();
         interim.bytes_so_far = interim.bytes_so_far.saturating_add(bytes);
         if head.status == StatusCode::CONTINUE {
@@ -145,7 +146,9 @@ impl RequestState {
             return debug!("dropping a {} response, since the app has sent too many", head.status.as_u16());
         }
         interim.unsent.push_back((head, self.budget.charge(bytes)));
-        inner.writer.take().into_iter().for_each(Waker::wake);
+        if let Some(writer) = inner.writer.take() {
+            writer.wake();
+        }
     }
 
     /// If there is none, the task is woken for the next.
@@ -172,7 +175,8 @@ impl RequestState {
 
     pub(super) fn send_to(&self, replica: &Arc<Replica>) {
         let mut inner = self.inner.lock();
-        (inner.replica, inner.progress) = (Some(Arc::clone(replica)), inner.progress.max(Progress::Sending));
+        inner.replica = Some(Arc::clone(replica));
+        inner.progress = inner.progress.max(Progress::Sending);
     }
 
     pub(super) fn replica(&self) -> Option<Arc<Replica>> {
@@ -205,8 +209,10 @@ impl RequestState {
         inner.poll_cut(cx, timeout)
     }
 
-    /// Like `poll_overdue`, for a client that has stalled, who gets a 408 where that is still possible. `is_blocked` says
-    /// that bytes wait for the client, and `moved` counts those that it has sent or taken, as far as the caller can see.
+    /// Like `poll_overdue`, for a client that has stalled, who gets a 408 where that is still possible.
+    ///
+    /// `is_blocked` says that bytes wait for the client, and `moved` counts those that it has sent or taken, as far as
+    /// the caller can see them.
     pub fn poll_stalled(
         &self,
         cx: &mut Context<'_>,

@@ -46,7 +46,8 @@ pub struct StreamKind {
 
 impl StreamKind {
     pub fn of(request: &RequestHead, is_uploading: bool, response: &Headers) -> Self {
-        let (is_events, is_rpc) = (has_type(response, EVENT_STREAM), is_rpc(response));
+        let is_events = has_type(response, EVENT_STREAM);
+        let is_rpc = is_rpc(response);
         let is_subscription = is_events && subscribes(request);
         let is_result = request.method != Method::GET && !is_rpc && !is_subscription && (is_events || !is_uploading);
         Self { is_events, is_subscription, is_result, is_rpc, is_uploading }
@@ -66,8 +67,17 @@ impl StreamKind {
         let is_settled = self.is_subscription || (self.is_result && !self.is_events);
         // A call whose request is complete may be waiting for a first token too.
         let awaits_first = self.is_rpc && !self.is_uploading;
-        let (last_data, (line, has_commented, alarm)) = ((!awaits_first).then(Instant::now), Default::default());
-        (!is_settled).then(|| Box::new(StreamWatch { kind: self, timeout, last_data, line, has_commented, alarm }))
+        let last_data = (!awaits_first).then(Instant::now);
+        (!is_settled).then(|| {
+            Box::new(StreamWatch {
+                kind: self,
+                timeout,
+                last_data,
+                line: Line::default(),
+                has_commented: false,
+                alarm: Alarm::default(),
+            })
+        })
     }
 }
 

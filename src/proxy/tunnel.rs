@@ -37,12 +37,16 @@ pub(super) struct AppEnd {
 impl Tunnel {
     /// What either side has sent behind its head is still unread, and goes first.
     pub async fn run(&mut self, client: &mut Buffered<Stream>) {
-        let (app, exchange) = (&mut self.app.connection.io, &mut self.exchange);
-        let (mut up, mut down) = (Pump::default(), Pump::default());
-        let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
+        let app = &mut self.app.connection.io;
+        let exchange = &mut self.exchange;
+        let mut up = Pump::default();
+        let mut down = Pump::default();
+        let mut half_closed = Alarm::default();
+        let mut last_moved = Instant::now();
         let mut stall = StallWatch::default();
         exchange.record.outcome = Outcome::Proxied;
-        let (state, peer) = (&exchange.state, exchange.peer());
+        let state = &exchange.state;
+        let peer = exchange.peer();
 
         let pumping = poll_fn(|cx| {
             let before = (up.moved, down.moved, up.ended, down.ended);

@@ -91,7 +91,9 @@ pub async fn abandoned(peer: &Peer, stall_timeout: Duration, limit: Duration) {
         let socket = peer.socket.as_ref()?;
         Some((socket.bytes_read(), socket.bytes_written(), platform::unacknowledged_bytes(socket)))
     };
-    let (mut seen, mut last_moved, mut last_busy) = (progress(), Instant::now(), Instant::now());
+    let mut seen = progress();
+    let mut last_moved = Instant::now();
+    let mut last_busy = Instant::now();
     loop {
         sleep(Duration::from_secs(1)).await;
         if peer.has_requests() {

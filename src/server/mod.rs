@@ -114,8 +114,9 @@ impl Server {
             Ok(address) => address,
             Err(error) => return warn!("cannot serve on a port: {error}"),
         };
-        let (mut surplus, mut candidates, mut phase) =
-            (Surplus::default(), Candidates::default(), self.shared.phases.watch());
+        let mut surplus = Surplus::default();
+        let mut candidates = Candidates::default();
+        let mut phase = self.shared.phases.watch();
         // The earliest that the next connection can have come: it may have been in the kernel's queue since then.
         let mut queue_was_empty = Instant::now();
         loop {
@@ -145,7 +146,8 @@ impl Server {
             };
             let descriptor = self.connections.make_room(&mut candidates, queue_was_empty).await;
             let mut peer = Peer::new(client, address, Some(Socket::new(stream)));
-            (peer.is_tls, peer.is_surplus) = (tls.is_some(), descriptor.is_none());
+            peer.is_tls = tls.is_some();
+            peer.is_surplus = descriptor.is_none();
             peer.is_private = matches!(port, Port::Private);
             let peer = Arc::new(peer);
             let claim = match descriptor {
@@ -196,9 +198,11 @@ impl Server {
     }
 
     async fn handshake(&'static self, tls: &TlsAcceptor, peer: &Peer) -> Option<Stream> {
-        let (mut phase, socket) = (self.shared.phases.watch(), peer.socket.clone()?);
+        let mut phase = self.shared.phases.watch();
+        let socket = peer.socket.clone()?;
+        let ServerSettings { head_timeout, budget, .. } = self.shared.settings;
         let secured = tokio::select! {
-            secured = timeout(self.shared.settings.head_timeout, tls::accept(tls, socket, peer, self.shared.settings.budget)) => {
+            secured = timeout(head_timeout, tls::accept(tls, socket, peer, budget)) => {
                 secured.unwrap_or_else(|elapsed| Err(elapsed.into()))
             }
             () = phase.reaches(Phase::Closing) => Err(anyhow::anyhow!("anteroom is shutting down")),

@@ -58,7 +58,9 @@ impl Entry {
     }
 
     async fn evict(self) {
-        self.peer.upgrade().inspect(|peer| peer.evicted.notify_one());
+        if let Some(peer) = self.peer.upgrade() {
+            peer.evicted.notify_one();
+        }
         self.task.await.unwrap_or_else(|error| debug!("a connection over the limit has failed: {error}"));
     }
 }

@@ -74,7 +74,8 @@ struct Share {
 impl Share {
     /// A file may be only as large as what is still free. So one body takes half at most, and leaves the next some too.
     fn grow(&mut self, more: usize) -> bool {
-        let (disk, size) = (self.disk, self.bytes + more as u64);
+        let disk = self.disk;
+        let size = self.bytes + more as u64;
         let take = |used: u64| Some(used + more as u64).filter(|used| size <= disk.limit.saturating_sub(*used));
         let has_memory = |charge: &Charge| charge.bytes() + more <= charge.budget().free_of_half();
         if size > disk.max_file_bytes

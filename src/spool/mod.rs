@@ -60,8 +60,16 @@ enum Completed {
 
 impl Spool {
     pub fn new(budget: &'static Budget, disk: Option<&'static Disk>) -> Self {
-        let (file, memory, trailers, taken) = Default::default();
-        Self { budget, disk, max_in_memory: MAX_IN_MEMORY, file, memory, kept: budget.keep(), trailers, taken }
+        Self {
+            budget,
+            disk,
+            max_in_memory: MAX_IN_MEMORY,
+            file: None,
+            memory: Pieces::default(),
+            kept: budget.keep(),
+            trailers: None,
+            taken: None,
+        }
     }
 
     /// For a body that is not read until it is whole. One that will need a file need not take memory first.
@@ -142,7 +150,8 @@ impl Spool {
         let spilled = self.file.get_or_insert_with(|| {
             Box::new(Spilled { idle: None, operation: None, written: 0, read: 0, fetched: None })
         });
-        let (pieces, offset) = (std::mem::take(&mut self.memory), spilled.written);
+        let pieces = std::mem::take(&mut self.memory);
+        let offset = spilled.written;
         spilled.written += pieces.len() as u64;
         spilled.operation = Some(file.operate(move |file| {
             let result = file.write_at(pieces.iter(), offset);
@@ -167,7 +176,8 @@ impl Spool {
                 self.disk = None;
             }
         }
-        (spilled.idle, spilled.operation) = (Some(file), None);
+        spilled.idle = Some(file);
+        spilled.operation = None;
         Poll::Ready(())
     }
 
@@ -199,7 +209,8 @@ impl Spool {
             if !is_idle {
                 return Poll::Pending;
             }
-            let (offset, left) = (spilled.read, spilled.written - spilled.read);
+            let offset = spilled.read;
+            let left = spilled.written - spilled.read;
             let Some(file) = spilled.idle.take_if(|_| left > 0) else {
                 // The reader has caught up, so the file's space goes back.
                 self.file.take_if(|_| self.taken.is_none());

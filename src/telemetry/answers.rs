@@ -21,7 +21,8 @@ const SOURCES: usize = 1024;
 const STEPS: [u64; 9] = [100, 150, 200, 250, 300, 400, 500, 600, 750];
 const RANGES: usize = 7 * STEPS.len();
 const BOUNDS: [Duration; RANGES] = {
-    let (mut bounds, mut index) = ([Duration::ZERO; RANGES], 0);
+    let mut bounds = [Duration::ZERO; RANGES];
+    let mut index = 0;
     while index < RANGES {
         bounds[index] = Duration::from_micros(STEPS[index % STEPS.len()] * 10_u64.pow((index / STEPS.len()) as u32));
         index += 1;

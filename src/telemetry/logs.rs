@@ -1,7 +1,7 @@
 //! anteroom's own log: short lines for a terminal, or JSON in a layout that Knative's settings can shape.
 
 use std::{
-    fmt::{self, Write},
+    fmt,
     io::IsTerminal,
     net::Ipv6Addr,
     time::{Instant, SystemTime, UNIX_EPOCH},
@@ -76,7 +76,9 @@ pub fn start(settings: LogSettings) {
         colour,
         warnings: Mutex::new(RateLimit::new()),
     });
-    let _ = tracing::subscriber::set_global_default(subscriber);
+    if let Err(error) = tracing::subscriber::set_global_default(subscriber) {
+        tracing::debug!("the log has been started already: {error}");
+    }
 }
 
 /// The reason for an early exit. It is written whatever the level, and even if the log has not started.
@@ -167,11 +169,11 @@ fn text(level: Level, message: &str, colour: bool) -> String {
     let mut line = if colour { format!("\x1b[{style}m{label}\x1b[0m ") } else { format!("{label} ") };
     // Messages quote paths, headers and API errors, none of which may start a line or steer the terminal.
     for character in message.chars() {
-        let _ = if character.is_control() {
-            write!(line, "{}", character.escape_default())
+        if character.is_control() {
+            line.extend(character.escape_default());
         } else {
-            line.write_char(character)
-        };
+            line.push(character);
+        }
     }
     line
 }

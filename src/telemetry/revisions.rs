@@ -69,7 +69,9 @@ fn response_times(revision: &RevisionUsage) -> Metric {
         bucket.set_cumulative_count(totals.count_within(Duration::from_secs_f64(seconds)));
         bucket
     };
-    let (mut histogram, mut label, mut metric) = (Histogram::default(), LabelPair::default(), Metric::default());
+    let mut histogram = Histogram::default();
+    let mut label = LabelPair::default();
+    let mut metric = Metric::default();
     histogram.set_bucket(SECONDS.iter().map(bucket).collect());
     histogram.set_sample_count(totals.count().total);
     histogram.set_sample_sum(totals.time.as_secs_f64());

@@ -80,8 +80,15 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(budget: &'static Budget) -> Self {
-        let (encoder, gathered, large, large_at, written, needs_flush) = Default::default();
-        Self { encoder, gathered, large, large_at, written, needs_flush, charge: budget.charge(0) }
+        Self {
+            encoder: None,
+            gathered: Vec::new(),
+            large: Bytes::default(),
+            large_at: 0,
+            written: 0,
+            needs_flush: false,
+            charge: budget.charge(0),
+        }
     }
 
     /// `encode` writes a head, and returns what frames its body.
@@ -150,7 +157,8 @@ impl Writer {
                     if data.len() <= MAX_COPIED {
                         self.gathered.extend_from_slice(&data);
                     } else {
-                        (self.large, self.large_at) = (data, self.gathered.len());
+                        self.large = data;
+                        self.large_at = self.gathered.len();
                     }
                     self.gathered.extend_from_slice(after);
                     continue;
@@ -190,7 +198,8 @@ impl Writer {
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            (self.written, self.needs_flush) = (self.written + count, true);
+            self.written += count;
+            self.needs_flush = true;
         }
         if self.needs_flush {
             self.gathered.clear();

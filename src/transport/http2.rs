@@ -98,9 +98,10 @@ impl Withheld {
 impl Received {
     pub fn new(stream: RecvStream, headers: &Headers, sender: Sender, budget: &'static Budget) -> Self {
         // h2 has checked the length, and holds the frames to it.
-        let (remaining, end) = match stream.is_end_stream() {
-            true => (Some(0), Some(Ok(None))),
-            false => (headers.stated_length().unwrap_or_default(), None),
+        let (remaining, end) = if stream.is_end_stream() {
+            (Some(0), Some(Ok(None)))
+        } else {
+            (headers.stated_length().unwrap_or_default(), None)
         };
         Self {
             stream,
@@ -141,14 +142,17 @@ impl Received {
         }
         let trailers = Box::new(Headers::from_map(map).into_trailers());
         self.charge.set(trailers.footprint());
-        match self.may_hold(trailers.footprint()) {
-            true => self.end = Some(Ok(Some(trailers))),
-            false => self.give_up(BodyError::OutOfMemory),
+        if self.may_hold(trailers.footprint()) {
+            self.end = Some(Ok(Some(trailers)));
+        } else {
+            self.give_up(BodyError::OutOfMemory);
         }
     }
 
     fn give_up(&mut self, error: BodyError) {
-        (self.buffer, self.end, self.is_given_up) = (None, Some(Err(error)), true);
+        self.buffer = None;
+        self.end = Some(Err(error));
+        self.is_given_up = true;
         self.charge.set(0);
     }
 

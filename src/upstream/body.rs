@@ -82,17 +82,16 @@ impl Copy {
 impl RequestBody {
     pub fn new(source: impl Body + 'static, budget: &'static Budget) -> Self {
         Self((!source.is_end()).then(|| {
-            let (has_length, (spool, is_complete, is_kept, returned, copy)) =
-                (source.length().is_some(), Default::default());
+            let has_length = source.length().is_some();
             Box::new(Inner {
                 upload: ClientBody::new(source),
                 has_length,
                 budget,
-                spool,
-                is_complete,
-                is_kept,
-                returned,
-                copy,
+                spool: None,
+                is_complete: false,
+                is_kept: false,
+                returned: VecDeque::default(),
+                copy: None,
             })
         }))
     }

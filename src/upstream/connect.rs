@@ -76,7 +76,8 @@ impl Replica {
 
     async fn open(self: &Arc<Self>, version: Version) -> Result<Connection, ConnectError> {
         let descriptor = Descriptors::get().for_app().ok_or(DialError::Exhausted)?;
-        let (socket, app) = (Socket::new(self.dial().await?), self.dialer.address());
+        let socket = Socket::new(self.dial().await?);
+        let app = self.dialer.address();
         net::keep_alive(&socket).map_err(|error| ConnectError::Closed(error.into()))?;
         if version != Version::HTTP_2 {
             return Ok(Connection::Http1(H1Connection::new(

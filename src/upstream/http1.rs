@@ -65,10 +65,12 @@ impl H1Connection {
         interim: &impl Interim,
     ) -> Result<ResponseHead, SendError> {
         let Request { head, body } = request;
-        let (mut writer, length) = (Writer::new(self.io.budget), body.length());
+        let mut writer = Writer::new(self.io.budget);
+        let length = body.length();
         writer.begin(|output| Encoder::request(head, length, self.case, output));
         self.upload = Upload::Sending(writer);
-        let (written_before, mut parser) = (self.io.stream.bytes_written(), ResponseParser::default());
+        let written_before = self.io.stream.bytes_written();
+        let mut parser = ResponseParser::default();
         body.keep_copy(CopyBound::FirstWrite);
         let answered = poll_fn(|cx| {
             self.poll_upload(cx, body).map_err(|error| SendError::Broken(error.into()))?;
@@ -83,7 +85,8 @@ impl H1Connection {
             }
             answered => answered?,
         };
-        (self.download, self.persistence) = (BodyReader::new(framing, self.io.budget), persistence);
+        self.download = BodyReader::new(framing, self.io.budget);
+        self.persistence = persistence;
         if let Upload::Sending(_) = self.upload {
             self.late_body = std::mem::take(body);
             // The new protocol begins behind the request's body.
@@ -102,9 +105,11 @@ impl H1Connection {
         interim: &impl Interim,
     ) -> Poll<Result<ParsedResponse, SendError>> {
         loop {
-            let read = self.io.poll_take(cx, |input| match !parser.has_begun() && tls::is_record(input) {
-                true => Err(SendError::Tls(anyhow!("the answer is a TLS record"))),
-                false => parser.read(input, method).map_err(|error: http1::Error| SendError::Malformed(error.into())),
+            let read = self.io.poll_take(cx, |input| {
+                if !parser.has_begun() && tls::is_record(input) {
+                    return Err(SendError::Tls(anyhow!("the answer is a TLS record")));
+                }
+                parser.read(input, method).map_err(|error: http1::Error| SendError::Malformed(error.into()))
             });
             let read = ready!(read).map_err(|error| SendError::Broken(error.into()))?;
             self.charge.set(CONNECTION_BYTES + parser.held_bytes());

@@ -74,7 +74,8 @@ impl H2Connection {
         })
         .await?;
         let is_retired = Arc::<AtomicBool>::default();
-        let (has_ended, charge) = (Arc::clone(&is_retired), budget.charge(http2::CONNECTION_BYTES));
+        let has_ended = Arc::clone(&is_retired);
+        let charge = budget.charge(http2::CONNECTION_BYTES);
         tokio::spawn(async move {
             match connection.await {
                 Ok(()) => debug!("an HTTP/2 connection to the app at {app} has ended"),
@@ -139,10 +140,10 @@ impl H2Connection {
             }
             // An error here comes again with the response.
             while let Poll::Ready(Some(Ok(early))) = response.poll_informational(cx) {
-                Some(ResponseHead::from_http2(&early.into_parts().0))
-                    .filter(ResponseHead::is_interim)
-                    .into_iter()
-                    .for_each(|it| interim.pass_on(it));
+                let head = ResponseHead::from_http2(&early.into_parts().0);
+                if head.is_interim() {
+                    interim.pass_on(head);
+                }
             }
             Pin::new(&mut response).poll(cx).map_err(|error| self.classify(error, body))
         });

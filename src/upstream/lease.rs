@@ -97,7 +97,8 @@ impl Body for Lease {
     fn drive(&mut self, cx: &mut Context<'_>) {
         match &mut self.connection {
             Connection::Http1(connection) => connection.drive(cx),
-            Connection::Http2(_, open) => open.iter_mut().for_each(|open| open.drive(cx)),
+            Connection::Http2(_, Some(open)) => open.drive(cx),
+            Connection::Http2(_, None) => {}
         }
     }
 

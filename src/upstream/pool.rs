@@ -36,7 +36,8 @@ pub struct Swept {
 
 impl Pool {
     pub fn reuse(&self, version: Version, body: &RequestBody) -> Option<Lease> {
-        let (now, mut open) = (Instant::now(), self.open.lock());
+        let now = Instant::now();
+        let mut open = self.open.lock();
         let connection = if version == Version::HTTP_2 {
             open.shared.retain(|(connection, _)| !connection.is_retired());
             let (shared, used) = open.shared.iter_mut().find(|(shared, _)| shared.has_room_for(body, now))?;

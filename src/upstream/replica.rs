@@ -106,8 +106,8 @@ impl Membership {
 impl Replica {
     pub fn new(of: Membership, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
         let Membership { revision, number, answers } = of;
-        let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
-        let (pool, speaks_http2, tls, is_checking, is_retiring, first_use) = Default::default();
+        let dialer = Arc::new(dialer);
+        let monitor = Arc::new(monitor);
         Arc::new(Self {
             revision,
             number,
@@ -115,12 +115,12 @@ impl Replica {
             dialer,
             monitor,
             settings,
-            pool,
-            speaks_http2,
-            tls,
-            is_checking,
-            is_retiring,
-            first_use,
+            pool: Pool::default(),
+            speaks_http2: Mutex::default(),
+            tls: tls::Detector::default(),
+            is_checking: AtomicBool::default(),
+            is_retiring: AtomicBool::default(),
+            first_use: OnceLock::default(),
         })
     }
 

@@ -80,7 +80,8 @@ impl ClientBody {
 
 impl Body for ClientBody {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame>, BodyError>> {
-        let (polled, progress) = (self.source.poll_frame(cx), &self.progress);
+        let polled = self.source.poll_frame(cx);
+        let progress = &self.progress;
         progress.is_awaited.store(polled.is_pending(), Relaxed);
         let frame = ready!(polled).inspect_err(|error| {
             let is_ours = matches!(error, BodyError::OutOfMemory);

@@ -9,7 +9,9 @@ use tracing::debug;
 /// Stops once `text` has grown by `max_bytes`. A label that a series already has keeps the model's value.
 pub fn append(text: &mut String, model: &str, labels: &[(&str, String)], max_bytes: usize) {
     let ours: Vec<String> = text.lines().filter_map(description).map(|(_, name, _)| name.to_owned()).collect();
-    let (mut described, mut sampled, end) = (HashSet::new(), HashSet::new(), text.len() + max_bytes);
+    let mut described = HashSet::new();
+    let mut sampled = HashSet::new();
+    let end = text.len() + max_bytes;
     for line in model.trim_start_matches('\u{feff}').lines().map(str::trim) {
         if text.len() >= end {
             return tracing::warn!("the model's metrics are incomplete: with their labels they are too large");
@@ -68,7 +70,8 @@ struct Sample<'a> {
 
 impl<'a> Sample<'a> {
     fn parse(line: &'a str) -> Option<Self> {
-        let ((name, mut rest), mut labels) = (take_name(line)?, Vec::new());
+        let (name, mut rest) = take_name(line)?;
+        let mut labels = Vec::new();
         if let Some(mut inside) = rest.trim_start().strip_prefix('{') {
             while !inside.trim_start().starts_with('}') {
                 let (label, after) = take_name(inside.trim_start()).filter(|(label, _)| !label.contains(':'))?;

@@ -23,14 +23,16 @@ pub fn family(name: &str, help: &str, kind: MetricType, series: Vec<proto::Metri
 }
 
 pub fn gauge(labels: Vec<LabelPair>, value: f64) -> proto::Metric {
-    let (mut metric, mut gauge) = (proto::Metric::from_label(labels), proto::Gauge::default());
+    let mut metric = proto::Metric::from_label(labels);
+    let mut gauge = proto::Gauge::default();
     gauge.set_value(value);
     metric.set_gauge(gauge);
     metric
 }
 
 pub fn counter(labels: Vec<LabelPair>, value: u64) -> proto::Metric {
-    let (mut metric, mut counter) = (proto::Metric::from_label(labels), proto::Counter::default());
+    let mut metric = proto::Metric::from_label(labels);
+    let mut counter = proto::Counter::default();
     counter.set_value(value as f64);
     metric.set_counter(counter);
     metric
@@ -44,7 +46,8 @@ pub fn histogram(labels: Vec<LabelPair>, bounds: &[f64], counts: &[u64], sum: f6
         bucket.set_cumulative_count(counts[..=index].iter().sum());
         bucket
     });
-    let (mut metric, mut histogram) = (proto::Metric::from_label(labels), proto::Histogram::default());
+    let mut metric = proto::Metric::from_label(labels);
+    let mut histogram = proto::Histogram::default();
     histogram.set_bucket(buckets.collect());
     histogram.set_sample_count(counts.iter().sum());
     histogram.set_sample_sum(sum);

@@ -45,7 +45,9 @@ impl Histogram {
     }
 
     fn merge(&mut self, other: &Self) {
-        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+        for (count, more) in self.counts.iter_mut().zip(other.counts) {
+            *count += more;
+        }
         self.sum += other.sum;
     }
 }
@@ -101,8 +103,9 @@ impl RequestMetrics {
 
     fn group(&self, call: &ProxyRequest) -> usize {
         let request = &call.request.head;
-        let (method, version, is_tls) =
-            (semantics::method(&request.method), request.version, call.exchange.peer().is_tls);
+        let method = semantics::method(&request.method);
+        let version = request.version;
+        let is_tls = call.exchange.peer().is_tls;
         let mut groups = self.groups.lock();
         let find = |groups: &[Group], (host, tag): (&[u8], &[u8])| {
             groups.iter().position(|it| {

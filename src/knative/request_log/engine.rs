@@ -43,14 +43,15 @@ impl Engine {
     }
 
     pub fn begin(&'static self, arrival: &Arrival<'_>) -> Begun {
-        let (head, value) =
-            (&arrival.request.head, |(name, field): (_, Field)| (name, field(arrival).into_owned().into()));
+        let head = &arrival.request.head;
+        let value = |(name, field): (_, Field)| (name, field(arrival).into_owned().into());
         let request = object(fields::REQUEST.map(value).into_iter().chain([
             ("URL", object(fields::URL.map(value))),
             ("ContentLength", fields::content_length(arrival).into()),
             ("Header", if self.uses_headers { header_map(&head.headers) } else { Value::Nil }),
         ]));
-        let (trace_id, target) = (fields::trace_id(arrival).into(), fields::target(arrival).into());
+        let trace_id = fields::trace_id(arrival).into();
+        let target = fields::target(arrival).into();
         Begun { engine: self, request, trace_id, method: head.method.clone(), target }
     }
 }
@@ -109,7 +110,8 @@ fn adapt_names(action: &str) -> String {
 
 /// Go's writes `\'`, and five-digit escapes beyond the basic plane. JSON has neither.
 fn js(arguments: &[Value]) -> Result<Value, FuncError> {
-    let (text, mut escaped) = (funcs::print(arguments)?.to_string(), String::new());
+    let text = funcs::print(arguments)?.to_string();
+    let mut escaped = String::new();
     let is_astral = |character| character > '\u{ffff}';
     for piece in text.split_inclusive(is_astral) {
         let basic = piece.trim_end_matches(is_astral);

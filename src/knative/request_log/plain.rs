@@ -50,7 +50,8 @@ impl Plain {
     }
 
     pub fn begin(&self, arrival: &Arrival<'_>) -> Begun {
-        let (mut line, mut gaps) = (String::with_capacity(self.text_bytes + ROOM), Vec::new());
+        let mut line = String::with_capacity(self.text_bytes + ROOM);
+        let mut gaps = Vec::new();
         for piece in &self.pieces {
             match piece {
                 Piece::Text(text) => line.push_str(text),
@@ -98,7 +99,8 @@ impl Begun {
     }
 
     pub fn finish(self, ending: &Ending) -> String {
-        let (mut line, mut copied) = (String::with_capacity(self.line.len() + ROOM), 0);
+        let mut line = String::with_capacity(self.line.len() + ROOM);
+        let mut copied = 0;
         for (gap, number) in self.gaps {
             line.push_str(&self.line[std::mem::replace(&mut copied, gap)..gap]);
             match number {

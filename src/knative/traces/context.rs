@@ -22,7 +22,10 @@ impl TraceParent {
             };
             u128::from_str_radix(fields.next().filter(is_hex)?, 16).ok()
         };
-        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+        let version = hex(2)?;
+        let trace = hex(32)?;
+        let span = hex(16)?;
+        let flags = hex(2)?;
         // Later versions may add fields.
         let is_valid = version != 0xff && (version != 0 || fields.next().is_none()) && trace != 0 && span != 0;
         is_valid.then_some(Self { trace, span: span as u64, sampled: flags & 1 != 0, is_random: flags & 2 != 0 })

@@ -58,7 +58,8 @@ async fn next_batch(
     delay: Duration,
     stop: &CancellationToken,
 ) -> Option<Vec<Span>> {
-    let (mut batch, mut due) = (Vec::new(), None);
+    let mut batch = Vec::new();
+    let mut due = None;
     while batch.len() < BATCH {
         tokio::select! {
             biased;

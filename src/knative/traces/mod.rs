@@ -98,8 +98,11 @@ fn bounded(bytes: &[u8]) -> String {
 
 impl Traced {
     fn new(tracer: &'static Tracer, call: &ProxyRequest, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
-        let (request, peer, headers) = (&call.request.head, call.exchange.peer(), &call.request.head.headers);
-        let (host, method) = (bounded(request.host().unwrap_or_default()), semantics::method(&request.method));
+        let request = &call.request.head;
+        let peer = call.exchange.peer();
+        let headers = &request.headers;
+        let host = bounded(request.host().unwrap_or_default());
+        let method = semantics::method(&request.method);
         let (address, port) = split_host(&host);
         let client = headers.items(X_FORWARDED_FOR).next().unwrap_or(peer.ip_text.as_bytes());
         let mut attributes = vec![

@@ -57,7 +57,8 @@ pub fn is_record(bytes: &[u8]) -> bool {
 }
 
 async fn answer_to_hello(mut stream: TcpStream) -> anyhow::Result<[u8; 2]> {
-    let (mut hello, mut answer) = (Vec::new(), [0; 2]);
+    let mut hello = Vec::new();
+    let mut answer = [0; 2];
     ClientConnection::new(Arc::clone(super::unverified()), ServerName::try_from("localhost")?)?
         .write_tls(&mut hello)?;
     stream.write_all(&hello).await?;

@@ -86,7 +86,8 @@ fn key(text: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
 
 /// If `on_fault` lets a fault pass, the section that it is in is left out.
 fn sections(text: &str, on_fault: impl Fn(String) -> anyhow::Result<()>) -> anyhow::Result<Vec<Section>> {
-    let (mut sections, mut open) = (Vec::new(), None::<Section>);
+    let mut sections = Vec::new();
+    let mut open = None::<Section>;
     let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
         if line.contains('\0') {

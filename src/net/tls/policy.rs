@@ -40,7 +40,8 @@ impl Policy {
             (value, _) if value == "1.3" || value.is_empty() => Ok(Version::Tls13),
             (value, name) => bail!("{name}: {value:?} is not 1.2 or 1.3"),
         };
-        let (least, most) = (version("MIN_VERSION")?, version("MAX_VERSION")?);
+        let least = version("MIN_VERSION")?;
+        let most = version("MAX_VERSION")?;
         ensure!(least <= most, "{prefix}_MAX_VERSION: 1.2 is below the minimum; set {prefix}_MIN_VERSION to 1.2 too");
         let allowed = [(Version::Tls13, &TLS13), (Version::Tls12, &TLS12)].into_iter();
         let versions = allowed.filter(|(version, _)| (least..=most).contains(version)).map(|(_, it)| it).collect();
@@ -62,7 +63,8 @@ impl Policy {
 
 /// Leaves out what rustls lacks, with a warning: offering less than a list allows stays within the operator's policy.
 fn choose<T>((list, name): (String, String), find: fn(&str) -> anyhow::Result<Option<T>>) -> anyhow::Result<Vec<T>> {
-    let (mut found, mut lacking) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut lacking = Vec::new();
     for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
         match find(item).with_context(|| name.clone())? {
             Some(choice) => found.push(choice),

@@ -37,8 +37,10 @@ pub enum ClientAuth {
 impl Identity {
     /// The pair, and its first certificate.
     fn load(&self, provider: &CryptoProvider) -> anyhow::Result<(CertifiedKey, Certificate)> {
-        let (key, chain) = (pem::read_key(&self.key)?, pem::read_certificates(&self.certificate)?);
-        let (certificate_path, key_path) = (self.certificate.display(), self.key.display());
+        let key = pem::read_key(&self.key)?;
+        let chain = pem::read_certificates(&self.certificate)?;
+        let certificate_path = self.certificate.display();
+        let key_path = self.key.display();
         let certificate = chain.first().and_then(|first| Certificate::parse(first));
         let certificate =
             certificate.with_context(|| format!("the first certificate in {certificate_path} is damaged"))?;
@@ -52,7 +54,8 @@ impl Identity {
 
     /// Only the dates are judged. Whom to trust is the client's business.
     fn check_dates(&self, certificate: &Certificate) -> anyhow::Result<()> {
-        let (now, path) = (Some(SystemTime::now()), self.certificate.display());
+        let now = Some(SystemTime::now());
+        let path = self.certificate.display();
         ensure!(certificate.not_before <= now, "{path} is not valid yet");
         ensure!(now <= certificate.not_after, "{path} has expired");
         Ok(())
@@ -99,7 +102,8 @@ async fn reload(identity: Identity, provider: Arc<CryptoProvider>, current: Arc<
     let mut last_error = None;
     loop {
         tokio::time::sleep(RELOAD_PERIOD).await;
-        let (identity, provider) = (identity.clone(), Arc::clone(&provider));
+        let identity = identity.clone();
+        let provider = Arc::clone(&provider);
         let load = move || {
             let (pair, certificate) = identity.load(&provider)?;
             identity.check_dates(&certificate).map(|()| pair)

@@ -49,7 +49,8 @@ impl<'a> Iterator for Assignments<'a> {
         if self.rest.is_empty() {
             return None;
         }
-        let (line, parsed) = (self.line, assignment(self.rest));
+        let line = self.line;
+        let parsed = assignment(self.rest);
         self.skip_to(parsed.as_ref().map_or("", |(_, rest)| rest));
         Some((line, parsed.map(|(assignment, _)| assignment)))
     }

@@ -30,7 +30,8 @@ pub fn parse(
 ) -> anyhow::Result<Parsed> {
     ensure!(!text.contains('\0'), "it holds a NUL byte; save it as UTF-8 text");
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut file, mut room) = (Parsed::default(), MAX_BYTES);
+    let mut file = Parsed::default();
+    let mut room = MAX_BYTES;
     for (line, assignment) in Assignments::new(&text) {
         let at_line = |fault: anyhow::Error| anyhow!("line {line} {fault}");
         let assignment = assignment.map_err(at_line)?;

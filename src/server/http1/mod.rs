@@ -159,7 +159,8 @@ impl<'a> Connection<'a> {
     }
 
     fn poll_opening(&mut self, cx: &mut Context<'_>, awaited: &mut Awaited) -> Poll<Result<Opening, End>> {
-        let (Awaited { parser, began, .. }, budget) = (awaited, self.server.settings.budget);
+        let Awaited { parser, began, .. } = awaited;
+        let budget = self.server.settings.budget;
         loop {
             if let Some(begun) = began
                 && let Some(turn) = &mut begun.turn
@@ -192,7 +193,8 @@ impl<'a> Connection<'a> {
 
     /// An idle connection has no limit, until the server closes or its memory is wanted.
     fn poll_overdue(&mut self, cx: &mut Context<'_>, awaited: &mut Awaited) -> Poll<End> {
-        let (settings, began) = (&self.server.settings, awaited.began.as_ref().map(|begun| begun.at));
+        let settings = &self.server.settings;
+        let began = awaited.began.as_ref().map(|begun| begun.at);
         let give_way = |since: Instant, grace: Duration, error: ProxyError| match began {
             Some(_) => (since + HEAD_GRACE, Some(End::Refused(error))),
             None => (since + grace, Some(End::Next(Next::Close(Input::Nothing)))),

@@ -59,7 +59,8 @@ impl Connection<'_> {
             Box::pin(self.wait_for_room(&parsed)).await;
         }
         let ParsedRequest { head, framing, client } = *parsed;
-        let (expects_continue, offers_upgrade) = (head.expects_continue(), head.headers.contains(UPGRADE));
+        let expects_continue = head.expects_continue();
+        let offers_upgrade = head.headers.contains(UPGRADE);
         let request = Request { head, body: connection.lend(framing, settings.budget) };
         let call = ProxyRequest::begin(request, peer, settings.request_limits());
         let state = &*call.exchange.shared_state();
@@ -124,9 +125,10 @@ impl Responder<'_> {
             (body, head.has_body(&self.client.method), tunnel, framing)
         };
         self.reset_on_close(framing, true);
-        let sent = match has_body {
-            true => poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await,
-            false => Ok(()),
+        let sent = if has_body {
+            poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await
+        } else {
+            Ok(())
         };
         // Dropping the body frees the slot, before the client can know of the end and send its next request.
         drop(body);
@@ -228,7 +230,8 @@ fn departure(
     on_disconnect: OnDisconnect,
 ) -> impl Future<Output = ()> {
     let leaving = async move || {
-        let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
+        let hung_up = Instant::now();
+        let mut alarm = Alarm::default();
         // This check runs whenever the task polls the response, which is when the state changes in any way that matters.
         let has_left = poll_fn(|cx| {
             // A client that has closed its side may be gone, or may still wait for its answer.

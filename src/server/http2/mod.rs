@@ -67,8 +67,10 @@ async fn serve_streams(
 
     let mut limits = Limits::new(&frames, server.settings.head_timeout, server.settings.budget);
     let mut window = Window::new();
-    let (mut streams, mut watch) = (JoinSet::new(), server.phases.watch());
-    let (mut has_served, mut go_away) = (false, None::<GoAway>);
+    let mut streams = JoinSet::new();
+    let mut watch = server.phases.watch();
+    let mut has_served = false;
+    let mut go_away = None::<GoAway>;
     let last_word = poll_fn(|cx| {
         loop {
             if std::iter::from_fn(|| streams.try_join_next()).count() > 0 {

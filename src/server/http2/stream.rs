@@ -33,21 +33,25 @@ pub fn begin(
     request: http::Request<RecvStream>,
     respond: SendResponse<Chunk>,
 ) -> impl Future<Output = ()> + use<> {
-    let ((mut parts, body), budget) = (request.into_parts(), server.settings.budget);
+    let budget = server.settings.budget;
+    let (mut parts, body) = request.into_parts();
     let is_too_large = !Headers::fit(&parts.headers) || parts.method.as_str().len() > MAX_METHOD_BYTES;
     if is_too_large {
-        (parts.method, parts.headers) = (Method::GET, HeaderMap::new());
+        parts.method = Method::GET;
+        parts.headers = HeaderMap::new();
     }
-    let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
+    let method = parts.method.clone();
+    let head = RequestHead::from_http2(parts);
     let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);
     let head_bytes = head.headers.footprint();
     let mut call = ProxyRequest::begin(Request { head, body }, in_use.peer(), server.settings.request_limits());
     call.exchange.charge_for(STREAM_BYTES);
     let state = call.exchange.shared_state();
     // One read can bring hundreds of heads that are large only once decoded, so those cannot wait for their tasks.
-    let refusal = match is_too_large {
-        true => Some(ProxyError::HEAD_TOO_LARGE),
-        false => (head_bytes > USUAL_READ && !budget.may_hold(head_bytes)).then_some(ProxyError::OUT_OF_MEMORY),
+    let refusal = if is_too_large {
+        Some(ProxyError::HEAD_TOO_LARGE)
+    } else {
+        (head_bytes > USUAL_READ && !budget.may_hold(head_bytes)).then_some(ProxyError::OUT_OF_MEMORY)
     };
     let answering: ResponseFuture = match refusal {
         None => (server.handler)(call),

@@ -91,7 +91,8 @@ impl Exporter {
     /// An outage is logged once.
     pub async fn export(&mut self, request: &impl Message) -> Delivery {
         let result = self.send_until_taken(request.encode_to_vec().into()).await;
-        let (collector, was_failing) = (&self.collector, std::mem::replace(&mut self.is_failing, result.is_err()));
+        let collector = &self.collector;
+        let was_failing = std::mem::replace(&mut self.is_failing, result.is_err());
         let response = match result {
             Ok(response) => ExportResponse::decode(response),
             Err(error) => {
