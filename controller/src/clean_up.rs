@@ -13,11 +13,11 @@ use tokio::time::sleep;
 use tracing::info;
 
 use crate::{
-    Settings,
     condition::REPLICAS_HEALTHY,
     pacing::{CallError, RateLimit, back_off, call},
-    reconcile::{WAKE_LABEL, patch_params},
+    reconcile::{WAKE_LABEL, patch_params, replace_conditions},
     resources::Revision,
+    settings::ControllerSettings,
     watch::{PAGE_SIZE, api},
 };
 
@@ -25,7 +25,7 @@ const ATTEMPTS: u32 = 8;
 const PASSES: usize = 5;
 const PASS_PAUSE: Duration = Duration::from_secs(1);
 
-pub async fn run(client: &Client, settings: &Settings) -> anyhow::Result<()> {
+pub async fn run(client: &Client, settings: &ControllerSettings) -> anyhow::Result<()> {
     let rate = RateLimit::new(settings.write_rate);
     // An update by Knative that was under way can put its copy of a condition back.
     for _ in 0..PASSES {
@@ -44,8 +44,9 @@ fn next_page(this: ListParams, list: ListMeta) -> Option<ListParams> {
     list.continue_.filter(|token| !token.is_empty()).map(|token| this.continue_token(&token))
 }
 
-async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
-    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE)));
+async fn clear_revisions(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
+    let mut cleared = 0;
+    let mut next = Some(ListParams::default().limit(PAGE_SIZE));
     while let Some(page) = next {
         let list = match call(api::<Revision>(client, settings).list(&page)).await {
             // Knative has been removed first.
@@ -53,8 +54,8 @@ async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit)
             list => list.context("cannot list the Revisions")?,
         };
         for revision in list.items.iter().filter(|revision| revision.condition(REPLICAS_HEALTHY).is_some()) {
-            let (api, name) =
-                (Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default()), revision.name_any());
+            let api = Api::namespaced(client.clone(), &revision.namespace().unwrap_or_default());
+            let name = revision.name_any();
             persist(rate, || remove_condition(&api, &name)).await.with_context(|| format!("cannot clear {name}"))?;
             cleared += 1;
         }
@@ -63,9 +64,11 @@ async fn clear_revisions(client: &Client, settings: &Settings, rate: &RateLimit)
     Ok(cleared)
 }
 
-async fn clear_deployments(client: &Client, settings: &Settings, rate: &RateLimit) -> anyhow::Result<usize> {
-    let (params, unlabel) = (patch_params(), Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}})));
-    let (mut cleared, mut next) = (0, Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL)));
+async fn clear_deployments(client: &Client, settings: &ControllerSettings, rate: &RateLimit) -> anyhow::Result<usize> {
+    let params = patch_params();
+    let unlabel = Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: null}}}));
+    let mut cleared = 0;
+    let mut next = Some(ListParams::default().limit(PAGE_SIZE).labels(WAKE_LABEL));
     while let Some(page) = next {
         let list = call(api::<Deployment>(client, settings).list_metadata(&page))
             .await
@@ -83,10 +86,10 @@ async fn clear_deployments(client: &Client, settings: &Settings, rate: &RateLimi
 }
 
 async fn remove_condition(api: &Api<Revision>, name: &str) -> Result<(), CallError> {
-    let Revision { metadata, mut status } = call(api.get(name)).await?;
-    status.conditions.retain(|condition| condition.kind != REPLICAS_HEALTHY);
-    let patch = json!({"metadata": {"resourceVersion": metadata.resource_version}, "status": {"conditions": status.conditions}});
-    call(api.patch_status(name, &patch_params(), &Patch::Merge(patch))).await.map(drop)
+    let revision = call(api.get(name)).await?;
+    let others: Vec<_> =
+        revision.status.conditions.iter().filter(|condition| condition.kind != REPLICAS_HEALTHY).collect();
+    replace_conditions(api, &revision, &others).await.map(drop)
 }
 
 /// An object that has gone needs no clearing.

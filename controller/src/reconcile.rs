@@ -21,13 +21,13 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::{
-    NAME, Settings,
     condition::{self, History, REPLICAS_HEALTHY},
-    failure::Mark,
+    fingerprint::Fingerprint,
     metrics::{METRICS, Target},
     pacing::{CallError, RateLimit, back_off, call},
     replicas::Replicas,
     resources::{Condition, Revision, Status, deployment_name},
+    settings::{ControllerSettings, NAME},
 };
 
 /// Knative's reconciler wakes on any change to the Deployment. This one leaves its generation, and so its pods, alone.
@@ -45,19 +45,19 @@ pub struct Reconciler {
     /// By uid, for the Revisions that have had a failure. It is a cache: losing it costs at most a write that changes nothing.
     records: Mutex<HashMap<String, Record>>,
     /// The uids of the Revisions that have been seen ready.
-    proven: Mutex<HashSet<Mark>>,
+    proven: Mutex<HashSet<Fingerprint>>,
 }
 
 #[derive(Clone, Default, PartialEq)]
 struct Record {
     condition: Option<Condition>,
-    label: Option<Mark>,
+    label: Option<Fingerprint>,
     not_before: Option<Instant>,
     failures: u32,
 }
 
 impl Reconciler {
-    pub fn new(client: Client, settings: &Settings) -> Self {
+    pub fn new(client: Client, settings: &ControllerSettings) -> Self {
         Self {
             client,
             fail_after: settings.fail_after,
@@ -72,7 +72,7 @@ impl Reconciler {
     pub async fn reconcile(revision: Arc<Revision>, this: Arc<Self>) -> Result<Action, CallError> {
         let uid = revision.uid().unwrap_or_default();
         if *revision.readiness() == Status::True {
-            this.proven.lock().insert(Mark::of(&[&uid]));
+            this.proven.lock().insert(Fingerprint::of(&[&uid]));
         }
         let mut record = this.records.lock().get(&uid).cloned().unwrap_or_default();
         let result = this.write(&revision, &mut record).await;
@@ -99,7 +99,8 @@ impl Reconciler {
 
     /// Returns when to look again, if nothing changes before.
     async fn write(&self, revision: &Revision, record: &mut Record) -> Result<Option<Instant>, CallError> {
-        let (now, current) = (Instant::now(), revision.condition(REPLICAS_HEALTHY));
+        let now = Instant::now();
+        let current = revision.condition(REPLICAS_HEALTHY);
         if revision.metadata.deletion_timestamp.is_some() {
             return Ok(None);
         }
@@ -122,14 +123,15 @@ impl Reconciler {
             record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
         record.condition = desired;
-        // One that Knative has marked failed by itself may have been ready before we watched.
-        let may_have_been_ready = self.proven.lock().contains(&Mark::of(&[&revision.uid().unwrap_or_default()]))
+        // A Revision that Knative has marked failed by itself may have been ready before we watched.
+        let may_have_been_ready = self.proven.lock().contains(&Fingerprint::of(&[&revision.uid().unwrap_or_default()]))
             || (*revision.readiness() == Status::False && record.label.is_none());
         if let Some(label) =
             condition::wake_up(&summary, may_have_been_ready, self.fail_after).filter(|&it| Some(it) != record.label)
         {
             self.wake_knative(revision, label).await?;
-            (record.label, record.not_before) = (Some(label), Some(Instant::now() + MIN_INTERVAL));
+            record.label = Some(label);
+            record.not_before = Some(Instant::now() + MIN_INTERVAL);
         }
         record.failures = 0;
         Ok(summary.expires.into_iter().chain(is_waiting_for_history.then_some(self.history_complete_at)).min())
@@ -141,7 +143,8 @@ impl Reconciler {
         if *revision.readiness() != Status::True {
             return Ok(false);
         }
-        let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
+        let api = self.api::<Deployment>(revision);
+        let name = deployment_name(&revision.name_any());
         self.rate.turn().await;
         Ok(call(api.get_opt(&name)).await?.is_some_and(|Deployment { spec, status, .. }| {
             let available = status.and_then(|status| status.available_replicas).unwrap_or(0);
@@ -155,22 +158,18 @@ impl Reconciler {
             Some(old) => *old = ours,
             None => conditions.insert(conditions.partition_point(|condition| condition.kind < ours.kind), ours),
         }
-        // The list can only be replaced whole. The version makes that fail if Knative has changed it since.
-        let version = &revision.metadata.resource_version;
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": {"conditions": conditions}}));
-        let (api, name) = (self.api::<Revision>(revision), revision.name_any());
         self.rate.turn().await;
-        let result = call(api.patch_status(&name, &patch_params(), &patch)).await;
+        let result = replace_conditions(&self.api(revision), revision, &conditions).await;
         METRICS.count_write(Target::Revision, result)?;
         let reason = ours.reason.as_deref().unwrap_or_default();
         info!("{}: {REPLICAS_HEALTHY}={:?} {reason}", ObjectRef::from_obj(revision), ours.status);
         Ok(())
     }
 
-    async fn wake_knative(&self, revision: &Revision, label: Mark) -> Result<(), CallError> {
+    async fn wake_knative(&self, revision: &Revision, label: Fingerprint) -> Result<(), CallError> {
         let patch = Patch::Merge(json!({"metadata": {"labels": {WAKE_LABEL: label.to_string()}}}));
-        let (api, name) = (self.api::<Deployment>(revision), deployment_name(&revision.name_any()));
+        let api = self.api::<Deployment>(revision);
+        let name = deployment_name(&revision.name_any());
         self.rate.turn().await;
         match METRICS.count_write(Target::Deployment, call(api.patch_metadata(&name, &patch_params(), &patch)).await) {
             Err(error) if error.code() == Some(404) => debug!("there is no Deployment {name} to label"),
@@ -191,12 +190,23 @@ impl Reconciler {
         let mut replicas = self.replicas.lock();
         replicas.prune(Instant::now());
         METRICS.pods.set(replicas.count() as i64);
-        replicas.remarks.prune(SystemTime::now());
-        let existing: HashSet<Mark> =
-            revisions.state().iter().filter_map(|it| Some(Mark::of(&[it.metadata.uid.as_ref()?]))).collect();
-        self.records.lock().retain(|uid, _| existing.contains(&Mark::of(&[uid])));
+        replicas.kubelet_events.prune(SystemTime::now());
+        let existing: HashSet<Fingerprint> =
+            revisions.state().iter().filter_map(|it| Some(Fingerprint::of(&[it.metadata.uid.as_ref()?]))).collect();
+        self.records.lock().retain(|uid, _| existing.contains(&Fingerprint::of(&[uid])));
         self.proven.lock().retain(|uid| existing.contains(uid));
     }
+}
+
+/// The list can only be replaced whole. The version makes that fail if the Revision has changed since it was read.
+pub async fn replace_conditions(
+    api: &Api<Revision>,
+    revision: &Revision,
+    conditions: &[&Condition],
+) -> Result<Revision, CallError> {
+    let version = &revision.metadata.resource_version;
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": {"conditions": conditions}});
+    call(api.patch_status(&revision.name_any(), &patch_params(), &Patch::Merge(patch))).await
 }
 
 pub fn patch_params() -> PatchParams {

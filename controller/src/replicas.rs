@@ -10,8 +10,9 @@ use kube::runtime::reflector::ObjectRef;
 use tokio::time::Instant;
 
 use crate::{
-    failure::{Failure, Mark, failures},
-    remarks::Remarks,
+    failure::{Failure, failures},
+    fingerprint::Fingerprint,
+    kubelet_events::KubeletEvents,
     resources::{Pod, Revision},
     unready::{Cause, Stage, Unready},
 };
@@ -25,7 +26,7 @@ const READINESS_LAG: Duration = Duration::from_secs(5);
 const ASKING_PAUSE: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(16));
 
 pub struct Replicas {
-    pub remarks: Remarks,
+    pub kubelet_events: KubeletEvents,
     recovery_period: Duration,
     revisions: HashMap<ObjectRef<Revision>, ReplicaSet>,
     /// Counts the lists, so that a pod which the latest did not show can be told apart.
@@ -67,18 +68,18 @@ pub struct Overdue {
 
 struct Replica {
     /// A deleted Revision's pods can outlive it, beside those of a new one with its name.
-    revision_uid: Option<Mark>,
+    revision_uid: Option<Fingerprint>,
     list: u32,
     is_ready: bool,
     /// The failures that its status showed last time.
-    seen: Vec<Mark>,
+    seen: Vec<Fingerprint>,
     trouble: Option<Box<Trouble>>,
     unready: Option<Box<Unready>>,
 }
 
 struct Trouble {
     failure: Failure,
-    revision_uid: Option<Mark>,
+    revision_uid: Option<Fingerprint>,
     /// When it stops counting. `None` until its pod is sound again.
     expires: Option<Instant>,
 }
@@ -98,13 +99,13 @@ pub struct Summary {
     pub ready: usize,
     /// Whether a pod's status shows a failure, however old.
     pub shows_failures: bool,
-    /// Those that are failing, or were within the recovery period.
+    /// The pods that are failing, or were within the recovery period.
     pub affected: usize,
     /// The one to report. With none affected, it is that of a pod which has gone.
     pub failure: Option<Failure>,
     /// Of the pods that are failing now, the one that has failed most often.
     pub most_failed: Option<Failure>,
-    /// Those that are taking long to get ready.
+    /// The pods that are taking long to get ready.
     pub late: usize,
     pub overdue: Option<Overdue>,
     /// When this changes by itself.
@@ -113,7 +114,7 @@ pub struct Summary {
 
 impl Replicas {
     pub fn new(recovery_period: Duration) -> Self {
-        Self { remarks: Remarks::default(), recovery_period, revisions: HashMap::new(), list: 0 }
+        Self { kubelet_events: KubeletEvents::default(), recovery_period, revisions: HashMap::new(), list: 0 }
     }
 
     /// Returns the failures that are news.
@@ -123,7 +124,7 @@ impl Replicas {
             return Vec::new();
         };
         let pods = &mut self.revisions.entry(revision).or_default().pods;
-        let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Mark::of(&[&uid]));
+        let revision_uid = pod.revision().and_then(|owner| owner.uid).map(|uid| Fingerprint::of(&[&uid]));
         let known = pods.remove(name);
         let unready = Unready::of(pod, known.as_ref().and_then(|known| known.unready.as_deref()), now).map(Box::new);
         let (seen, mut trouble, source) = match known {
@@ -131,7 +132,7 @@ impl Replicas {
             Some(known) => (known.seen, known.trouble, Source::Watch),
             None => (Vec::new(), None, source),
         };
-        let shown = failures(pod, &self.remarks);
+        let shown = failures(pod, &self.kubelet_events);
         let is_sound = pod.is_ready() && !shown.iter().any(|failure| failure.is_current);
         let age = |failure: &Failure| match source {
             Source::List(time) if !failure.is_current && !has_kept_unready(pod, failure) => {
@@ -184,18 +185,22 @@ impl Replicas {
         let mut changed = Vec::new();
         for (revision, set) in &mut self.revisions {
             let gone: Vec<_> = set.pods.extract_if(|_, replica| replica.list != self.list).collect();
-            changed.extend((!gone.is_empty()).then(|| revision.clone()));
-            gone.into_iter().for_each(|(_, replica)| set.depart(replica, now + self.recovery_period));
+            if !gone.is_empty() {
+                changed.push(revision.clone());
+            }
+            for (_, replica) in gone {
+                set.depart(replica, now + self.recovery_period);
+            }
         }
         changed
     }
 
-    /// Those that have waited longest, up to this many. Pods that are ready, new or failing are never among them.
+    /// Up to `most` questions, the longest due first. No pod that is ready, new or failing is asked.
     pub fn questions(&mut self, now: Instant, most: usize) -> Vec<Question> {
         let mut due = Vec::new();
         for (revision, set) in &mut self.revisions {
             let overdue = set.pods.iter().filter_map(|(name, replica)| Some((name, replica.overdue(now)?)));
-            // One that runs has the most to tell.
+            // A pod that runs has the most to tell.
             let Some((pod, unready)) =
                 overdue.min_by_key(|(name, it)| (!matches!(it.stage, Stage::Running(_)), it.overdue_at, *name))
             else {
@@ -208,7 +213,9 @@ impl Replicas {
             };
             let next = set.inquiry.get_or_insert_with(first).next;
             let address = if let Stage::Running(address) = unready.stage { address } else { None };
-            due.extend((next <= now).then_some((next, revision, pod, address)));
+            if next <= now {
+                due.push((next, revision, pod, address));
+            }
         }
         due.sort_by_key(|(next, ..)| *next);
         let questions = due.into_iter().take(most);
@@ -220,17 +227,19 @@ impl Replicas {
     /// `told` is what the sidecar said. Returns the Revision if that changes its cause.
     pub fn answer(&mut self, question: Question, told: Option<Cause>, now: Instant) -> Option<ObjectRef<Revision>> {
         let set = self.revisions.get_mut(&question.revision)?;
-        let (unready, inquiry) = (set.pods.get(&question.pod)?.unready.as_ref()?, set.inquiry.as_mut()?);
+        let unready = set.pods.get(&question.pod)?.unready.as_ref()?;
+        let inquiry = set.inquiry.as_mut()?;
         let known = match unready.stage {
             Stage::Scheduling | Stage::Starting => None,
-            Stage::Mounting => self.remarks.failed_mount(unready.pod_uid),
+            Stage::Mounting => self.kubelet_events.failed_mount(unready.pod_uid),
             Stage::Running(_) => told.or_else(|| inquiry.cause.clone().filter(|_| inquiry.is_told)),
         };
         inquiry.is_told = known.is_some() && matches!(unready.stage, Stage::Running(_));
         let cause = Some(known.unwrap_or_else(|| unready.shown.clone()));
         let has_changed = cause != inquiry.cause;
         inquiry.pause = if has_changed { ASKING_PAUSE.0 } else { ASKING_PAUSE.1.min(inquiry.pause * 2) };
-        (inquiry.cause, inquiry.next) = (cause, now + inquiry.pause);
+        inquiry.cause = cause;
+        inquiry.next = now + inquiry.pause;
         has_changed.then_some(question.revision)
     }
 
@@ -250,8 +259,8 @@ impl Replicas {
 
     pub fn summary(&self, revision: &Revision, now: Instant) -> Summary {
         let Some(set) = self.revisions.get(&ObjectRef::from_obj(revision)) else { return Summary::default() };
-        let uid = revision.metadata.uid.as_ref().map(|uid| Mark::of(&[uid]));
-        let is_its = |labelled: Option<Mark>| labelled.is_none() || labelled == uid;
+        let uid = revision.metadata.uid.as_ref().map(|uid| Fingerprint::of(&[uid]));
+        let is_its = |labelled: Option<Fingerprint>| labelled.is_none() || labelled == uid;
         let pods = || set.pods.values().filter(|replica| is_its(replica.revision_uid));
         let troubles = || pods().filter_map(|replica| replica.trouble.as_deref()).filter(|it| it.counts(now));
         let departed = set.departed.as_deref().filter(|it| is_its(it.revision_uid) && it.counts(now));

@@ -22,14 +22,15 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use crate::{
-    Settings,
     events::{self, Events},
     inquiry,
+    kubelet_events::KILLING,
     metrics::METRICS,
     reconcile::Reconciler,
-    remarks::{FAILED_MOUNT, KILLING},
     replicas::Source,
     resources::{KubeletEvent, Pod, REVISION_LABEL, Revision},
+    settings::ControllerSettings,
+    unready::FAILED_MOUNT,
 };
 
 /// One page is in memory at a time.
@@ -42,7 +43,7 @@ const EVENTS_WAIT: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(10);
 
 /// Works until it is dropped.
-pub async fn run(client: Client, settings: &Settings) {
+pub async fn run(client: Client, settings: &ControllerSettings) {
     let (events, publishing) = events::start(client.clone(), settings.write_rate);
     let reconciler = Arc::new(Reconciler::new(client.clone(), settings));
     let config = watcher::Config::default().page_size(PAGE_SIZE).timeout(WATCH_SECONDS);
@@ -53,10 +54,13 @@ pub async fn run(client: Client, settings: &Settings) {
     let follow_events = |reason: &'static str| {
         let selector = format!("involvedObject.kind=Pod,reason={reason}");
         let found = watcher(api::<KubeletEvent>(&client, settings), config.clone().fields(&selector)).default_backoff();
-        let (reconciler, kills_listed) = (&reconciler, &kills_listed);
+        let reconciler = &reconciler;
+        let kills_listed = &kills_listed;
         found.for_each(move |event| {
             match event {
-                Ok(Event::Apply(event) | Event::InitApply(event)) => reconciler.replicas.lock().remarks.note(&event),
+                Ok(Event::Apply(event) | Event::InitApply(event)) => {
+                    reconciler.replicas.lock().kubelet_events.note(&event)
+                }
                 Ok(Event::InitDone) if reason == KILLING => kills_listed.notify_one(),
                 Ok(_) => {}
                 Err(error) => complain("Events", &error),
@@ -114,7 +118,7 @@ pub async fn run(client: Client, settings: &Settings) {
 
 pub fn api<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(
     client: &Client,
-    settings: &Settings,
+    settings: &ControllerSettings,
 ) -> Api<K> {
     match &settings.namespace {
         Some(namespace) => Api::namespaced(client.clone(), namespace),
@@ -132,7 +136,8 @@ fn complain(what: &str, error: &watcher::Error) {
 
 /// Returns the Revisions that the event concerns.
 fn apply(event: Event<Pod>, reconciler: &Reconciler, events: &Events) -> Vec<ObjectRef<Revision>> {
-    let (mut replicas, now) = (reconciler.replicas.lock(), Instant::now());
+    let mut replicas = reconciler.replicas.lock();
+    let now = Instant::now();
     let (pod, source) = match event {
         Event::Init => {
             replicas.begin_list();

@@ -1,5 +1,6 @@
-//! anteroom's own HTTP requests: probes, API calls, exports and commands.
+//! anteroom's own HTTP requests: probes, API calls, exports and commands, and the back-off between their attempts.
 
+mod back_off;
 pub mod grpc;
 
 use std::{
@@ -22,6 +23,7 @@ use rustls::ClientConfig;
 use tokio::net::{TcpStream, UnixStream};
 use tower::{BoxError, ServiceExt, service_fn, util::BoxCloneSyncService};
 
+pub use self::back_off::{BackOff, jitter};
 use crate::{
     message::{MAX_HEAD_BYTES, MAX_HEADERS},
     net::{KEEP_ALIVE, tls},
@@ -30,7 +32,7 @@ use crate::{
 /// Boxed, so that the binary holds one copy of the client.
 type Connector = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
 
-/// Its idle connections close when it is dropped.
+/// Dropping a client closes its idle connections.
 pub struct Client(legacy::Client<HttpsConnector<Connector>, Full<Bytes>>);
 
 impl Client {
@@ -93,11 +95,12 @@ pub struct Unsuccessful {
 }
 
 pub fn check_status<B>(response: &Response<B>) -> Result<(), Unsuccessful> {
-    let (status, retry_after) = (response.status(), retry_after(response.headers()));
+    let status = response.status();
+    let retry_after = retry_after(response.headers());
     if status.is_success() { Ok(()) } else { Err(Unsuccessful { status, retry_after }) }
 }
 
-/// It holds seconds or a date.
+/// The header holds seconds or a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
     let until_date =

@@ -68,7 +68,8 @@ impl Unready {
     }
 
     async fn follow_outage(&self, is_draining: impl Fn() -> bool) {
-        let (mut pause, mut told) = (FIRST_LOOK, None);
+        let mut pause = FIRST_LOOK;
+        let mut told = None;
         // The monitor has logged the loss of an app that was ready, with its cause.
         let was_logged = !matches!(self.monitor.health().reason(), Some(Reason::Deploying));
         if was_logged {
@@ -83,13 +84,12 @@ impl Unready {
                 Some(Failure::Dial(DialError::Closed(port))) => hint(port, &unblock(others_listeners).await),
                 _ => None,
             };
-            if hint.as_deref() != self.monitor.health().hint() {
-                self.monitor.report(Event::Hint(hint));
-            }
+            self.monitor.report(Event::Hint(hint));
             pause = MAX_PAUSE.min(pause * 2);
             if let Some(cause) = self.cause().filter(|cause| told != Some(cause.identity())) {
                 warn!(reason = ?cause.reason, "the app is not ready: {}", cause.message);
-                (told, pause) = (Some(cause.identity()), FIRST_LOOK);
+                told = Some(cause.identity());
+                pause = FIRST_LOOK;
             }
         }
     }
@@ -110,7 +110,7 @@ fn others_listeners() -> Vec<SocketAddr> {
     all
 }
 
-/// Those of Istio's and Linkerd's proxies, and of KServe's agent.
+/// The ports of Istio's and Linkerd's proxies, and of KServe's agent.
 fn is_infrastructure(port: u16) -> bool {
     matches!(port, 15_000..=15_099 | 4140 | 4143 | 4190 | 4191 | 9081)
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -27,10 +27,6 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A closed port is dialled every few milliseconds, and a name server should not notice that.
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(1);
-
-pub fn loopbacks(port: u16) -> Vec<SocketAddr> {
-    vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()]
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DialError {
@@ -89,7 +85,8 @@ impl Dialer {
 
     /// The attempt that is under way at the timeout is finished, which takes up to a second.
     pub async fn connect_within(&self, timeout: Duration) -> Result<TcpStream, DialError> {
-        let (began, mut limit) = (Instant::now(), FIRST_TIMEOUT);
+        let began = Instant::now();
+        let mut limit = FIRST_TIMEOUT;
         loop {
             match self.try_each(limit).await {
                 Err(DialError::TimedOut(_)) if began.elapsed() < timeout => limit = MAX_TIMEOUT.min(limit * 3 / 2),
@@ -136,7 +133,8 @@ impl Dialer {
         if last.as_ref().is_some_and(|(began, lookup)| began.elapsed() < RESOLVE_INTERVAL || !lookup.is_finished()) {
             return;
         }
-        let (name, candidates) = (name.clone(), Arc::clone(&self.candidates));
+        let name = name.clone();
+        let candidates = Arc::clone(&self.candidates);
         let lookup = tokio::task::spawn_blocking(move || match name.resolve() {
             Ok(found) => {
                 let known = std::mem::replace(&mut *candidates.lock(), found.as_slice().into());
@@ -169,8 +167,9 @@ impl Dialer {
                 finish_connecting(socket, address, limit).await
             }
             Err(errno) => {
-                let is_reusable = errno == Errno::CONNREFUSED && platform::REFUSED_SOCKETS_ARE_REUSABLE;
-                self.spare.lock().extend(is_reusable.then_some((address, socket)));
+                if errno == Errno::CONNREFUSED && platform::REFUSED_SOCKETS_ARE_REUSABLE {
+                    self.spare.lock().insert(address, socket);
+                }
                 Err(errno.into())
             }
         }

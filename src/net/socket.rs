@@ -20,9 +20,11 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::KEEP_ALIVE;
 use crate::platform;
 
+/// The idle time before a TCP keep-alive probe, and between two of them. Go uses the same, which finds a
+/// dead peer in 2.5 minutes.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// After this many bytes without a pause, the reader gives other tasks a turn. h2 keeps a record of some hundred bytes
 /// for each frame until the stream's task has taken it, so a megabyte of tiny frames must not be read in one go.
 const MAX_READ_IN_A_ROW: usize = 128 * 1024;
@@ -96,7 +98,7 @@ impl Socket {
         poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
-    /// The same by what the runtime has heard, which mostly costs no system call.
+    /// Like `is_quiet`, but by what the runtime has heard, which mostly costs no system call.
     pub fn seems_quiet(&self) -> bool {
         let ask = || if self.is_quiet() { Err(WouldBlock.into()) } else { Ok(()) };
         self.stream().try_io(Interest::READABLE, ask).is_err()

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The longest that a port is when written.
 const PORT_BYTES: usize = 5;
 
-/// It has no `Debug`, since variables hold secrets.
+/// A template has no `Debug`, since variables hold secrets.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     /// Each of these is followed by the port.
@@ -95,7 +95,8 @@ fn after_braced_port(text: &str) -> Option<&str> {
 
 /// What stands in the braces that begin the text, and what follows them. Braces may nest.
 pub fn split_braces(text: &str) -> Option<(&str, &str)> {
-    let (text, mut depth) = (text.strip_prefix('{')?, 0_usize);
+    let text = text.strip_prefix('{')?;
+    let mut depth = 0_usize;
     for (index, byte) in text.bytes().enumerate() {
         match byte {
             b'{' => depth += 1,

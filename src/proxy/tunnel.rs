@@ -49,11 +49,14 @@ impl Tunnel {
     }
 
     async fn relay(client: &mut Buffered<Stream>, app: &mut Buffered<impl Io>, exchange: &mut Exchange) {
-        let (mut up, mut down) = (Pump::default(), Pump::default());
-        let (mut half_closed, mut last_moved) = (Alarm::default(), Instant::now());
+        let mut up = Pump::default();
+        let mut down = Pump::default();
+        let mut half_closed = Alarm::default();
+        let mut last_moved = Instant::now();
         let mut stall = StallWatch::default();
         exchange.record.outcome = Outcome::Proxied;
-        let (state, peer) = (&exchange.state, exchange.peer());
+        let state = &exchange.state;
+        let peer = exchange.peer();
 
         let pumping = poll_fn(|cx| {
             let before = (up.moved, down.moved, up.ended, down.ended);
@@ -100,7 +103,7 @@ struct Pump {
     moved: u64,
     ended: bool,
     closed: bool,
-    /// It waits for its reader.
+    /// The pump waits for its reader.
     is_blocked: bool,
 }
 

@@ -1,7 +1,7 @@
 //! Connections over the limit. Each gets one answer: a probe its usual one, and anything else a 503.
 //!
-//! They borrow descriptors that the app does not need, and a few more are reserved. While all are taken, later
-//! connections wait in the kernel's queue.
+//! Such connections borrow descriptors that the app does not need, and a few more are reserved. While all are taken,
+//! later connections wait in the kernel's queue.
 
 use std::{collections::VecDeque, io::ErrorKind::WouldBlock, sync::Weak, time::Duration};
 
@@ -58,7 +58,9 @@ impl Entry {
     }
 
     async fn evict(self) {
-        self.peer.upgrade().inspect(|peer| peer.evicted.notify_one());
+        if let Some(peer) = self.peer.upgrade() {
+            peer.evicted.notify_one();
+        }
         self.task.await.unwrap_or_else(|error| debug!("a connection over the limit has failed: {error}"));
     }
 }

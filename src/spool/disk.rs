@@ -48,7 +48,7 @@ impl Disk {
         self.used.load(Relaxed)
     }
 
-    /// It is created at its first write. `None` if there is no descriptor to spare.
+    /// The file is created at its first write. `None` if there is no descriptor to spare.
     pub(super) fn file(&'static self) -> Option<TempFile> {
         let descriptor = Descriptors::get().for_file()?;
         let share = Share { disk: self, bytes: 0, memory: self.budget.map(|budget| budget.charge(0)) };
@@ -56,7 +56,7 @@ impl Disk {
     }
 }
 
-/// It has no name, so it is gone when it is closed, however anteroom ends.
+/// The file has no name, so it is gone when it is closed, however anteroom ends.
 pub(super) struct TempFile {
     disk: &'static Disk,
     /// Taken only by the drop.
@@ -74,7 +74,8 @@ struct Share {
 impl Share {
     /// A file may be only as large as what is still free. So one body takes half at most, and leaves the next some too.
     fn grow(&mut self, more: usize) -> bool {
-        let (disk, size) = (self.disk, self.bytes + more as u64);
+        let disk = self.disk;
+        let size = self.bytes + more as u64;
         let take = |used: u64| Some(used + more as u64).filter(|used| size <= disk.limit.saturating_sub(*used));
         let has_memory = |charge: &Charge| charge.bytes() + more <= charge.budget().free_of_half();
         if size > disk.max_file_bytes

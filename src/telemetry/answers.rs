@@ -21,7 +21,8 @@ const SOURCES: usize = 1024;
 const STEPS: [u64; 9] = [100, 150, 200, 250, 300, 400, 500, 600, 750];
 const RANGES: usize = 7 * STEPS.len();
 const BOUNDS: [Duration; RANGES] = {
-    let (mut bounds, mut index) = ([Duration::ZERO; RANGES], 0);
+    let mut bounds = [Duration::ZERO; RANGES];
+    let mut index = 0;
     while index < RANGES {
         bounds[index] = Duration::from_micros(STEPS[index % STEPS.len()] * 10_u64.pow((index / STEPS.len()) as u32));
         index += 1;
@@ -52,7 +53,7 @@ impl Source {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Count {
     pub total: u64,
-    /// Those with a status of 500 or above.
+    /// The answers with a status of 500 or above.
     pub errors: u64,
 }
 
@@ -81,8 +82,8 @@ impl Sub for Count {
 
 /// Answers, counted by their source.
 ///
-/// It is a tree of small nodes. An array would be as large as a buffer, and as it outlives a burst, it would keep the
-/// allocator from giving back a whole page of those.
+/// A tally is a tree of small nodes. An array would be as large as a buffer, and as it outlives a burst, it would keep
+/// the allocator from giving back a whole page of those.
 #[derive(Clone, Default)]
 pub struct Tally {
     all: Count,

@@ -61,7 +61,7 @@ pub struct UpstreamSettings {
 pub struct Replica {
     pub revision: RevisionId,
     pub number: ReplicaNumber,
-    /// Its revision's. An app that something else runs has no revisions to tell apart.
+    /// The revision's tally. An app that something else runs has no revisions to tell apart.
     pub answers: Option<Arc<Answers>>,
     pub dialer: Arc<Dialer>,
     pub monitor: Arc<HealthMonitor>,
@@ -106,8 +106,8 @@ impl Membership {
 impl Replica {
     pub fn new(of: Membership, dialer: Dialer, monitor: HealthMonitor, settings: UpstreamSettings) -> Arc<Self> {
         let Membership { revision, number, answers } = of;
-        let (dialer, monitor) = (Arc::new(dialer), Arc::new(monitor));
-        let (pool, speaks_http2, tls, is_checking, is_retiring, first_use) = Default::default();
+        let dialer = Arc::new(dialer);
+        let monitor = Arc::new(monitor);
         Arc::new(Self {
             revision,
             number,
@@ -115,12 +115,12 @@ impl Replica {
             dialer,
             monitor,
             settings,
-            pool,
-            speaks_http2,
-            tls,
-            is_checking,
-            is_retiring,
-            first_use,
+            pool: Pool::default(),
+            speaks_http2: Mutex::default(),
+            tls: tls::Detector::default(),
+            is_checking: AtomicBool::default(),
+            is_retiring: AtomicBool::default(),
+            first_use: OnceLock::default(),
         })
     }
 

@@ -6,7 +6,7 @@ mod printed;
 
 use std::{net::SocketAddr, time::SystemTime};
 
-pub use context::{Sampler, TraceParent};
+pub use context::{Sampler, TRACEPARENT, TraceParent};
 use http::Version;
 use opentelemetry_proto::tonic::{
     common::v1::KeyValue,
@@ -34,7 +34,6 @@ use crate::{
     },
 };
 
-pub const TRACEPARENT: Name = Name::new("Traceparent");
 const TRACESTATE: Name = Name::new("Tracestate");
 /// Requests whose spans wait for the exporter.
 const QUEUE: usize = 1024;
@@ -83,7 +82,7 @@ impl Stage for Tracer {
 struct Traced {
     tracer: &'static Tracer,
     parent: Option<TraceParent>,
-    /// Its span id is the client span's.
+    /// What the app is sent. Its span id is the client span's.
     outgoing: TraceParent,
     state: String,
     began: SystemTime,
@@ -99,8 +98,11 @@ fn bounded(bytes: &[u8]) -> String {
 
 impl Traced {
     fn new(tracer: &'static Tracer, call: &ProxyRequest, parent: Option<TraceParent>, outgoing: TraceParent) -> Self {
-        let (request, peer, headers) = (&call.request.head, call.exchange.peer(), &call.request.head.headers);
-        let (host, method) = (bounded(request.host().unwrap_or_default()), semantics::method(&request.method));
+        let request = &call.request.head;
+        let peer = call.exchange.peer();
+        let headers = &request.headers;
+        let host = bounded(request.host().unwrap_or_default());
+        let method = semantics::method(&request.method);
         let (address, port) = split_host(&host);
         let client = headers.items(X_FORWARDED_FOR).next().unwrap_or(peer.ip_text.as_bytes());
         let mut attributes = vec![

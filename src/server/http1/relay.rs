@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{ClientConnection, Connection, End, client::Inner};
+use super::{ClientConnection, Connection, End, Next, client::Inner};
 use crate::{
     http1::{Client, Encoder, Framing, ParsedRequest, Persistence},
     message::{Body, BodyError, ResponseHead, names::UPGRADE},
@@ -25,9 +25,9 @@ use crate::{
         Alarm, OnDisconnect, Progress, ProxyRequest, ProxyResponse, RequestState, ResponseFuture, StallWatch, Timeout,
     },
     server::{
-        Next, Server,
         linger::{Input, MAX_DISCARD},
         phase::{Generation, Phase},
+        shared::Shared,
     },
     transport::{SendBodyError, http1::Writer},
     upstream::Request,
@@ -38,7 +38,7 @@ const UPLOAD_GRACE: Duration = Duration::from_secs(1);
 
 /// Writes what the stages answer.
 struct Responder<'a> {
-    server: &'static Server,
+    server: &'static Shared,
     peer: &'a Peer,
     generation: Generation,
     connection: &'a ClientConnection,
@@ -59,7 +59,8 @@ impl Connection<'_> {
             Box::pin(self.wait_for_room(&parsed)).await;
         }
         let ParsedRequest { head, framing, client } = *parsed;
-        let (expects_continue, offers_upgrade) = (head.expects_continue(), head.headers.contains(UPGRADE));
+        let expects_continue = head.expects_continue();
+        let offers_upgrade = head.headers.contains(UPGRADE);
         let request = Request { head, body: connection.lend(framing, settings.budget) };
         let call = ProxyRequest::begin(request, peer, settings.request_limits());
         let state = &*call.exchange.shared_state();
@@ -124,11 +125,12 @@ impl Responder<'_> {
             (body, head.has_body(&self.client.method), tunnel, framing)
         };
         self.reset_on_close(framing, true);
-        let sent = match has_body {
-            true => poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await,
-            false => Ok(()),
+        let sent = if has_body {
+            poll_fn(|cx| self.writer.poll_send(cx, &mut self.connection, &mut body)).await
+        } else {
+            Ok(())
         };
-        // That frees the slot, before the client can know of the end and send its next request.
+        // Dropping the body frees the slot, before the client can know of the end and send its next request.
         drop(body);
         if let Err(error @ (SendBodyError::Peer(_) | SendBodyError::Body(BodyError::OutOfMemory))) = sent {
             return Err(End::Aborted(error.into()));
@@ -228,8 +230,9 @@ fn departure(
     on_disconnect: OnDisconnect,
 ) -> impl Future<Output = ()> {
     let leaving = async move || {
-        let (hung_up, mut alarm) = (Instant::now(), Alarm::default());
-        // It looks again whenever this task polls the response, which is when the state changes in all ways that matter.
+        let hung_up = Instant::now();
+        let mut alarm = Alarm::default();
+        // This check runs whenever the task polls the response, which is when the state changes in any way that matters.
         let has_left = poll_fn(|cx| {
             // A client that has closed its side may be gone, or may still wait for its answer.
             let may_wait = on_disconnect == OnDisconnect::Finish || connection.lock().has_next_request();

@@ -27,8 +27,9 @@ use self::{
     window::Window,
 };
 use super::{
-    Server, linger,
+    linger,
     phase::{Generation, Phase},
+    shared::Shared,
 };
 use crate::{
     http1::HTTP2_PREFACE,
@@ -37,7 +38,7 @@ use crate::{
 };
 
 /// The preface has been read.
-pub async fn serve(server: &'static Server, peer: &Arc<Peer>, generation: Generation, io: &mut Buffered<Stream>) {
+pub async fn serve(server: &'static Shared, peer: &Arc<Peer>, generation: Generation, io: &mut Buffered<Stream>) {
     let io = Cork::new(io);
     if let Err(error) =
         io.flushing(serve_streams(server, peer, generation, &io)).await.unwrap_or_else(|error| Err(error.into()))
@@ -47,7 +48,7 @@ pub async fn serve(server: &'static Server, peer: &Arc<Peer>, generation: Genera
 }
 
 async fn serve_streams(
-    server: &'static Server,
+    server: &'static Shared,
     peer: &Arc<Peer>,
     generation: Generation,
     io: &Cork<&mut Buffered<Stream>>,
@@ -66,8 +67,10 @@ async fn serve_streams(
 
     let mut limits = Limits::new(&frames, server.settings.head_timeout, server.settings.budget);
     let mut window = Window::new();
-    let (mut streams, mut watch) = (JoinSet::new(), server.phases.watch());
-    let (mut has_served, mut go_away) = (false, None::<GoAway>);
+    let mut streams = JoinSet::new();
+    let mut watch = server.phases.watch();
+    let mut has_served = false;
+    let mut go_away = None::<GoAway>;
     let last_word = poll_fn(|cx| {
         loop {
             if std::iter::from_fn(|| streams.try_join_next()).count() > 0 {

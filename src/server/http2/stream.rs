@@ -17,7 +17,7 @@ use crate::{
     message::{Body, BodyError, Headers, MAX_METHOD_BYTES, RequestHead},
     net::{InUse, Peer, Socket},
     proxy::{Alarm, ProxyError, ProxyRequest, ProxyResponse, RequestState, ResponseBody, ResponseFuture, StallWatch},
-    server::Server,
+    server::shared::Shared,
     transport::{
         SendBodyError,
         http2::{Chunk, Received, STREAM_BYTES, Sender, Sending},
@@ -27,27 +27,31 @@ use crate::{
 
 /// The request enters the stages here, so it is counted before its task first runs.
 pub fn begin(
-    server: &'static Server,
+    server: &'static Shared,
     in_use: InUse,
     window: &Window,
     request: http::Request<RecvStream>,
     respond: SendResponse<Chunk>,
 ) -> impl Future<Output = ()> + use<> {
-    let ((mut parts, body), budget) = (request.into_parts(), server.settings.budget);
+    let budget = server.settings.budget;
+    let (mut parts, body) = request.into_parts();
     let is_too_large = !Headers::fit(&parts.headers) || parts.method.as_str().len() > MAX_METHOD_BYTES;
     if is_too_large {
-        (parts.method, parts.headers) = (Method::GET, HeaderMap::new());
+        parts.method = Method::GET;
+        parts.headers = HeaderMap::new();
     }
-    let (method, head) = (parts.method.clone(), RequestHead::from_http2(parts));
+    let method = parts.method.clone();
+    let head = RequestHead::from_http2(parts);
     let body = RequestBody::new(window.upload(Received::new(body, &head.headers, Sender::Client, budget)), budget);
     let head_bytes = head.headers.footprint();
     let mut call = ProxyRequest::begin(Request { head, body }, in_use.peer(), server.settings.request_limits());
     call.exchange.charge_for(STREAM_BYTES);
     let state = call.exchange.shared_state();
     // One read can bring hundreds of heads that are large only once decoded, so those cannot wait for their tasks.
-    let refusal = match is_too_large {
-        true => Some(ProxyError::HEAD_TOO_LARGE),
-        false => (head_bytes > USUAL_READ && !budget.may_hold(head_bytes)).then_some(ProxyError::OUT_OF_MEMORY),
+    let refusal = if is_too_large {
+        Some(ProxyError::HEAD_TOO_LARGE)
+    } else {
+        (head_bytes > USUAL_READ && !budget.may_hold(head_bytes)).then_some(ProxyError::OUT_OF_MEMORY)
     };
     let answering: ResponseFuture = match refusal {
         None => (server.handler)(call),
@@ -79,7 +83,7 @@ async fn serve(
         let ProxyResponse { mut head, body, is_unprocessed } = answer;
         drop(answering);
         if is_unprocessed {
-            // Its client knows this to be safe to retry.
+            // The client knows a refused stream to be safe to retry.
             respond.send_reset(Reason::REFUSED_STREAM);
             return Ok(());
         }
@@ -156,7 +160,7 @@ fn poll_answer(
 
 async fn send_body(sending: &mut Sending, mut body: ResponseBody, timers: &mut Timers<'_>) -> anyhow::Result<()> {
     let sent = timers.bound(sending, |cx, sending| sending.poll_send(cx, &mut body)).await?;
-    // That frees the slot. The last chunk may still wait for window.
+    // Dropping the body frees the slot. The last chunk may still wait for window.
     drop(body);
     if !matches!(sent, Err(SendBodyError::Body(BodyError::OutOfMemory))) {
         timers.bound(sending, |cx, sending| sending.poll_written(cx)).await?;
