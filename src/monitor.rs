@@ -76,7 +76,8 @@ impl HealthMonitor {
         }
         let spawned = matches!(event, Event::Spawned);
         let changed = self.health.send_if_modified(|health| {
-            let (reason, restarts) = (health.reason(), health.restarts());
+            let reason = health.reason();
+            let restarts = health.restarts();
             let changed = health.apply(event, SystemTime::now());
             metrics().restarted(health.restarts().saturating_sub(restarts));
             if spawned || (reason.is_none() && !health.is_ready()) {

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    EVENT_STREAM, Entrance, json,
+    json::json,
     messages::{DeployRequest, TrafficRequest},
     progress,
 };
@@ -19,6 +19,19 @@ use crate::{
     revision::{Control, Deployment, Refused, Until},
     upstream::RevisionId,
 };
+
+/// A client that accepts this gets a deploy's progress, not only its outcome.
+pub const EVENT_STREAM: &str = "application/x-ndjson";
+
+/// How a request has come.
+#[derive(Clone)]
+pub enum Entrance {
+    Port,
+    /// `anteroom stop` cancels the token.
+    Socket {
+        stop: CancellationToken,
+    },
+}
 
 /// Room for as many arguments and variables as a process can have, in JSON.
 const MAX_BODY_BYTES: usize = 16 * 1024 * 1024;

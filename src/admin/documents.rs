@@ -178,7 +178,7 @@ pub struct Revision {
     pub ready_replicas: usize,
     pub conditions: Vec<Condition>,
     pub created_at: Option<String>,
-    /// It has no process, and the next request for it starts one.
+    /// The revision has no process, and the next request for it starts one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub scaled_to_zero: bool,
     /// The main process of each replica, if anteroom starts them.

@@ -4,6 +4,7 @@ mod access;
 mod commands;
 pub mod documents;
 pub mod instances;
+mod json;
 mod logs;
 pub mod messages;
 mod progress;
@@ -18,19 +19,18 @@ use http::{
     header::{ACCESS_CONTROL_ALLOW_ORIGIN, ALLOW, CACHE_CONTROL},
 };
 use prometheus::proto::MetricFamily;
-use serde::Serialize;
-use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 pub use self::{
     access::PageAccess,
-    commands::Command,
+    commands::{Command, EVENT_STREAM, Entrance},
     logs::{LogsQuery, Part},
     socket::ControlSocket,
 };
 use self::{
     access::{OUTPUT_PATH, Viewer},
     documents::{Description, Instance, Status},
+    json::json,
     logs::LOGS_PATH,
 };
 use crate::{
@@ -49,21 +49,9 @@ use crate::{
 const NO_REVISIONS: &str = "there are no revisions, because anteroom does not start this app";
 const NOT_THE_OWNER: &str = "commands are taken only from root and the user who started anteroom, on a loopback --admin \
                              address, and never from a browser\n";
-/// A client that accepts this gets a deploy's progress, not only its outcome.
-pub const EVENT_STREAM: &str = "application/x-ndjson";
 
 pub const STOP_PATH: &str = "/stop";
 const INSTANCE_PATH: &str = "/instance";
-
-/// How a request has come.
-#[derive(Clone)]
-pub enum Entrance {
-    Port,
-    /// `anteroom stop` cancels the token.
-    Socket {
-        stop: CancellationToken,
-    },
-}
 
 pub struct Admin {
     pub store: &'static StatusStore,
@@ -99,8 +87,10 @@ impl Admin {
 
     async fn serve(&'static self, call: ProxyRequest, entrance: &Entrance) -> ProxyResponse {
         let path = String::from_utf8_lossy(call.request.head.path()).into_owned();
-        let (command, method) = (Command::at(&path), &call.request.head.method);
-        let (is_read, is_post) = (matches!(*method, Method::GET | Method::HEAD), method == Method::POST);
+        let command = Command::at(&path);
+        let method = &call.request.head.method;
+        let is_read = matches!(*method, Method::GET | Method::HEAD);
+        let is_post = method == Method::POST;
         let response = match (path.as_str(), entrance) {
             ("/status" | "/metrics" | OUTPUT_PATH | LOGS_PATH, _) if !is_read => only("GET, HEAD"),
             ("/status", _) => self.status(Viewer::of(&call).await).await,
@@ -156,12 +146,6 @@ impl Admin {
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         response
     }
-}
-
-fn json(status: StatusCode, body: &impl Serialize) -> Response<Bytes> {
-    let mut response = document("application/json", serde_json::to_string_pretty(body).unwrap_or_default() + "\n");
-    *response.status_mut() = status;
-    response
 }
 
 fn only(methods: &'static str) -> Response<Bytes> {

@@ -1,21 +1,18 @@
-//! Opening the ports of `run`: those that systemd hands over, those that the user chose, or else free ones.
+//! Opening ports: those that systemd hands over, those that the user chose, or else free ones.
 
 use std::{
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use listenfd::ListenFd;
 use tokio::{net::TcpListener, time::sleep};
 use tracing::{debug, info};
 
-use super::{
-    cannot_listen,
-    last_ports::{self, Ports, Purpose},
-};
+use super::last_ports::{self, Ports, Purpose};
 use crate::{
     admin::{documents::Instance, instances},
     config::Port,
@@ -38,6 +35,20 @@ pub fn inherited() -> anyhow::Result<Vec<std::net::TcpListener>> {
         .context("a socket that systemd passed is not a TCP listener; use ListenStream=PORT")
 }
 
+/// `setting` is what the user would change. Without an address it listens on every interface.
+pub fn bind(setting: &str, ip: Option<IpAddr>, port: u16) -> anyhow::Result<TcpListener> {
+    ip.map_or_else(|| net::listen_everywhere(port), |ip| net::listen((ip, port).into()))
+        .map_err(|error| cannot_listen(setting, ip, port, &error))
+}
+
+fn cannot_listen(setting: &str, ip: Option<IpAddr>, port: u16, error: &io::Error) -> anyhow::Error {
+    let place = ip.map_or_else(|| format!("port {port}"), |ip| SocketAddr::new(ip, port).to_string());
+    match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!("cannot listen on {place} ({setting}): the address is already in use"),
+        _ => anyhow!("cannot listen on {place} ({setting}): {error}"),
+    }
+}
+
 /// Gives a folder the ports that it had last time, where the user has chosen none.
 #[derive(Default)]
 pub struct PortFinder {
@@ -45,7 +56,7 @@ pub struct PortFinder {
     /// The folder's, last time and now. A default port has no entry.
     last: Ports,
     opened: Ports,
-    /// Those that other folders will want again.
+    /// The ports that other folders will want again.
     claimed: Vec<u16>,
     /// Another instance for the same folder has its usual port, which it should get again.
     is_second: bool,

@@ -18,17 +18,17 @@ use tower::ServiceBuilder;
 use tracing::{info, warn};
 
 use super::{
-    block_on,
+    external::watch_external,
     last_ports::Purpose,
     listeners::{self, PortFinder},
+    runtime::block_on,
     service::is_service,
     shutdown::{Cause, Shutdown},
-    side_server, side_server_for,
+    side_ports::{side_server, side_server_for},
     signals::StopSignals,
     supervised::{Processes, Supervised, exit_code, supervise},
     systemd,
     then::{self, Then},
-    watch_external,
 };
 use crate::{
     admin::{Admin, ControlSocket, Entrance, PageAccess, documents::Instance},
@@ -71,7 +71,8 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         serving.push(ports.open(Purpose::Serving, settings.listen).await?);
     }
     let admin_listener = ports.open(Purpose::Admin, settings.admin).await?;
-    let (listen, admin) = (serving[0].local_addr()?, admin_listener.local_addr()?);
+    let listen = serving[0].local_addr()?;
+    let admin = admin_listener.local_addr()?;
     ports.remember().await;
     let url = url(&scheme, listen);
     // A container may have nowhere to put it, and no use for it.
@@ -79,7 +80,8 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         .inspect_err(|error| info!("`stop`, `list` and commands with arguments will not work: {error:#}"))
         .ok();
 
-    let (router, store) = (Router::start(traffic.limits), StatusStore::new(RevisionId::FIRST.to_string()));
+    let router = Router::start(traffic.limits);
+    let store = StatusStore::new(RevisionId::FIRST.to_string());
     let drain = Drain::new(traffic.drain_quiet_period, drain_timeout, router);
     let mut processes = settings.then.is_some().then(Processes::without_keyboard).transpose()?;
     let (private_listeners, mut opened) = mpsc::channel(16);
@@ -114,7 +116,8 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         .layer(StageLayer::new(access_log))
         .layer(StageLayer::new(drain))
         .layer(StageLayer::new(&Headers::Standalone));
-    let (on_disconnect, bypass) = (traffic.server.on_disconnect, traffic.bypass);
+    let on_disconnect = traffic.server.on_disconnect;
+    let bypass = traffic.bypass;
     let proxy = Proxy::new(
         router,
         proxy::ProxySettings {
@@ -157,8 +160,8 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         pages: Some((pages, page_access)),
         instance: Some(instance),
     });
-    let (admin_server, stop) =
-        (side_server(routes.handler(Entrance::Port), admin_listener, None), CancellationToken::new());
+    let admin_server = side_server(routes.handler(Entrance::Port), admin_listener, None);
+    let stop = CancellationToken::new();
     if let Some(socket) = &socket {
         socket.serve(side_server_for(routes.handler(Entrance::Socket { stop: stop.clone() })));
     }

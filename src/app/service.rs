@@ -35,7 +35,7 @@ fn wraps_an_entrypoint(init: &[String], shares_session: bool) -> bool {
     let Some((program, arguments)) = init.split_first() else { return false };
     let has_script = arguments.iter().any(|argument| !argument.starts_with('-'));
     match program.rsplit('/').next().unwrap_or_default() {
-        // It gives its child a new session.
+        // dumb-init gives its child a new session.
         "dumb-init" => true,
         name => shares_session && (CONTAINER_INITS.contains(&name) || (is_shell(name) && has_script)),
     }

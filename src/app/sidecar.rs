@@ -8,10 +8,12 @@ use tower::ServiceBuilder;
 use tracing::{debug, info, warn};
 
 use super::{
-    bind, block_on, side_server,
+    external::watch_external,
+    listeners::bind,
+    runtime::block_on,
+    side_ports::side_server,
     signals::StopSignals,
     telemetry::{Context, Telemetry, tls_policy},
-    watch_external,
 };
 use crate::{
     admin::{Admin, Entrance},
@@ -38,13 +40,17 @@ pub fn sidecar(settings: Sidecar) -> anyhow::Result<ExitCode> {
 async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
     let Sidecar { identity, ip, traffic, app_port, mut probing, variables, .. } = settings;
     logs::start(settings.logs);
-    settings.warnings.iter().for_each(|warning| warn!("{warning}"));
+    for warning in &settings.warnings {
+        warn!("{warning}");
+    }
     let mut signals = StopSignals::listen()?;
     let listener = bind("QUEUE_SERVING_PORT", ip, settings.serving_port)?;
     let listen = listener.local_addr()?;
 
-    let (router, store) = (Router::start(traffic.limits), StatusStore::new(identity.revision.clone()));
-    let (drain, stats) = (Drain::new(traffic.drain_quiet_period, traffic.drain_timeout, router), Stats::start());
+    let router = Router::start(traffic.limits);
+    let store = StatusStore::new(identity.revision.clone());
+    let drain = Drain::new(traffic.drain_quiet_period, traffic.drain_timeout, router);
+    let stats = Stats::start();
     // Even without a probe of the operator's, held requests need to know when the port is open.
     let has_probe = !probing.probes.is_empty();
     probing.probes.extend((!has_probe).then(|| Handler::Tcp.into()));
@@ -136,7 +142,9 @@ async fn serve(settings: Sidecar) -> anyhow::Result<ExitCode> {
         }
         telemetry.flush().await;
         // These may still owe the preStop hook its answer.
-        side_servers.iter().for_each(|server| server.close());
+        for server in &side_servers {
+            server.close();
+        }
         let _ = timeout(LAST_ANSWERS, join_all(side_servers.iter().map(|server| server.closed()))).await;
         info!("Shutdown complete");
     };

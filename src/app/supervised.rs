@@ -20,7 +20,7 @@ use crate::{
     discovery::ports,
     process::{Console, Launcher, Terminal},
     proxy::AwaitEdit,
-    revision::{Beginning, Control, PrivateListener, Reconciler, StatusStore, Surroundings},
+    revision::{Control, Dependencies, InitialState, PrivateListener, Reconciler, StatusStore},
     supervisor::{Audience, Ending},
     unblock,
     upstream::Router,
@@ -76,8 +76,8 @@ impl Supervised {
         private_listeners: mpsc::Sender<PrivateListener>,
     ) -> anyhow::Result<Self> {
         let config::Supervised { launch, state, revisions, supervisors, watch, termination_log } = settings;
-        let beginning = Beginning::new(state, launch)?;
-        let app_folder = beginning.app_folder().into();
+        let initial = InitialState::new(state, launch)?;
+        let app_folder = initial.app_folder().into();
         if let Some(port) = supervisors.port {
             ensure!(ports::is_free(port)?, "port {port} (--port) is already in use, so the app could not listen on it");
         }
@@ -85,13 +85,13 @@ impl Supervised {
         if scale.concurrency.is_none() && scale.max.get() > scale.min.max(1) {
             warn!("--max-scale adds no replica without --concurrency, since no request ever waits for a slot");
         }
-        let watch = watch.map(|settings| Watch::new(settings, beginning.state_folder(), store)).transpose()?;
+        let watch = watch.map(|settings| Watch::new(settings, initial.state_folder(), store)).transpose()?;
         forward_signals(processes.launcher)?;
         let audience =
             if processes.terminal.is_some() && watch.is_none() { Audience::Terminal } else { Audience::Nobody };
-        let surroundings =
-            Surroundings { audience, url, launcher: processes.launcher, router, store, private_listeners };
-        let (reconciler, control) = Reconciler::new((revisions, supervisors), beginning, surroundings);
+        let dependencies =
+            Dependencies { audience, url, launcher: processes.launcher, router, store, private_listeners };
+        let (reconciler, control) = Reconciler::new((revisions, supervisors), initial, dependencies);
         let edits = watch.as_ref().map(Watch::edits);
         if let Some(watch) = watch {
             tokio::spawn(watch.run(control.clone()));

@@ -20,7 +20,8 @@ fn is_listening() -> bool {
 
 /// Runs until anteroom exits.
 pub async fn report(store: &'static StatusStore) {
-    let (mut told, mut has_been_ready) = (String::new(), false);
+    let mut told = String::new();
+    let mut has_been_ready = false;
     while is_listening() {
         let is_ready;
         (told, is_ready) = store.until(|snapshot| Some(summary(snapshot)).filter(|(line, _)| *line != told)).await;
@@ -49,7 +50,8 @@ pub async fn stopping() {
 
 /// One line without the app's command or output, since every user may read a unit's status, and whether the app is ready.
 fn summary(snapshot: &Snapshot) -> (String, bool) {
-    let (name, ready) = (&snapshot.current.name, &snapshot.current.conditions.ready.verdict);
+    let name = &snapshot.current.name;
+    let ready = &snapshot.current.conditions.ready.verdict;
     match ready.reason {
         Some(reason) => (format!("{reason}: {}", ready.message.public_summary()).replace(char::is_control, " "), false),
         None if snapshot.current.is_at_zero => (format!("Ready: revision {name} is scaled to zero"), true),

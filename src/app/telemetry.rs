@@ -6,7 +6,7 @@ use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::warn;
 
-use super::{bind, side_server};
+use super::{listeners::bind, side_ports::side_server};
 use crate::{
     admin::Admin,
     knative::{
@@ -56,7 +56,9 @@ pub struct Telemetry {
 impl Telemetry {
     /// A part that cannot start gives a warning, and the rest go on without it.
     pub fn start(settings: Observability, context: &Context<'_>) -> Self {
-        let (mut telemetry, admin, concurrency) = (Self::default(), context.admin, context.limits.concurrency);
+        let mut telemetry = Self::default();
+        let admin = context.admin;
+        let concurrency = context.limits.concurrency;
         if let Some(logging) = settings.request_log {
             let place = if logging.includes_probes { &mut telemetry.log_with_probes } else { &mut telemetry.log };
             *place = RequestLog::new(&logging.template, context.identity);
@@ -89,7 +91,8 @@ impl Telemetry {
                 None
             }
         };
-        let (current, older) = (telemetry.metrics, telemetry.revision_metrics);
+        let current = telemetry.metrics;
+        let older = telemetry.revision_metrics;
         let text = move || {
             let knatives = current.map(RequestMetrics::prometheus).or_else(|| older.map(RevisionMetrics::prometheus));
             metrics::encode(&[knatives.unwrap_or_default(), admin.gather()].concat())

@@ -9,10 +9,9 @@ use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{
-    Target,
     logs::AppOutput,
-    print, print_to,
-    remote::{self, MAX_BYTES, Remote},
+    output::{print, print_to},
+    remote::{self, MAX_BYTES, Remote, Target},
 };
 use crate::{
     admin::{
@@ -59,13 +58,14 @@ pub async fn traffic(target: Target, request: TrafficRequest) -> anyhow::Result<
     Ok(ExitCode::SUCCESS)
 }
 
-/// One with no arguments may also go by the admin port, as through an SSH tunnel.
+/// A command with no arguments may also go by the admin port, as through an SSH tunnel.
 async fn change<T: Serialize + Default + PartialEq>(
     target: Target,
     command: Command,
     arguments: T,
 ) -> anyhow::Result<ExitCode> {
-    let (port, verb) = (target.find().await?, verb(command));
+    let port = target.find().await?;
+    let verb = verb(command);
     let remote = match Remote::socket_in(&port.status().await?.0).await {
         Ok(socket) => socket,
         Err(_) if arguments == T::default() => port,
@@ -77,7 +77,9 @@ async fn change<T: Serialize + Default + PartialEq>(
         response => bail!("cannot {verb}: {:.200}", remote::read(response).await?.trim()),
     };
     let mut interrupts = signal(SignalKind::interrupt())?;
-    let (mut output, mut started, mut is_interrupted) = (AppOutput::default(), None::<String>, false);
+    let mut output = AppOutput::default();
+    let mut started = None::<String>;
+    let mut is_interrupted = false;
     loop {
         let line = tokio::select! {
             _ = interrupts.recv() => {

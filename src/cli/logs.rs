@@ -9,10 +9,7 @@ use anstream::adapter::StripBytes;
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
 
-use super::{
-    Target,
-    remote::{self, Remote},
-};
+use super::remote::{self, Remote, Target};
 use crate::{admin::LogsQuery, telemetry::logs};
 
 /// Prints it with its colours only on a terminal.
@@ -48,7 +45,8 @@ pub async fn logs(target: Target, query: LogsQuery) -> anyhow::Result<ExitCode> 
         logs::fatal(&format!("{:.200}", remote::read(response).await?.trim()));
         return Ok(ExitCode::FAILURE);
     }
-    let (mut body, mut output) = (response.into_body(), AppOutput::default());
+    let mut body = response.into_body();
+    let mut output = AppOutput::default();
     // The body of `--follow` breaks off when anteroom exits.
     while !output.has_no_reader
         && let Some(Ok(frame)) = body.frame().await

@@ -27,7 +27,8 @@ fn as_paragraphs(command: &Command) -> io::Result<String> {
 type Section = fn(&Man, &mut dyn io::Write) -> io::Result<()>;
 
 fn sections(command: &Command, sections: &[Section]) -> io::Result<String> {
-    let (man, mut text) = (Man::new(command.clone()), Vec::new());
+    let man = Man::new(command.clone());
+    let mut text = Vec::new();
     sections.iter().try_for_each(|section| section(&man, &mut text))?;
     Ok(String::from_utf8_lossy(&text).into())
 }

@@ -4,6 +4,7 @@ mod commands;
 mod help;
 mod logs;
 mod man;
+mod output;
 mod remote;
 mod status;
 
@@ -16,6 +17,7 @@ use clap::{
     parser::ValueSource,
 };
 
+use self::{output::print, remote::Target};
 use crate::{
     admin::{
         LogsQuery, Part,
@@ -27,7 +29,6 @@ use crate::{
         flags::{self, Launch, RunFlags, SidecarFlags},
     },
     knative::Variables,
-    net::ListenAddress,
     process::watchdog,
     revision::{Percent, Plan, Release, Share, Until},
     telemetry::{self, Sink},
@@ -134,13 +135,6 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the man page
     Man,
-}
-
-#[derive(Args)]
-struct Target {
-    /// The proxy's admin address [default: that of the one started in this folder or above it, else a service at 8022]
-    #[arg(long, value_name = "ADDR")]
-    admin: Option<ListenAddress>,
 }
 
 #[derive(Args)]
@@ -278,13 +272,4 @@ fn parse(arguments: &[OsString]) -> Result<(Command, ArgMatches), Exit> {
             _ => Exit(USAGE_ERROR, flags::one_line(&error)),
         }
     })
-}
-
-fn print(text: &str) {
-    print_to(std::io::stdout(), text);
-}
-
-/// Unlike `print!`, it does not panic when the reader has gone, as `head` does.
-fn print_to(mut stream: impl std::io::Write, text: &str) {
-    let _ = stream.write_all(text.as_bytes()).and_then(|()| stream.flush());
 }

@@ -14,7 +14,6 @@ use http::{
 };
 use hyper::body::Incoming;
 
-use super::Target;
 use crate::{
     admin::{
         EVENT_STREAM,
@@ -28,6 +27,13 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 pub const MAX_BYTES: usize = 16 * 1024 * 1024;
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The proxy's admin address [default: that of the one started in this folder or above it, else a service at 8022]
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<ListenAddress>,
+}
 
 #[derive(Clone)]
 pub enum Remote {

@@ -7,7 +7,10 @@ use std::{
 
 use bytesize::ByteSize;
 
-use super::{Target, print, remote::Remote};
+use super::{
+    output::print,
+    remote::{Remote, Target},
+};
 use crate::{
     admin::{
         documents::{Condition, Description, FailedSave, LastRefusal, Requests, Revision, Status, Usage},
@@ -20,7 +23,8 @@ use crate::{
 const POLL: Duration = Duration::from_millis(20);
 
 pub async fn status(target: Target, as_json: bool, wait: Option<Duration>) -> anyhow::Result<ExitCode> {
-    let (deadline, mut starting) = (Instant::now() + wait.unwrap_or_default(), None::<Remote>);
+    let deadline = Instant::now() + wait.unwrap_or_default();
+    let mut starting = None::<Remote>;
     // A proxy that is not there yet is waited for too, since a script may have only just started it.
     let (status, json) = loop {
         let remote = if let Some(remote) = starting.clone() { remote } else { target.find().await? };
@@ -31,7 +35,7 @@ pub async fn status(target: Target, as_json: bool, wait: Option<Duration>) -> an
                 return Ok(ExitCode::FAILURE);
             }
             last if Instant::now() >= deadline => break last?,
-            // One that drains may be about to be replaced by the one that is waited for.
+            // An instance that drains may be about to be replaced by the one that is waited for.
             last => starting = last.is_ok_and(|(status, _)| !has_reason(&status, Reason::Draining)).then_some(remote),
         }
         tokio::time::sleep(POLL).await;

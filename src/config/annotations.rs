@@ -7,7 +7,7 @@ use clap::{Args, Command};
 use super::flags::{SidecarTuning, one_line};
 
 const PREFIX: &str = "anteroom/";
-/// It is for the admission policy that puts anteroom into the pod.
+/// This annotation is for the admission policy that puts anteroom into the pod.
 const OPT_IN: &str = "sidecar";
 /// Kubernetes allows 256 KiB of annotations, and quoting can make them longer.
 const MAX_BYTES: u64 = 2 * 1024 * 1024;

@@ -16,7 +16,8 @@ impl Launch {
     /// With the env file's warnings. No message quotes a value, or text that could be one.
     pub fn changes(self) -> anyhow::Result<(SpecChanges, Vec<String>)> {
         let variables = self.env.iter().map(|pair| parse_pair(pair)).collect::<anyhow::Result<Variables>>()?;
-        let (mut env_file, mut warnings) = (None, Vec::new());
+        let mut env_file = None;
+        let mut warnings = Vec::new();
         if let Some(path) = &self.env_file {
             let flag = format!("--env-file {}", path.display());
             let (file, found) = EnvFile::read(path, &variables, &BTreeMap::new()).context(flag.clone())?;

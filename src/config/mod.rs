@@ -134,7 +134,7 @@ impl Tuning {
     /// One thread serves tens of thousands of requests a second, at the least cost for each.
     fn threads(&self) -> NonZeroUsize {
         const MAX_AUTOMATIC: NonZeroUsize = NonZeroUsize::new(4).unwrap();
-        // It respects both the affinity mask and the cgroup's CPU limit.
+        // This call respects both the affinity mask and the cgroup's CPU limit.
         let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         match self.threads {
             None => NonZeroUsize::MIN,

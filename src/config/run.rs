@@ -52,7 +52,7 @@ pub struct Run {
 #[derive(Clone, Copy)]
 pub enum Port {
     Chosen(SocketAddr),
-    /// It gives way to another anteroom.
+    /// A default port gives way to another anteroom.
     Default(SocketAddr),
 }
 
@@ -90,7 +90,8 @@ pub struct Supervised {
 
 impl Run {
     pub fn new(mut flags: RunFlags) -> anyhow::Result<Self> {
-        let (tuning, mut warnings) = (&flags.tuning, Vec::new());
+        let tuning = &flags.tuning;
+        let mut warnings = Vec::new();
         let mut traffic = tuning.traffic(&Defaults {
             concurrency: 0,
             hold_timeout: HOLD_TIMEOUT,
@@ -153,7 +154,8 @@ impl App {
     fn new(flags: RunFlags, traffic: &Traffic, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
         let state = state(&flags);
         let RunFlags { launch, upstream, port, probing, liveness_probe, tuning, supervision, .. } = flags;
-        let (port, scale) = (port.map(u16::from), scale(&supervision, traffic)?);
+        let port = port.map(u16::from);
+        let scale = scale(&supervision, traffic)?;
         let Probes { mut readiness, mut liveness, mut startup } = probing.probes()?;
         if let Some(handler) = liveness_probe {
             let earlier = liveness.replace(handler.into());
@@ -280,7 +282,8 @@ pub fn is_units_own_process() -> Option<bool> {
 }
 
 fn scale(flags: &Supervision, traffic: &Traffic) -> anyhow::Result<Scale> {
-    let (min, max) = (flags.min_scale, flags.max_scale.unwrap_or(flags.min_scale));
+    let min = flags.min_scale;
+    let max = flags.max_scale.unwrap_or(flags.min_scale);
     ensure!(min <= max, "--max-scale {max} is below --min-scale {min}");
     let max = NonZeroUsize::new(max).unwrap_or(NonZeroUsize::MIN);
     Ok(Scale { min, max, down_delay: flags.scale_down_delay, concurrency: traffic.limits.concurrency })

@@ -71,7 +71,8 @@ impl Sidecar {
             drain_timeout: revision_timeout.unwrap_or(DRAIN_TIMEOUT),
             header_case: HeaderCase::Title,
         });
-        let (listen, app_port) = (flags.listen.unwrap_or_default(), flags.port.map_or(user_port, u16::from));
+        let listen = flags.listen.unwrap_or_default();
+        let app_port = flags.port.map_or(user_port, u16::from);
         let given = flags.probing.probes()?;
         anyhow::ensure!(
             given.liveness.is_none() && given.startup.is_none(),

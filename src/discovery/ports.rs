@@ -57,7 +57,7 @@ impl Drop for Reservation {
     }
 }
 
-/// Those that replicas have in `$PORT` now.
+/// The ports that replicas have in `$PORT` now.
 pub(super) fn reserved() -> BTreeSet<u16> {
     RESERVED.lock().clone()
 }

@@ -7,6 +7,9 @@ use serde::{
     de::value::{self, StrDeserializer},
 };
 
+/// Knative's wording, for the conditions.
+pub const CONTAINER_FAILED: &str = "Container failed with: ";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
     True,
@@ -97,7 +100,7 @@ impl Message {
 
     /// The public form without the prefix that Knative's conditions have.
     pub fn public_summary(&self) -> &str {
-        self.public.trim_start_matches(super::CONTAINER_FAILED)
+        self.public.trim_start_matches(CONTAINER_FAILED)
     }
 
     /// One line for the log and the owner's terminal. It holds none of the app's output.

@@ -4,10 +4,8 @@ use std::time::SystemTime;
 
 use signal_hook::low_level::signal_name;
 
-use super::{Message, Reason, Verdict};
+use super::{CONTAINER_FAILED, Message, Reason, Verdict};
 
-/// Knative's wording, for the conditions.
-pub const CONTAINER_FAILED: &str = "Container failed with: ";
 const SIGNAL_BASE: i32 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +14,7 @@ pub struct Exit {
     pub code: i32,
     pub signal: Option<i32>,
     pub oom_killed: bool,
-    /// It exited cleanly and left processes behind.
+    /// The process exited cleanly and left processes behind.
     pub daemonised: bool,
     pub finished_at: SystemTime,
     /// Known inside a pod only.
@@ -64,7 +62,8 @@ impl Exit {
     }
 
     fn verdict_saying(&self, lead_with_summary: bool) -> Verdict {
-        let (summary, output) = (self.summary(), self.output.trim_end());
+        let summary = self.summary();
+        let output = self.output.trim_end();
         let full = match output {
             "" => format!("{CONTAINER_FAILED}{summary}; it printed nothing"),
             _ if lead_with_summary => format!("{CONTAINER_FAILED}{summary}\n{output}"),
@@ -77,7 +76,8 @@ impl Exit {
 #[cfg(test)]
 impl Exit {
     pub fn sample(code: i32, output: &str) -> Self {
-        let (signal, finished_at) = (Self::signal_in_code(code), SystemTime::UNIX_EPOCH);
+        let signal = Self::signal_in_code(code);
+        let finished_at = SystemTime::UNIX_EPOCH;
         Self { code, signal, oom_killed: false, daemonised: false, finished_at, container: None, output: output.into() }
     }
 }

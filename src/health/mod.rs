@@ -4,6 +4,6 @@ mod condition;
 mod exit;
 mod state;
 
-pub use condition::{Condition, Conditions, Message, Reason, Status, Verdict};
-pub use exit::{CONTAINER_FAILED, Exit};
+pub use condition::{CONTAINER_FAILED, Condition, Conditions, Message, Reason, Status, Verdict};
+pub use exit::Exit;
 pub use state::{AppOwner, Availability, Epoch, Event, Gate, Health, StartError};

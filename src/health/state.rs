@@ -11,7 +11,7 @@ pub enum AppOwner {
     Supervised,
     /// Something else runs it.
     External,
-    /// It is another container of the pod, and Kubernetes routes by our probe answers.
+    /// The app is another container of the pod, and Kubernetes routes by our probe answers.
     Sidecar,
 }
 
@@ -56,7 +56,7 @@ pub enum Event {
     ContainerRunning,
     /// kubelet will not restart the app's container before the hold ends.
     LongBackOff,
-    /// It will, whatever was expected before.
+    /// kubelet will, whatever was expected before.
     ShortBackOff,
     RestartCount(u32),
     /// A container other than the app's is down, or none is any more.
@@ -75,7 +75,7 @@ pub enum Gate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Availability {
     Ready,
-    /// It was ready and still listens, but fails its probe.
+    /// The app was ready and still listens, but fails its probe.
     Failing,
     Absent,
 }
@@ -160,7 +160,8 @@ impl Health {
                 self.restarts = self.restarts.saturating_add(u32::from(self.spawned));
                 self.spawned = true;
                 self.last_pass = None;
-                (self.detail, self.hint) = ("starting".into(), None);
+                self.detail = "starting".into();
+                self.hint = None;
                 self.enter(Phase::Starting);
             }
             Event::Exited(exit) => {

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tracing::warn;
 
-use super::{PageVersion, SCRIPT_PATH};
+use super::version::PageVersion;
 use crate::{
     message::{
         Body, BodyError, Frame, Headers, Name, RequestHead, ResponseHead,
@@ -21,6 +21,8 @@ use crate::{
     },
     proxy::{ProxyResponse, ResponseBody, ResponseFuture},
 };
+
+pub(super) const SCRIPT_PATH: &str = "/.anteroom/reload.js";
 
 const ACCEPT_ENCODING: Name = Name::new("Accept-Encoding");
 const CACHE_CONTROL: Name = Name::new("Cache-Control");
@@ -31,7 +33,7 @@ const FETCH_MODE: Name = Name::new("Sec-Fetch-Mode");
 const SECURITY_POLICY: Name = Name::new("Content-Security-Policy");
 /// With these a browser could be told to use a copy that has no script, or that of an earlier revision.
 const REVALIDATION: [Name; 2] = [Name::new("If-Modified-Since"), Name::new("If-None-Match")];
-/// They are true only of the bytes that the app sent.
+/// These headers are true only of the bytes that the app sent.
 const ABOUT_THE_BYTES: [Name; 5] = [
     Name::new("Accept-Ranges"),
     Name::new("Content-Digest"),

@@ -5,20 +5,18 @@
 //! app or its queue.
 
 mod inject;
+mod version;
 mod websocket;
-
-use std::{fmt, str::FromStr};
 
 use http::{HeaderValue, header::CACHE_CONTROL};
 
+use self::{inject::SCRIPT_PATH, version::PageVersion};
 use crate::{
     health::Status,
     proxy::{ProxyRequest, Stage, Step, document},
     revision::{Snapshot, StatusStore},
-    upstream::RevisionId,
 };
 
-const SCRIPT_PATH: &str = "/.anteroom/reload.js";
 /// The script knows it too.
 const SOCKET_PATH: &str = "/.anteroom/reload";
 
@@ -27,28 +25,6 @@ pub struct LiveReload {
     instance: u32,
     /// Under `--watch` a browser is shown a failed save, though the revision before it still serves.
     shows_failed_saves: bool,
-}
-
-/// What served a page. The next anteroom on the same port counts its revisions from 1 again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct PageVersion {
-    instance: u32,
-    revision: RevisionId,
-}
-
-impl fmt::Display for PageVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.instance, self.revision)
-    }
-}
-
-impl FromStr for PageVersion {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let (instance, revision) = text.split_once('-').ok_or(())?;
-        Ok(Self { instance: instance.parse().map_err(drop)?, revision: revision.parse().map_err(drop)? })
-    }
 }
 
 impl LiveReload {

@@ -59,7 +59,8 @@ pub fn process(pid: Pid) -> Option<Process> {
 
 fn describe(process: &sysinfo::Process) -> Option<Process> {
     let convert = |pid: sysinfo::Pid| Pid::from_raw(pid.as_u32().try_into().ok()?);
-    let (parent, session) = (process.parent().and_then(convert), process.session_id().and_then(convert));
+    let parent = process.parent().and_then(convert);
+    let session = process.session_id().and_then(convert);
     Some(Process { pid: convert(process.pid())?, parent, session })
 }
 
@@ -76,7 +77,8 @@ fn all(earliest_start: u64) -> Vec<Process> {
 }
 
 fn inspect<T>(pid: Pid, what: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> T) -> Option<T> {
-    let (pid, mut system) = (sysinfo::Pid::from_u32(pid.as_raw_pid().unsigned_abs()), System::new());
+    let pid = sysinfo::Pid::from_u32(pid.as_raw_pid().unsigned_abs());
+    let mut system = System::new();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, what.without_tasks());
     system.process(pid).map(read)
 }

@@ -2,39 +2,18 @@
 
 use std::time::Duration;
 
-use http::{Request, StatusCode, Version, header::USER_AGENT};
+use http::{Request, Version, header::USER_AGENT};
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::spec::Handler;
-use crate::{
-    client::{self, Client, grpc},
-    net::{DialError, Dialer},
+use super::{
+    failure::{Failure, describe},
+    spec::{AGENT, Handler},
 };
-
-/// Apps and meshes recognise a probe by this prefix.
-pub(super) const AGENT: &str = "kube-probe/anteroom";
-
-/// Its text reaches probe answers and `/status`, so it never quotes what the app sent.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
-    #[error(transparent)]
-    Dial(#[from] DialError),
-    #[error("the port is open, but the probe got no answer within {0:?}")]
-    TimedOut(Duration),
-    /// A request in plain text brought no HTTP back.
-    #[error("{0}")]
-    NoAnswer(String),
-    /// A 4xx, which says that the request is at fault rather than that the app is not ready.
-    #[error("the HTTP probe answered {}", .0.as_u16())]
-    Rejected(StatusCode),
-    #[error("{0}")]
-    NotYet(String),
-}
-
-pub(super) fn describe(what: &str, error: &anyhow::Error) -> String {
-    format!("{what} failed: {}", client::cause(error))
-}
+use crate::{
+    client::{Client, grpc},
+    net::Dialer,
+};
 
 pub async fn attempt(handler: &Handler, dialer: &Dialer, timeout: Duration) -> Result<(), Failure> {
     let attempt = async {

@@ -10,10 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::{
-    Handler,
-    attempt::{Failure, attempt},
-};
+use super::{Handler, attempt::attempt, failure::Failure};
 use crate::{
     discovery::ports::Survey,
     net::{Dialer, tls},
@@ -88,7 +85,8 @@ impl Destination {
     pub fn dialer(&self) -> &Dialer {
         let Some(own) = self.own.get() else { return &self.app };
         // The app may since have been found on another address of this machine.
-        let (app, address) = (self.app.address(), own.address());
+        let app = self.app.address();
+        let address = own.address();
         if self.search.is_none() && address.ip().is_loopback() && !app.ip().is_loopback() {
             own.retarget(vec![(app.ip(), address.port()).into()]);
         }
@@ -164,7 +162,8 @@ impl Search {
     }
 
     async fn find(&self, apps_port: u16, has_passed: bool) -> Option<Dialer> {
-        let (Self { port, log_prefix, .. }, tree) = (self, self.tree.clone());
+        let Self { port, log_prefix, .. } = self;
+        let tree = self.tree.clone();
         let addresses = unblock(move || Survey::take(&tree.processes())).await.addresses(*port);
         let is_first = self.last.lock().replace((Instant::now(), has_passed)).is_none();
         match (addresses.is_empty(), is_first) {

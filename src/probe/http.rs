@@ -13,8 +13,8 @@ use hyper::body::Incoming;
 use tokio::time::timeout;
 
 use super::{
-    attempt::{AGENT, Failure, describe},
-    spec::{HttpGet, Scheme},
+    failure::{Failure, describe},
+    spec::{AGENT, HttpGet, Scheme},
 };
 use crate::{client::Client, net::Dialer};
 

@@ -7,10 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
-use super::{
-    liveness::{Begins, RestartProbe},
-    spec::{Handler, HttpGet, Mode, Probe, Probes, Scheme, Timing, parse_path},
-};
+use super::spec::{Begins, Handler, HttpGet, Mode, Probe, Probes, RestartProbe, Scheme, Timing, parse_path};
 
 const MAX_FILE_BYTES: u64 = 64 * 1024;
 
@@ -159,7 +156,8 @@ impl Document {
     }
 
     fn into_probe(self) -> anyhow::Result<Probe> {
-        let (timeout, failure_threshold) = (given(self.timeout_seconds).map(seconds), given(self.failure_threshold));
+        let timeout = given(self.timeout_seconds).map(seconds);
+        let failure_threshold = given(self.failure_threshold);
         // As in Knative, a probe with no period is an aggressive one.
         let mode = match given(self.period_seconds) {
             None => Mode::Aggressive { timeout, failure_threshold },

@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
-use super::{Destination, Handler, attempt::Failure, rejections::Rejections};
+use super::{
+    Destination, Failure,
+    rejections::Rejections,
+    spec::{Begins, RestartProbe},
+};
 use crate::{
     health::{Event, Health, Reason},
     monitor::HealthMonitor,
@@ -15,39 +19,11 @@ use crate::{
 const CLOSED_PORT_PAUSE: Duration = Duration::from_millis(2);
 const OPEN_PORT_PAUSE: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RestartProbe {
-    pub handler: Handler,
-    /// `None` is the app's own.
-    pub port: Option<u16>,
-    pub begins: Begins,
-    pub period: Duration,
-    pub timeout: Duration,
-    pub failure_threshold: u32,
-    /// In place of `--stop-timeout`.
-    pub grace: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Begins {
-    /// Counted from the start of the process.
-    After(Duration),
-    WhenReady,
-}
-
 /// Why a process has to be replaced.
 pub struct Hang {
     pub reason: Reason,
     pub detail: String,
     pub grace: Option<Duration>,
-}
-
-/// The short form. It has no delay to set, so it spares an app that is slow to start, or busy for a few seconds.
-impl From<Handler> for RestartProbe {
-    fn from(handler: Handler) -> Self {
-        let (period, timeout) = (Duration::from_secs(1), Duration::from_secs(5));
-        Self { handler, port: None, begins: Begins::WhenReady, period, timeout, failure_threshold: 3, grace: None }
-    }
 }
 
 impl RestartProbe {
@@ -58,7 +34,8 @@ impl RestartProbe {
     /// As a startup probe: resolves at its first pass, or when its periods have run out.
     pub async fn await_startup(&self, destination: &Destination, monitor: &HealthMonitor) -> Result<(), Hang> {
         sleep(self.initial_delay()).await;
-        let (began, allowed) = (Instant::now(), self.period.saturating_mul(self.failure_threshold));
+        let began = Instant::now();
+        let allowed = self.period.saturating_mul(self.failure_threshold);
         let mut rejections = Rejections::default();
         loop {
             let Err(failure) = destination.attempt(&self.handler, self.timeout).await else { return Ok(()) };
@@ -81,7 +58,8 @@ impl RestartProbe {
         }
         // kubelet's first attempt falls anywhere in the first period. This is the latest of those.
         let first = (spawned + self.initial_delay()).max(Instant::now() + self.period);
-        let (mut ticks, mut failures) = (interval_at(first, self.period), 0);
+        let mut ticks = interval_at(first, self.period);
+        let mut failures = 0;
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;

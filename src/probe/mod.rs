@@ -2,6 +2,7 @@
 
 mod attempt;
 mod destination;
+mod failure;
 mod http;
 pub mod kubernetes;
 mod liveness;
@@ -10,9 +11,10 @@ mod rejections;
 mod schedule;
 mod spec;
 
-pub use attempt::{Failure, accepts};
+pub use attempt::accepts;
 pub use destination::{Destination, NamedPorts, SeenPorts};
+pub use failure::Failure;
 pub use http::serves_pages;
-pub use liveness::{Hang, RestartProbe};
+pub use liveness::Hang;
 pub use prober::{ProbeSettings, Prober, ServingPort};
-pub use spec::{Handler, Probe, ProbeHeader, Probes};
+pub use spec::{Handler, Probe, ProbeHeader, Probes, RestartProbe};

@@ -10,8 +10,7 @@ use tokio::{
 };
 
 use super::{
-    Destination, NamedPorts,
-    attempt::Failure,
+    Destination, Failure, NamedPorts,
     rejections::Rejections,
     schedule::{Demand, Observation, Schedule},
     spec::{Handler, Mode, Probe, Timing},
@@ -124,7 +123,8 @@ impl Prober {
         let mut health = self.monitor.subscribe();
         let mut requests_waiting = self.requests_waiting.clone();
         let mut schedule = Schedule::new(self.timing, self.settle, health.borrow().owner(), Instant::now());
-        let (mut elsewhere, mut rejections) = (self.count_elsewhere(), Rejections::default());
+        let mut elsewhere = self.count_elsewhere();
+        let mut rejections = Rejections::default();
         // A sidecar has a log line of its own for the cause, and model servers in pods answer 400 while they load.
         let slows_down = health.borrow().owner() != AppOwner::Sidecar;
         loop {
@@ -179,8 +179,8 @@ impl Prober {
 
     async fn attempt_all(&self, schedule: &Schedule, availability: Availability) -> Result<(), Observed> {
         let run = async |handler: &Handler, destination: &Destination, mode: Mode| {
-            let (is_ready, only_connects) =
-                (availability == Availability::Ready, matches!(handler, Handler::Accept | Handler::AcceptOnce));
+            let is_ready = availability == Availability::Ready;
+            let only_connects = matches!(handler, Handler::Accept | Handler::AcceptOnce);
             // Where binding fails for another reason, such as a privileged port, a connection has to tell.
             if *handler == Handler::AcceptOnce
                 && is_ready

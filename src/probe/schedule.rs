@@ -59,7 +59,8 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(timing: Timing, settle: Duration, owner: AppOwner, now: Instant) -> Self {
-        let (passes, quickly) = (timing.success_threshold, OPEN_PORT_PAUSE.0);
+        let passes = timing.success_threshold;
+        let quickly = OPEN_PORT_PAUSE.0;
         let (period, pass_spacing, success_threshold, failure_threshold) = match (timing.mode, owner) {
             (Mode::Aggressive { .. }, AppOwner::Sidecar) => (None, quickly, passes, 1),
             (Mode::Standard { .. }, AppOwner::Sidecar) => (None, quickly, 1, 1),
@@ -90,12 +91,14 @@ impl Schedule {
         }
         self.timeouts = if observation == Observation::TimedOut { self.timeouts.saturating_add(1) } else { 0 };
         if observation != Observation::Passed {
-            (self.passes, self.failures) = (0, self.failures.saturating_add(1));
+            self.passes = 0;
+            self.failures = self.failures.saturating_add(1);
             return availability != Availability::Ready
                 || observation == Observation::Closed
                 || self.failures >= self.failure_threshold;
         }
-        (self.passes, self.failures) = (self.passes.saturating_add(1), 0);
+        self.passes = self.passes.saturating_add(1);
+        self.failures = 0;
         let ready = availability == Availability::Ready
             || (self.passes >= self.success_threshold && now - self.run_began >= self.settle);
         if ready {
@@ -106,7 +109,8 @@ impl Schedule {
 
     /// The app went away by other evidence, so earlier passes no longer count.
     pub fn interrupt(&mut self) {
-        (self.last, self.passes) = (None, 0);
+        self.last = None;
+        self.passes = 0;
     }
 
     /// Earlier passes came from the wrong port, so they do not count, and one failure is enough to undo them.

@@ -5,7 +5,8 @@ use std::{str::FromStr, time::Duration};
 use http::{HeaderMap, HeaderName, HeaderValue, uri::PathAndQuery};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::RestartProbe;
+/// Apps and meshes recognise a probe by this prefix.
+pub(super) const AGENT: &str = "kube-probe/anteroom";
 
 /// A container's three.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -21,6 +22,36 @@ pub struct Probe {
     /// `None` is the app's own.
     pub port: Option<u16>,
     pub timing: Timing,
+}
+
+/// A startup or a liveness probe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RestartProbe {
+    pub handler: Handler,
+    /// `None` is the app's own.
+    pub port: Option<u16>,
+    pub begins: Begins,
+    pub period: Duration,
+    pub timeout: Duration,
+    pub failure_threshold: u32,
+    /// In place of `--stop-timeout`.
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Begins {
+    /// Counted from the start of the process.
+    After(Duration),
+    WhenReady,
+}
+
+/// The short form. It has no delay to set, so it spares an app that is slow to start, or busy for a few seconds.
+impl From<Handler> for RestartProbe {
+    fn from(handler: Handler) -> Self {
+        let period = Duration::from_secs(1);
+        let timeout = Duration::from_secs(5);
+        Self { handler, port: None, begins: Begins::WhenReady, period, timeout, failure_threshold: 3, grace: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -101,7 +101,7 @@ impl Child {
 
 impl Evidence for Tree {
     fn kills(&self) -> Option<u64> {
-        self.launcher.oom_kills()
+        self.sessions.oom_kills()
     }
 
     async fn is_exiting(&self) -> bool {

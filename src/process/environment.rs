@@ -28,7 +28,7 @@ pub struct EnvFile {
     pub variables: Variables,
     /// What it took from the shell of whoever named it, which is gone when the file is read again.
     pub shell: BTreeMap<String, String>,
-    /// It was a pipe or the like, which has its content only once.
+    /// The file was a pipe or the like, which has its content only once.
     pub is_stream: bool,
 }
 
@@ -39,7 +39,8 @@ impl EnvFile {
         overrides: &Variables,
         shell: &BTreeMap<String, String>,
     ) -> anyhow::Result<(Self, Vec<String>)> {
-        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let file = File::open(path)?;
+        let mut bytes = Vec::new();
         // `/dev/stdin` may be a plain file, but it is another one in each process.
         let is_stream =
             !file.metadata()?.is_file() || ["/dev/fd", "/dev/stdin", "/proc"].iter().any(|it| path.starts_with(it));
@@ -74,7 +75,7 @@ impl Environment {
         self.files.iter().find(|file| file.path == *path)
     }
 
-    /// That of the next revision. The files that it inherits are read again, which blocks on the file system.
+    /// The environment of the next revision. The files that it inherits are read again, which blocks on the file system.
     pub fn with(&self, given: Variables, named: Option<EnvFile>, warnings: &mut Vec<String>) -> anyhow::Result<Self> {
         let mut next = self.clone();
         if let Some(named) = &named {
@@ -147,7 +148,8 @@ impl Environment {
 
     /// The names that only one of the two sets, or that they set differently.
     pub fn differences(&self, other: &Self) -> BTreeSet<String> {
-        let (ours, theirs) = (self.variables(), other.variables());
+        let ours = self.variables();
+        let theirs = other.variables();
         let differing = ours.keys().chain(theirs.keys()).filter(|name| ours.get(*name) != theirs.get(*name));
         differing.map(ToString::to_string).collect()
     }

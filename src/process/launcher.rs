@@ -1,4 +1,4 @@
-//! Starting processes, and knowing which of the machine's are ours.
+//! Starting processes, and killing what is left of them at the end.
 
 use std::{
     ffi::OsStr,
@@ -12,18 +12,18 @@ use std::{
 use parking_lot::Mutex;
 use rustix::{
     io::Errno,
-    process::{Pid, Signal, getpid},
+    process::{Pid, Signal},
     stdio::{stderr, stdin, stdout},
 };
 
 use super::{
-    Child, MARK, Output, Spec, Terminal, Tree, child::Streams, oom::OtherKills, output::Capture, reaper::Reaper,
-    send_signal, stream::Stream, tree::KILL_TIMEOUT, watchdog::Watchdog,
+    Child, KILL_TIMEOUT, MARK, Output, Spec, Terminal, Tree, child::Streams, oom::OtherKills, output::Capture,
+    reaper::Reaper, send_signal, sessions::Sessions, stream::Stream,
 };
 use crate::{
     health::StartError,
     net::Descriptors,
-    platform::{self, OomCounter, Process},
+    platform::{self, Process},
     telemetry::Sink,
 };
 
@@ -41,17 +41,10 @@ pub enum Console {
 
 pub struct Launcher {
     reaper: &'static Reaper,
-    watchdog: Watchdog,
+    sessions: &'static Sessions,
     console: Console,
-    oom_counter: Option<OomCounter>,
-    /// Begins the mark of every process of this instance.
-    prefix: String,
-    /// Whether processes that we did not start can become our children.
-    has_strangers: bool,
     /// Held throughout a start, so that no child inherits descriptors that are being made for another.
     starts: Mutex<u64>,
-    /// One for each start that has not been stopped yet. A session has the number of its leader.
-    sessions: Mutex<Vec<Pid>>,
 }
 
 /// Whether an error of `Launcher::spawn` may go away by itself.
@@ -76,13 +69,8 @@ pub fn classify_start_error(error: &io::Error) -> StartError {
 /// Every method blocks on the kernel.
 impl Launcher {
     pub fn start(console: Console) -> io::Result<&'static Self> {
-        // A script that ends in `exec anteroom` leaves us its background jobs, and init gets the orphans of `docker exec`.
-        let has_strangers = getpid().is_init() || !platform::descendants(is_our_child).is_empty();
-        let (reaper, prefix) = (Reaper::start()?, format!("{}-{:08x}.", getpid(), fastrand::u32(..)));
-        let watchdog = Watchdog::start(reaper, &prefix);
-        let (starts, sessions) = Default::default();
-        let oom_counter = OomCounter::open();
-        Ok(crate::forever(Self { reaper, watchdog, console, oom_counter, prefix, has_strangers, starts, sessions }))
+        let (sessions, reaper) = Sessions::start()?;
+        Ok(crate::forever(Self { reaper, sessions, console, starts: Mutex::default() }))
     }
 
     pub fn spawn(
@@ -116,19 +104,19 @@ impl Launcher {
         starts: &mut u64,
     ) -> io::Result<Child> {
         *starts += 1;
-        let mark = format!("{}{starts}", self.prefix);
+        let mark = format!("{}{starts}", self.sessions.prefix);
         command.env(MARK, &mark);
         for name in SYSTEMD_VARIABLES {
             command.env_remove(name);
         }
         platform::detach(&mut command, terminal, Descriptors::get().inherited_limit());
-        let other_kills = OtherKills(self.oom_kills());
+        let other_kills = OtherKills(self.sessions.oom_kills());
         // Held until the new session is listed, or a search for another start's orphans could take it for one.
-        let mut sessions = self.sessions.lock();
+        let mut sessions = self.sessions.leaders.lock();
         let (leader, status) = self.reaper.spawn(&mut command)?;
         sessions.push(leader);
-        self.watchdog.watch(leader);
-        Ok(Child::new(Tree { leader, mark, launcher: self }, status, streams, other_kills))
+        self.sessions.watchdog.watch(leader);
+        Ok(Child::new(Tree { leader, mark, sessions: self.sessions }, status, streams, other_kills))
     }
 
     /// Each of the child's streams is a terminal where ours is one. Otherwise output is piped.
@@ -167,50 +155,26 @@ impl Launcher {
         Ok(Streams { pty, _input: input, captures, output: Some(Arc::clone(output)) })
     }
 
-    /// Whether a process belongs to the start with this session and mark, or with `None` to any.
-    pub(super) fn owns(&self, process: &Process, start: Option<(Pid, &str)>) -> bool {
-        let sessions = self.sessions.lock().clone();
-        if let Some(session) = process.session.filter(|session| sessions.contains(session)) {
-            return start.is_none_or(|(leader, _)| leader == session);
-        }
-        match process.variable(MARK) {
-            Some(mark) => start.map_or(mark.starts_with(&self.prefix), |(_, own)| mark == own),
-            // An orphan that has left its session and wiped its environment. It is known only where nobody else can have
-            // started it.
-            None => {
-                let is_ours = is_our_child(process) && !self.has_strangers && !self.watchdog.is(process.pid);
-                is_ours && (start.is_none() || sessions.len() == 1)
-            }
-        }
-    }
-
-    /// It alone does not block.
-    pub(super) fn oom_kills(&self) -> Option<u64> {
-        self.oom_counter.as_ref()?.read()
-    }
-
-    /// Its number may now be given to a process that is not ours.
-    pub(super) fn forget(&self, session: Pid) {
-        self.sessions.lock().retain(|&known| known != session);
-        self.watchdog.forget(session);
-    }
-
     /// To the main process of each start.
     pub fn forward(&self, signal: Signal) {
-        let sessions = self.sessions.lock().clone();
-        sessions.into_iter().filter(|&pid| self.reaper.is_running(pid)).for_each(|pid| send_signal(pid, signal));
+        let sessions = self.sessions.leaders.lock().clone();
+        for pid in sessions.into_iter().filter(|&pid| self.reaper.is_running(pid)) {
+            send_signal(pid, signal);
+        }
     }
 
     /// Every process that the app has, in any revision.
     pub fn processes(&self) -> Vec<Process> {
-        platform::descendants(|process| self.owns(process, None))
+        platform::descendants(|process| self.sessions.owns(process, None))
     }
 
-    /// Those of the starts with these main processes, and any that has left its session, as a debugger's adapter does.
+    /// The processes of the starts with these main processes, and any that has left its session, as a debugger's adapter does.
     pub fn processes_of(&self, leaders: &[Pid]) -> Vec<Process> {
-        let mut others = self.sessions.lock().clone();
+        let mut others = self.sessions.leaders.lock().clone();
         others.retain(|session| !leaders.contains(session));
-        platform::descendants(|it| self.owns(it, None) && !it.session.is_some_and(|session| others.contains(&session)))
+        platform::descendants(|it| {
+            self.sessions.owns(it, None) && !it.session.is_some_and(|session| others.contains(&session))
+        })
     }
 
     /// The last thing that anteroom does. No process starts after it.
@@ -219,16 +183,16 @@ impl Launcher {
         let deadline = Instant::now() + KILL_TIMEOUT;
         let mut left = self.processes();
         while !left.is_empty() && Instant::now() < deadline {
-            left.iter().for_each(|process| send_signal(process.pid, Signal::KILL));
+            for process in &left {
+                send_signal(process.pid, Signal::KILL);
+            }
             std::thread::sleep(Duration::from_millis(1));
             // A dying process no longer shows its mark, so those that were found once are followed to their end.
-            left = platform::descendants(|it| left.iter().any(|known| known.pid == it.pid) || self.owns(it, None));
+            left = platform::descendants(|it| {
+                left.iter().any(|known| known.pid == it.pid) || self.sessions.owns(it, None)
+            });
             self.reaper.reap();
         }
-        self.watchdog.dismiss(deadline);
+        self.sessions.watchdog.dismiss(deadline);
     }
-}
-
-fn is_our_child(process: &Process) -> bool {
-    process.parent == Some(getpid())
 }

@@ -10,6 +10,7 @@ mod output;
 mod reaper;
 mod repeats;
 mod ring;
+mod sessions;
 mod spec;
 mod stream;
 mod tail;
@@ -30,6 +31,8 @@ pub use tree::Tree;
 
 /// Marks the descendants of one start, even those that leave its session. Its value is the instance's prefix and a number.
 const MARK: &str = "ANTEROOM_PROCESS";
+/// After SIGKILL, only a process stuck in the kernel takes longer.
+const KILL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 fn send_signal(pid: rustix::process::Pid, signal: rustix::process::Signal) {
     if let Err(error) = rustix::process::kill_process(pid, signal) {

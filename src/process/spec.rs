@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{EnvFile, Environment, Template, Variables, is_shell};
 
-/// It has no `Debug`, since variables hold secrets.
+/// A spec has no `Debug`, since variables hold secrets.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Spec {
     /// Absolute, but with its symlinks, so that the next revision follows them anew.
@@ -135,7 +135,8 @@ fn resolve_program(folder: &Path, program: &OsStr) -> PathBuf {
 
 /// Puts the port into the words that are not scripts. A script's own shell or interpreter reads `$PORT`.
 fn with_port(command: &[OsString], port: u16) -> Vec<OsString> {
-    let (mut is_in_shell, mut is_script) = (false, false);
+    let mut is_in_shell = false;
+    let mut is_script = false;
     let replace = |word: &OsString| {
         let Some(text) = word.to_str() else { return word.clone() };
         let takes_script = is_in_shell && text.starts_with('-') && !text.starts_with("--") && text.contains('c');

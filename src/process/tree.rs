@@ -8,14 +8,12 @@ use std::{collections::HashSet, time::Duration};
 use rustix::process::{Pid, Signal};
 use tokio::time::{Instant, sleep};
 
-use super::{Launcher, is_shell, send_signal};
+use super::{KILL_TIMEOUT, is_shell, send_signal, sessions::Sessions};
 use crate::{
     platform::{self, Process},
     unblock,
 };
 
-/// After SIGKILL, only a process stuck in the kernel takes longer.
-pub(super) const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a shell has to pass SIGTERM on. With a trap, it does not even look at it until its command has ended.
 const SHELL_TIMEOUT: Duration = Duration::from_millis(500);
 const PAUSE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(25));
@@ -24,7 +22,7 @@ const PAUSE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_mi
 pub struct Tree {
     pub(super) leader: Pid,
     pub(super) mark: String,
-    pub(super) launcher: &'static Launcher,
+    pub(super) sessions: &'static Sessions,
 }
 
 /// A stop that is under way.
@@ -49,7 +47,7 @@ impl Tree {
     fn processes_and(&self, known: &[Process]) -> Vec<Process> {
         let belongs = |process: &Process| {
             known.iter().any(|known| (known.pid, known.session) == (process.pid, process.session))
-                || self.launcher.owns(process, Some((self.leader, &self.mark)))
+                || self.sessions.owns(process, Some((self.leader, &self.mark)))
         };
         // A process that changes parents during a search is under neither, so an empty result is checked.
         Some(platform::descendants(belongs))
@@ -65,7 +63,7 @@ impl Tree {
             let is_overdue = began.elapsed() >= grace && !stop.signalled.is_empty();
             stop = unblock(move || stop.advance(is_overdue)).await;
             if stop.left.is_empty() || began.elapsed() >= grace.saturating_add(KILL_TIMEOUT) {
-                return unblock(move || stop.tree.launcher.forget(stop.tree.leader)).await;
+                return unblock(move || stop.tree.sessions.forget(stop.tree.leader)).await;
             }
             sleep((stop.last_signal.elapsed() / 4).clamp(PAUSE.0, PAUSE.1)).await;
         }

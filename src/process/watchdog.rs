@@ -16,7 +16,7 @@ use std::{
 use rustix::process::{Pid, Signal};
 use tracing::{debug, warn};
 
-use super::{MARK, reaper::Reaper, send_signal, tree::KILL_TIMEOUT};
+use super::{KILL_TIMEOUT, MARK, reaper::Reaper, send_signal};
 use crate::{net::Descriptors, platform};
 
 /// The name lacks the word anteroom, so that `pkill -9 anteroom` leaves the watchdog to do its work.

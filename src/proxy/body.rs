@@ -21,7 +21,7 @@ use crate::{
 pub struct ProxyResponse {
     pub head: ResponseHead,
     pub body: ResponseBody,
-    /// It says that the app did not act on the request. HTTP/2 has a way of its own to say that.
+    /// The response says that the app did not act on the request. HTTP/2 has a way of its own to say that.
     pub is_unprocessed: bool,
 }
 
@@ -47,7 +47,7 @@ pub(super) enum Content {
     Ended,
     /// The error is the next frame.
     Broken(BodyError),
-    /// It broke off, or has been handed on.
+    /// The body broke off, or has been handed on.
     Gone,
 }
 

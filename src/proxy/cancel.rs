@@ -17,6 +17,15 @@ use crate::{
     upstream::{Lease, Slot},
 };
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum OnDisconnect {
+    /// Tell the app, and free the slot when it has answered or closed
+    #[default]
+    Cancel,
+    /// Do not tell the app, and keep the slot until it is done
+    Finish,
+}
+
 /// On drop it tells the app that the request is cancelled, and keeps the slot until the app has answered or closed.
 pub struct CancelGuard<'a> {
     /// `None` where closing the connection is all there is to do.

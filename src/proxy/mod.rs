@@ -30,13 +30,14 @@ mod tunnel;
 
 pub use body::{ProxyResponse, ResponseBody};
 pub use buffer::{BufferMode, BufferSettings, Buffers, StreamPrefix};
+pub use cancel::OnDisconnect;
 pub use deadline::{Alarm, Timeout, Timeouts};
 pub use error::ProxyError;
 pub use exchange::{Exchange, Observer, ProxyRequest, Record, RequestLimits};
 pub use locality::looks_local;
 pub use page::{AwaitEdit, Diagnose, Diagnosis, OutputSource, Pages, Serving, Subject};
 pub use response::{document, not_found, plain_text};
-pub use service::{BypassPath, OnDisconnect, Proxy, ProxySettings};
+pub use service::{BypassPath, Proxy, ProxySettings};
 pub use stage::{Handler, ResponseFuture, Stage, StageLayer, Step, handler, one_route};
 pub use stall::{DEFAULT_STALL_TIMEOUT, DEFAULT_STOP_TIMEOUT, StallTimeouts, StallWatch};
 pub use state::{Progress, RequestState};

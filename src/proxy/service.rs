@@ -15,7 +15,8 @@ use http::{Method, StatusCode, uri::PathAndQuery};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Buffers, Exchange, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, StickyCookie, TrustedProxies,
+    Buffers, Exchange, OnDisconnect, Pages, ProxyError, ProxyRequest, ProxyResponse, ResponseFuture, StickyCookie,
+    TrustedProxies,
     app_body::AppBody,
     body::Content,
     headers::{self, Offer},
@@ -38,15 +39,6 @@ use crate::{
 
 /// An app that takes connections and drops them unread would otherwise keep a request circling for ever.
 const MAX_RETURNS: u32 = 32;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum OnDisconnect {
-    /// Tell the app, and free the slot when it has answered or closed
-    #[default]
-    Cancel,
-    /// Do not tell the app, and keep the slot until it is done
-    Finish,
-}
 
 pub struct ProxySettings {
     pub on_disconnect: OnDisconnect,
@@ -172,7 +164,8 @@ impl Proxy {
                 Arrival::Refused(refusal) => return Err(ProxyError::Refused(refusal)),
                 Arrival::Waiting(waiter) => {
                     exchange.state.advance(Progress::Waiting);
-                    (exchange.record.admitted, exchange.waits_at) = (None, Some(self.router));
+                    exchange.record.admitted = None;
+                    exchange.waits_at = Some(self.router);
                     (Box::pin(self.wait(waiter, &mut request.body, page_timeout)).await?, Instant::now())
                 }
             };
@@ -227,7 +220,8 @@ impl Proxy {
     /// Counts the status for or against the replica's revision.
     fn count_answer(&self, replica: &Replica, status: StatusCode, request: &RequestHead, exchange: &Exchange) {
         let (Some(answers), Some(trusted)) = (&replica.answers, self.settings.trusted_proxies) else { return };
-        let (peer, record) = (exchange.peer(), &exchange.record);
+        let peer = exchange.peer();
+        let record = &exchange.record;
         // Neither a tester nor a monitor says how a release serves its visitors.
         let is_visitor = !peer.is_private && !self.is_bypassed(request);
         let source =
@@ -253,7 +247,8 @@ impl Proxy {
         }
         let receiving =
             self.router.receive(self.affinity(&request.head, exchange.peer()), queueing, exchange.started());
-        let (receiving, Exchange { state, record, .. }) = (receiving.map_err(ProxyError::Refused)?, exchange);
+        let receiving = receiving.map_err(ProxyError::Refused)?;
+        let Exchange { state, record, .. } = exchange;
         record.received = None;
         buffers.receive(request, state).await?;
         record.ready = *record.received.insert(Instant::now());
@@ -285,7 +280,8 @@ impl Proxy {
         request: &mut Request,
         state: Arc<RequestState>,
     ) -> Result<(Sent, Slot), ProxyError> {
-        let (mut moved, (mut answer, answered)) = (Box::new(std::mem::take(request)), tokio::sync::oneshot::channel());
+        let mut moved = Box::new(std::mem::take(request));
+        let (mut answer, answered) = tokio::sync::oneshot::channel();
         tokio::spawn(async move {
             // A client that has left lets it go on, and one that has stalled does not.
             let has_stalled = async {

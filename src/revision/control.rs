@@ -58,7 +58,7 @@ pub(super) struct Command {
     pub change: Change,
     /// For a deploy.
     pub new: Option<NewRevision>,
-    pub facts: Facts,
+    pub preflight: Preflight,
     pub reply: oneshot::Sender<Result<Accepted, Refused>>,
 }
 
@@ -71,8 +71,8 @@ pub(super) struct NewRevision {
 
 /// What decides whether the routed revision has to be stopped first, and whether it may be.
 #[derive(Default)]
-pub(super) struct Facts {
-    /// Its name, if the revision that may have to be started has no program.
+pub(super) struct Preflight {
+    /// The program's name, if the revision that may have to be started has no program.
     pub missing_program: Option<String>,
     pub obstacle: Option<Obstacle>,
 }
@@ -97,7 +97,8 @@ pub struct Control {
 
 impl Control {
     pub async fn deploy(&self, Release { changes, plan, before }: Release) -> Result<Deployment, Refused> {
-        let (base, follows_link) = (self.store.snapshot().base.clone().unwrap_or_default(), changes.folder.is_none());
+        let base = self.store.snapshot().base.clone().unwrap_or_default();
+        let follows_link = changes.folder.is_none();
         let (spec, warnings) = unblock(move || {
             let mut warnings = Vec::new();
             base.with(changes, &mut warnings).map(|spec| (Arc::new(spec), warnings))
@@ -109,10 +110,10 @@ impl Control {
             Plan::NoTraffic => Goal::Standby,
         };
         let change = Change::Deploy { goal: goal.clone(), migrates: before.is_some() };
-        let mut facts = self.facts(Some(Arc::clone(&spec))).await;
+        let mut preflight = self.preflight(Some(Arc::clone(&spec))).await;
         // The migration may be what builds the program.
-        facts.missing_program.take_if(|_| before.is_some());
-        let start = self.send(change, Some(NewRevision { spec, before, follows_link }), facts).await?;
+        preflight.missing_program.take_if(|_| before.is_some());
+        let start = self.send(change, Some(NewRevision { spec, before, follows_link }), preflight).await?;
         let id = start.as_ref().ok_or(Refused::ShuttingDown)?.id;
         Ok(Deployment::new(self.store, id, goal, start, warnings))
     }
@@ -122,8 +123,8 @@ impl Control {
         if let Some(pending) = snapshot.pending_release.filter(|_| revision.is_none()) {
             match self.cancel(pending).await {
                 Ok(()) => {
-                    let (serving, warning) =
-                        (snapshot.current.id, format!("revision {pending} was still starting, and is cancelled"));
+                    let serving = snapshot.current.id;
+                    let warning = format!("revision {pending} was still starting, and is cancelled");
                     return Ok(Deployment::new(self.store, serving, Goal::Rollback, None, vec![warning]));
                 }
                 Err(Refused::Rejected(Rejected::HasStarted(_))) => snapshot = self.store.snapshot(),
@@ -132,7 +133,7 @@ impl Control {
         }
         let id = revision.or(snapshot.previous).ok_or(Rejected::NoEarlier)?;
         let (spec, warnings) = self.check_return(id).await?;
-        let start = self.send(Change::Rollback(id), None, self.facts(Some(spec)).await).await?;
+        let start = self.send(Change::Rollback(id), None, self.preflight(Some(spec)).await).await?;
         Ok(Deployment::new(self.store, id, Goal::Rollback, start, warnings))
     }
 
@@ -144,7 +145,7 @@ impl Control {
             Some(share) => self.check_return(share.revision).await.map(|(spec, warnings)| (Some(spec), warnings))?,
             None => (None, Vec::new()),
         };
-        let start = self.send(Change::Traffic(shares.clone()), None, self.facts(spec).await).await?;
+        let start = self.send(Change::Traffic(shares.clone()), None, self.preflight(spec).await).await?;
         // Of those that gain, the newest is the one that a guard watches.
         let after = self.store.snapshot();
         let gainer = after.table.revisions().rfind(|&id| after.table.percent(id) > snapshot.table.percent(id));
@@ -158,14 +159,14 @@ impl Control {
     }
 
     pub async fn retire(&self, id: RevisionId) -> Result<(), Refused> {
-        self.send(Change::Retire(id), None, Facts::default()).await?;
+        self.send(Change::Retire(id), None, Preflight::default()).await?;
         self.store.until(|snapshot| snapshot.is_settled.then_some(())).await;
         Ok(())
     }
 
     /// Whoever follows its deploy is told the result.
     pub async fn cancel(&self, id: RevisionId) -> Result<(), Refused> {
-        self.send(Change::Cancel(id), None, Facts::default()).await.map(drop)
+        self.send(Change::Cancel(id), None, Preflight::default()).await.map(drop)
     }
 
     /// For a revision that is to get traffic again. It keeps its files and its values, so the warnings say how those differ.
@@ -173,7 +174,7 @@ impl Control {
         let snapshot = self.store.snapshot();
         let view = snapshot.revision(id).ok_or(Rejected::Unknown(id))?;
         let spec = view.spec.clone().ok_or(Rejected::Unknown(id))?;
-        // One that is still warm may be the only way back, whatever has become of its folder.
+        // A revision that is still warm may be the only way back, whatever has become of its folder.
         let is_running = view.conditions.ready.verdict.reason.is_none();
         let mut warnings = Vec::from_iter(snapshot.shared_folder(id).filter(|_| !snapshot.table.contains(id)));
         unblock(move || {
@@ -195,9 +196,9 @@ impl Control {
         .await
     }
 
-    async fn facts(&self, to_start: Option<Arc<Spec>>) -> Facts {
+    async fn preflight(&self, to_start: Option<Arc<Spec>>) -> Preflight {
         let control = self.clone();
-        unblock(move || Facts {
+        unblock(move || Preflight {
             obstacle: control.obstacle(to_start.as_deref()),
             missing_program: to_start.filter(|spec| !spec.has_program()).map(|spec| spec.program_name()),
         })
@@ -214,7 +215,8 @@ impl Control {
         let leaders: Vec<_> = routed.flat_map(|view| view.pids.iter().copied()).collect();
         let processes = self.launcher.processes_of(&leaders);
         let last_failure = snapshot.attempt.as_ref().and_then(|attempt| attempt.view.last_crash.as_ref());
-        let (now, next) = (snapshot.current.spec.as_deref()?.settings(), to_start.map(Spec::settings));
+        let now = snapshot.current.spec.as_deref()?.settings();
+        let next = to_start.map(Spec::settings);
         let mut fixed = self.fixed_ports.lock();
         fixed.survey(&processes, &now, last_failure.map(|exit| exit.output.as_str()));
         // A deploy may be what moves the port.
@@ -222,9 +224,9 @@ impl Control {
         fixed.held().find(|&port| !is_given_up(port)).map(Obstacle::FixedPort)
     }
 
-    async fn send(&self, change: Change, new: Option<NewRevision>, facts: Facts) -> Result<Accepted, Refused> {
+    async fn send(&self, change: Change, new: Option<NewRevision>, preflight: Preflight) -> Result<Accepted, Refused> {
         let (reply, answer) = oneshot::channel();
-        self.commands.send(Command { change, new, facts, reply }).await.map_err(|_| Refused::ShuttingDown)?;
+        self.commands.send(Command { change, new, preflight, reply }).await.map_err(|_| Refused::ShuttingDown)?;
         answer.await.unwrap_or(Err(Refused::ShuttingDown))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     unblock,
 };
 
-/// It has no deadline, since a migration that is cut short can do more harm than one that takes long.
+/// The command has no deadline, since a migration that is cut short can do more harm than one that takes long.
 pub async fn run(
     script: OsString,
     spec: Arc<Spec>,
@@ -21,7 +21,8 @@ pub async fn run(
     stop: CancellationToken,
 ) -> Verdict {
     let spawning = unblock(move || {
-        let (spec, port) = (Spec::clone(&spec).running(vec!["sh".into(), "-c".into(), script]), Reservation::new()?);
+        let spec = Spec::clone(&spec).running(vec!["sh".into(), "-c".into(), script]);
+        let port = Reservation::new()?;
         shared.launcher.spawn(&spec, port.port(), &[], &output).map(|child| (child, port))
     });
     let (mut child, _port) = match spawning.await {

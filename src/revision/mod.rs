@@ -3,11 +3,11 @@
 mod control;
 mod external;
 mod guard;
+mod lifecycle;
 mod migration;
 mod private_port;
 mod progress;
 mod reconciler;
-mod record;
 mod rollout;
 mod running;
 mod scaler;
@@ -20,10 +20,10 @@ pub use external::follow_external;
 pub use guard::GuardSettings;
 pub use private_port::PrivateListener;
 pub use progress::{Deployment, Progress, Start, Until};
-pub use reconciler::{Reconciler, Surroundings};
+pub use reconciler::{Dependencies, Reconciler};
 pub use rollout::Strategy;
 pub use scaler::Scale;
-pub use state::{Beginning, StateFile, StateSettings};
+pub use state::{InitialState, StateFile, StateSettings};
 pub use status::{RevisionView, Snapshot, StatusStore};
 pub use table::{Percent, Share, TrafficTable};
 

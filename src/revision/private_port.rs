@@ -13,7 +13,7 @@ pub struct PrivateListener {
     pub closed: CancellationToken,
 }
 
-/// It closes when this is dropped.
+/// The port closes when this is dropped.
 pub struct PrivatePort {
     pub number: u16,
     _open: DropGuard,
@@ -23,7 +23,8 @@ impl PrivatePort {
     /// On the port that it had before, if that is free.
     pub fn open(earlier: Option<u16>, server: &mpsc::Sender<PrivateListener>) -> io::Result<Self> {
         let listen = |port| net::listen((Ipv4Addr::LOCALHOST, port).into());
-        let (listener, closed) = (listen(earlier.unwrap_or(0)).or_else(|_| listen(0))?, CancellationToken::new());
+        let listener = listen(earlier.unwrap_or(0)).or_else(|_| listen(0))?;
+        let closed = CancellationToken::new();
         let port = Self { number: listener.local_addr()?.port(), _open: closed.clone().drop_guard() };
         server.try_send(PrivateListener { listener, closed }).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(port)

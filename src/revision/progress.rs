@@ -39,7 +39,7 @@ pub enum Until {
 pub enum Progress {
     /// Why the revision is not ready yet.
     Waiting(String),
-    /// It has this share, and is watched for this long.
+    /// The revision has this share, and is watched for this long.
     Watched(Percent, Duration),
     /// What a guard that has not failed it says, to follow the revision's name.
     Passed(String),
@@ -84,7 +84,8 @@ impl Deployment {
 
     /// Nothing is told before it is on disk. Cancel safe.
     pub async fn next(&mut self, until: Until) -> Progress {
-        let (store, quiet_until) = (self.store, self.told.1 + NEWS_PAUSE);
+        let store = self.store;
+        let quiet_until = self.told.1 + NEWS_PAUSE;
         let mut look = |snapshot: &Snapshot| snapshot.is_settled.then(|| self.news(snapshot, until)).flatten();
         match timeout_at(quiet_until, store.until(&mut look)).await {
             Ok(progress) => progress,
@@ -108,7 +109,8 @@ impl Deployment {
             let share = snapshot.table.percent(self.id);
             return (std::mem::replace(&mut self.told_share, share) != share).then_some(Progress::Watched(share, time));
         }
-        let (ready, now) = (&view.conditions.ready.verdict, Instant::now());
+        let ready = &view.conditions.ready.verdict;
+        let now = Instant::now();
         let is_news = ready.reason.is_some() && ready.message.summary() != self.told.0;
         if !is_news || now < self.told.1 + NEWS_PAUSE {
             return None;
@@ -120,14 +122,14 @@ impl Deployment {
     fn result(&self, view: &RevisionView, snapshot: &Snapshot, until: Until) -> Option<Verdict> {
         let share = snapshot.table.percent(self.id);
         let ready = || view.conditions.ready.verdict.clone();
-        let is_canary = matches!(&self.goal, Goal::Deploy(steps) if !steps.is_empty());
+        let is_canary = self.goal.is_canary();
         let awaits_guard = until == Until::Judged || is_canary;
         match (view.role, &view.guard) {
             // With nothing else to serve it keeps trying, but whoever deployed it has to know.
             (Role::Candidate, _) if view.conditions.container_healthy.verdict.status == Status::False => Some(ready()),
             (Role::Migrating | Role::Pending | Role::Candidate, _) => None,
             (Role::Standby, _) => Some(Verdict::holds()),
-            (Role::Routed, _) if view.is_condemned || view.has_next_step => None,
+            (Role::Routed, _) if view.is_being_reverted || view.has_next_step => None,
             (Role::Routed, Some(GuardStatus::Failed(failure)))
                 if awaits_guard || matches!(self.goal, Goal::Deploy(_)) =>
             {

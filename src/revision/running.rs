@@ -124,7 +124,8 @@ impl Running {
 
     /// There are never more processes than `--max-scale`, so a new replica may have to wait for a stopping one.
     pub fn resize(&mut self, wanted: usize) {
-        let (before, router) = (self.serving().count(), self.shared.router);
+        let before = self.serving().count();
+        let router = self.shared.router;
         let limit = if self.has_own_port() { 1 } else { self.settings.scale.max.get() };
         for _ in wanted..before {
             let serving = self.members.iter_mut().filter(|member| member.state == ReplicaState::Serving);
@@ -196,10 +197,12 @@ impl Running {
         });
     }
 
-    /// It must be out of the route table by now.
+    /// The revision must be out of the route table by now.
     pub fn retire(&self, urgency: Urgency) {
         let replicas: Vec<_> = self.members.iter().map(|member| Arc::clone(&member.replica)).collect();
-        let (settings, shared, stop) = (self.settings, self.shared, self.stop.clone());
+        let settings = self.settings;
+        let shared = self.shared;
+        let stop = self.stop.clone();
         spawn_tracked(&self.tasks, shared, async move {
             // A shutdown has had its own wait for requests.
             shared.stopping.run_until_cancelled(finish_requests(settings, shared, &replicas, urgency)).await;
@@ -222,7 +225,8 @@ async fn finish_requests(settings: &RevisionSettings, shared: &Shared, replicas:
     for replica in replicas {
         replica.begin_retiring();
     }
-    let (stop_timeout, vacated) = (shared.settings.stop_timeout, |class| shared.router.vacated(replicas, class));
+    let stop_timeout = shared.settings.stop_timeout;
+    let vacated = |class| shared.router.vacated(replicas, class);
     let limit = match urgency {
         Urgency::InTheWay => settings.displace_timeout.max(stop_timeout).min(settings.drain_timeout),
         Urgency::AtLeisure => settings.drain_timeout,

@@ -29,7 +29,7 @@ pub struct RevisionView {
     /// Of the requests that come now. It differs from the traffic table while a revision of a split is down.
     pub percent: Percent,
     pub ready_replicas: usize,
-    /// It has no process, and the next request for it starts one.
+    /// The revision has no process, and the next request for it starts one.
     pub is_at_zero: bool,
     pub conditions: Conditions,
     pub restarts: u32,
@@ -44,13 +44,13 @@ pub struct RevisionView {
     /// The main process of each replica.
     pub pids: Vec<Pid>,
     pub private_port: Option<u16>,
-    /// Its last trial that did not fail, and what the guard said of that.
+    /// The revision's last trial that did not fail, and what the guard said of that.
     pub(super) last_pass: Option<(u64, String)>,
     pub(super) guard: Option<GuardStatus>,
     pub(super) role: Role,
     pub(super) standing: Standing,
-    pub(super) is_condemned: bool,
-    /// It is a canary that has further to go.
+    pub(super) is_being_reverted: bool,
+    /// The revision is a canary that has further to go.
     pub(super) has_next_step: bool,
 }
 
@@ -90,7 +90,7 @@ impl RevisionView {
             last_pass: None,
             role: Role::Pending,
             standing: Standing::default(),
-            is_condemned: false,
+            is_being_reverted: false,
             has_next_step: false,
         }
     }
@@ -118,7 +118,7 @@ impl RevisionView {
 
     pub(super) fn follow(&mut self, entry: &Entry) {
         self.standing = Standing::of(entry.lasting_outcome(), entry.has_served);
-        self.is_condemned = entry.is_condemned;
+        self.is_being_reverted = entry.is_being_reverted;
         self.has_next_step = entry.trial.as_ref().is_some_and(|trial| !trial.steps.is_empty());
     }
 
@@ -149,7 +149,9 @@ pub(super) fn route<'a>(
     replicas: impl Iterator<Item = (&'a Arc<Replica>, &'a Health)>,
     quorum: Quorum,
 ) -> Route<Arc<Replica>> {
-    let (mut serving, mut waiting, mut failed) = (Vec::new(), None, None);
+    let mut serving = Vec::new();
+    let mut waiting = None;
+    let mut failed = None;
     for (replica, health) in replicas {
         match health.gate() {
             Gate::Go => serving.push(Arc::clone(replica)),
@@ -201,7 +203,8 @@ impl Snapshot {
     pub(super) fn of(only: RevisionView) -> Self {
         let (attempt, output, serving, base, previous, pending_release, table, has_state, store_error) =
             Default::default();
-        let (revisions, is_settled) = (vec![only.clone()], true);
+        let revisions = vec![only.clone()];
+        let is_settled = true;
         Self {
             revisions,
             current: only,

@@ -71,7 +71,7 @@ pub enum WrongShares {
     TooMany,
 }
 
-/// It is empty or adds up to 100, and holds no share of 0.
+/// A table is empty or adds up to 100, and holds no share of 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TrafficTable(BTreeMap<Id, Percent>);
 

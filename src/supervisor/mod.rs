@@ -12,12 +12,13 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
-use self::locate::locate;
+use self::locate::PortLocator;
 pub use self::{
     locate::KnownPort,
     shared::{Audience, Ending, Restart, Shared, SupervisorSettings},
 };
 use crate::{
+    client::BackOff,
     discovery::ports,
     health::{Event, Exit, Health, Message, StartError, Verdict},
     probe::{Destination, Hang, NamedPorts, Prober},
@@ -26,9 +27,8 @@ use crate::{
     upstream::Replica,
 };
 
-const FIRST_BACK_OFF: Duration = Duration::from_millis(250);
-/// Short, since a developer who has repaired the app waits for it.
-const MAX_BACK_OFF: Duration = Duration::from_secs(5);
+/// The longest pause is short, since a developer who has repaired the app waits for it.
+const BACK_OFF: BackOff = BackOff { first: Duration::from_millis(250), max: Duration::from_secs(5) };
 /// A process that got ready and ran this long starts the back-off afresh.
 const STABLE_RUN: Duration = Duration::from_secs(10);
 const SPAWN_RETRY: Duration = Duration::from_millis(100);
@@ -84,11 +84,12 @@ impl Supervisor {
             }
             let was_ready = replica.monitor.health().has_been_ready();
             if was_ready && began.elapsed() >= STABLE_RUN {
-                (history.quick_exits, history.last_crash) = (0, None);
+                history.quick_exits = 0;
+                history.last_crash = None;
             }
-            let pause = back_off(history.quick_exits + u32::from(!was_ready));
-            (history.quick_exits, history.runs) =
-                (history.quick_exits.saturating_add(1), history.runs.saturating_add(1));
+            let pause = BACK_OFF.after(history.quick_exits + u32::from(!was_ready));
+            history.quick_exits = history.quick_exits.saturating_add(1);
+            history.runs = history.runs.saturating_add(1);
             if shared.settings.restart == Restart::Never {
                 return;
             }
@@ -117,22 +118,25 @@ impl Supervisor {
             Ok(started) => started,
             Err(error) => return self.cannot_start(&error, history),
         };
-        let (tree, began) = (child.tree(), Instant::now());
+        let tree = child.tree();
+        let began = Instant::now();
         *self.process.lock() = Some(tree.leader());
         replica.monitor.report(Event::Spawned);
+        let locator = PortLocator { shared, replica, known_port: &self.known_port, expected: port };
         let end = tokio::select! {
             // An exit is looked at before a probe result that came at the same moment.
             biased;
             () = child.ended() => RunEnd::Exited,
             () = self.stop.cancelled() => RunEnd::Stopped,
             hang = self.probe(tree.clone()) => RunEnd::Hung(hang),
-            never = locate(self, tree, port) => match never {},
+            never = locator.run(tree) => match never {},
             never = self.tell_progress() => match never {},
             never = self.release_output(history.last_crash) => match never {},
             never = overdue => match never {},
         };
         replica.close_idle_connections();
-        let (stop_timeout, mut ending) = (shared.settings.stop_timeout, None);
+        let stop_timeout = shared.settings.stop_timeout;
+        let mut ending = None;
         match end {
             RunEnd::Exited => {
                 let exit = child.exit().await;
@@ -148,7 +152,8 @@ impl Supervisor {
             }
             RunEnd::Hung(Hang { reason, detail, grace }) => {
                 output.release();
-                (history.last_crash, history.repeats) = (None, 0);
+                history.last_crash = None;
+                history.repeats = 0;
                 replica
                     .monitor
                     .report(Event::Hung(Verdict::fails(reason, Message::with_output(detail, &output.text()))));
@@ -172,7 +177,9 @@ impl Supervisor {
                 let port = shared.settings.port.map_or_else(|| reserve(reservation), Ok)?;
                 let known_port = self.known_port.lock().clone();
                 replica.dialer.retarget(known_port.first_guess(port));
-                let (launcher, spec, output) = (shared.launcher, Arc::clone(&self.spec), Arc::clone(&self.output));
+                let launcher = shared.launcher;
+                let spec = Arc::clone(&self.spec);
+                let output = Arc::clone(&self.output);
                 let number = [("ANTEROOM_REPLICA", replica.number.to_string())];
                 Ok((unblock(move || launcher.spawn(&spec, port, &number, &output)).await?, port))
             };
@@ -209,12 +216,14 @@ impl Supervisor {
 
     fn cannot_start(&self, error: &io::Error, history: &mut History) -> Option<Ending> {
         self.replica.monitor.report(Event::CannotStart(StartError::Permanent, self.explain(error)));
-        (history.last_crash, history.repeats) = (None, 1);
+        history.last_crash = None;
+        history.repeats = 1;
         self.typo(error.kind() == io::ErrorKind::NotFound, history)
     }
 
     fn exited(&self, exit: Exit, began: Instant, history: &mut History) -> Option<Ending> {
-        let (monitor, code) = (&self.replica.monitor, exit.code);
+        let monitor = &self.replica.monitor;
+        let code = exit.code;
         let last = history.last_crash.replace((code, began.elapsed()));
         if last.is_some_and(|(last, _)| last == code) && self.output.is_repeat() {
             history.repeats = history.repeats.saturating_add(1);
@@ -244,8 +253,10 @@ impl Supervisor {
 
     /// The startup probe holds the other two back, as kubelet's does.
     async fn probe(&self, tree: Tree) -> Hang {
-        let (Replica { dialer, monitor, .. }, settings) = (&*self.replica, &self.shared.settings);
-        let (spawned, holding) = (Instant::now(), self.shared.router.holding());
+        let Replica { dialer, monitor, .. } = &*self.replica;
+        let settings = &self.shared.settings;
+        let spawned = Instant::now();
+        let holding = self.shared.router.holding();
         let named_ports = match settings.port {
             Some(_) => NamedPorts::AsGiven,
             None => NamedPorts::IfOpenedBy {
@@ -292,10 +303,12 @@ impl Supervisor {
     }
 
     async fn tell_progress(&self) -> Infallible {
-        let (monitor, began) = (&self.replica.monitor, Instant::now());
+        let monitor = &self.replica.monitor;
+        let began = Instant::now();
         sleep(FIRST_PROGRESS_LINE).await;
         while !monitor.health().has_been_ready() {
-            let (seconds, detail) = (began.elapsed().as_secs(), monitor.health().detail());
+            let seconds = began.elapsed().as_secs();
+            let detail = monitor.health().detail();
             info!("{}still waiting for the app after {seconds}s: {}", monitor.prefix(), detail.summary());
             sleep(began.elapsed()).await;
         }
@@ -309,10 +322,4 @@ fn reserve(reservation: &mut Option<ports::Reservation>) -> io::Result<u16> {
         Some(kept) if ports::is_free(kept.port())? => Ok(kept.port()),
         _ => Ok(reservation.insert(ports::Reservation::new()?).port()),
     }
-}
-
-fn back_off(quick_exits: u32) -> Duration {
-    quick_exits.checked_sub(1).map_or(Duration::ZERO, |doublings| {
-        MAX_BACK_OFF.min(FIRST_BACK_OFF.saturating_mul(2u32.saturating_pow(doublings)))
-    })
 }

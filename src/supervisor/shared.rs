@@ -65,7 +65,7 @@ pub struct Shared {
 pub enum Ending {
     /// The developer quit the app with its own keys.
     Quit,
-    /// It will not be started again.
+    /// The app will not be started again.
     AppFailed { code: i32, verdict: Verdict },
     /// With the flag that asks for more than one replica.
     CannotScale(&'static str),

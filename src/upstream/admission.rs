@@ -78,7 +78,7 @@ pub enum Intake {
 /// How likely a running request is to end without being told to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
-    /// It has no response yet, or one that will end.
+    /// The request has no response yet, or one that will end.
     Ordinary,
     /// A tunnel, a subscription, a stream that has stopped delivering data, or a request that nobody waits for.
     Endless,
@@ -88,7 +88,7 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Queueing {
     InTurn,
-    /// It neither waits for a slot nor takes one, and is no reason to have a replica. It waits for one that is coming.
+    /// The request neither waits for a slot nor takes one, and is no reason to have a replica. It waits for one that is coming.
     Bypass,
 }
 
@@ -98,7 +98,7 @@ pub struct Ticket {
     number: u64,
     arrived: Instant,
     pub queueing: Queueing,
-    /// It came by a private port, so it cannot move to another revision.
+    /// The request came by a private port, so it cannot move to another revision.
     pub is_private: bool,
 }
 
@@ -112,7 +112,7 @@ impl Ticket {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Decision<R, T> {
     Go(R),
-    /// It is in line. `T` is the other end of what will wake it.
+    /// The request is in line. `T` is the other end of what will wake it.
     Wait(T),
     Refuse(Refusal),
 }
@@ -165,13 +165,13 @@ pub struct Admission<R, W> {
     outage: Option<Outage>,
     serving_since: Instant,
     intake: Intake,
-    /// Those that any replica may take, by `Queueing`.
+    /// The waiters that any replica may take, by `Queueing`.
     waiters: [BTreeMap<Ticket, W>; 2],
     turn: usize,
 }
 
 impl<R: Endpoint, W> Admission<R, W> {
-    /// It begins in an outage, which counts from `since`.
+    /// The queue begins in an outage, which counts from `since`.
     pub fn new(limits: Limits, since: Instant) -> Self {
         let outage = Some(Outage { since, reason: Reason::Deploying, prospect: Prospect::ByItself });
         let (loads, waiters, turn) = Default::default();

@@ -276,7 +276,8 @@ impl Slot {
 
     /// For work that outlasts its request: a slot that stays taken when this one is dropped.
     pub fn prolong(&self) -> Self {
-        let (replica, class) = (Arc::clone(&self.replica), Class::Endless);
+        let replica = Arc::clone(&self.replica);
+        let class = Class::Endless;
         self.router.change_queue(&replica, |queue| queue.prolong(&replica, class, self.ticket.queueing));
         Self { replica, class, ..*self }
     }

@@ -25,7 +25,7 @@ pub enum Affinity {
     Any,
     /// The client was served there before. It holds while that revision has a share and that replica is ready.
     Sticky(RevisionId, ReplicaNumber),
-    /// It came by a revision's private port, and no other revision will do.
+    /// The request came by a revision's private port, and no other revision will do.
     Private(u16),
 }
 
@@ -80,7 +80,8 @@ impl<R: Endpoint, W> Split<R, W> {
                 None => (0, None, Route::Refuse(Reason::Retired)),
             };
             has_changed |= percent != queue.percent;
-            (queue.percent, queue.private_port) = (percent, private_port);
+            queue.percent = percent;
+            queue.private_port = private_port;
             queue.admission.publish(route, now);
         }
         if has_changed {

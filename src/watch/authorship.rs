@@ -26,7 +26,7 @@ const SCRATCH_FOLDERS: &[&str] = &["cache", "log", "logs", "temp", "tmp", "uploa
 /// The suspicion from which a deploy is put off.
 const DOUBT: u32 = 32;
 const MIN_QUIET: Duration = Duration::from_secs(1);
-const MAX_SUSPECTS: usize = 4096;
+const MAX_HISTORIES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
@@ -68,7 +68,7 @@ struct FileHistory {
     /// The deploy that was made when the file had gone quiet.
     trial: Option<(RevisionId, Instant)>,
     trials: u32,
-    /// Those in a row during which it changed, and how long after the last of them began.
+    /// The trials in a row during which it changed, and how long after the last of them began.
     failed_trials: u32,
     offset: Duration,
 }
@@ -82,7 +82,7 @@ struct Hold {
 
 #[derive(Default)]
 pub struct Authorship {
-    suspects: HashMap<PathBuf, FileHistory>,
+    histories: HashMap<PathBuf, FileHistory>,
 }
 
 fn is_code(path: &Path) -> bool {
@@ -98,24 +98,24 @@ pub fn is_scratch(relative: &Path) -> bool {
 impl Authorship {
     /// The changes to deploy now.
     pub fn edits(&mut self, changes: impl Iterator<Item = (Moment, Change)>, now: Instant) -> Vec<PathBuf> {
-        if self.suspects.len() > MAX_SUSPECTS {
-            self.suspects.retain(|_, suspect| suspect.suspicion >= DOUBT && now - suspect.last_change < PAUSE);
+        if self.histories.len() > MAX_HISTORIES {
+            self.histories.retain(|_, history| history.suspicion >= DOUBT && now - history.last_change < PAUSE);
         }
         let is_edit = |(moment, change): &(Moment, Change)| {
             // A cache gives each file a new name, so new files answer for their kind in their folder.
             let pattern = change.path.with_file_name("*").with_extension(change.path.extension().unwrap_or_default());
             let is_edit = self
-                .suspect(if change.is_new { &pattern } else { &change.path }, change, now)
+                .history(if change.is_new { &pattern } else { &change.path }, change, now)
                 .judge(change, *moment, now);
             if change.is_new {
-                self.suspect(&change.path, change, now).digest = change.digest;
+                self.history(&change.path, change, now).digest = change.digest;
             }
             is_edit
         };
         changes.filter(is_edit).map(|(_, change)| change.path).collect()
     }
 
-    fn suspect(&mut self, key: &Path, change: &Change, now: Instant) -> &mut FileHistory {
+    fn history(&mut self, key: &Path, change: &Change, now: Instant) -> &mut FileHistory {
         let kind = match change.is_new {
             _ if is_code(key) => Kind::Code,
             true => Kind::Data,
@@ -124,11 +124,11 @@ impl Authorship {
         let last_change = now.checked_sub(PAUSE).unwrap_or(now);
         let (suspicion, digest, hold, trial, trials, failed_trials, offset) = Default::default();
         let fresh = FileHistory { kind, suspicion, last_change, digest, hold, trial, trials, failed_trials, offset };
-        self.suspects.entry(key.to_owned()).or_insert(fresh)
+        self.histories.entry(key.to_owned()).or_insert(fresh)
     }
 
     fn holds(&self) -> impl Iterator<Item = (Kind, &Hold)> {
-        self.suspects.values().filter_map(|suspect| Some((suspect.kind, suspect.hold.as_ref()?)))
+        self.histories.values().filter_map(|history| Some((history.kind, history.hold.as_ref()?)))
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -147,13 +147,14 @@ impl Authorship {
 
     /// A deploy takes every change so far with it. `None` is one that was refused.
     pub fn deployed(&mut self, revision: Option<RevisionId>, now: Instant) {
-        for suspect in self.suspects.values_mut() {
-            match suspect.hold.take().filter(|hold| hold.until <= now) {
+        for history in self.histories.values_mut() {
+            match history.hold.take().filter(|hold| hold.until <= now) {
                 Some(hold) if hold.came_with_start => {
-                    (suspect.trial, suspect.trials) = (revision.map(|it| (it, now)), suspect.trials.wrapping_add(1));
+                    history.trial = revision.map(|it| (it, now));
+                    history.trials = history.trials.wrapping_add(1);
                 }
-                // It has stopped by itself, so it was no heartbeat.
-                Some(_) => suspect.suspicion = 0,
+                // The file has stopped by itself, so it was no heartbeat.
+                Some(_) => history.suspicion = 0,
                 None => {}
             }
         }
@@ -207,7 +208,7 @@ impl FileHistory {
             return true;
         }
         let rhythm = if start.is_none() || self.hold.is_some() { 2 * gap.min(PAUSE) } else { Duration::ZERO };
-        // It differs from one trial to the next, so that saves at an even pace fall on different points of their starts.
+        // The wait differs from one trial to the next, so that saves at an even pace fall on different points of their starts.
         let until = now + rhythm.max(MIN_QUIET * (self.trials % 3 + 1));
         self.hold = Some(Hold { path: change.path.clone(), until, came_with_start: start.is_some() });
         false

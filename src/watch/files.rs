@@ -97,7 +97,8 @@ impl Files {
             if let Some(parent) = root.parent().filter(|_| !root.is_dir()) {
                 scan.add(parent.to_owned());
             }
-            let (own_root, entered) = (root.clone(), Mutex::new(HashSet::new()));
+            let own_root = root.clone();
+            let entered = Mutex::new(HashSet::new());
             let walk = WalkBuilder::new(root)
                 .hidden(false)
                 .require_git(false)

@@ -5,9 +5,10 @@ mod files;
 mod poller;
 mod saves;
 mod scanner;
+mod settings;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, SystemTime},
 };
 
@@ -17,6 +18,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
+pub use self::settings::{Detection, WatchSettings};
 use self::{
     authorship::{Authorship, Moment},
     poller::Poller,
@@ -35,22 +37,6 @@ const QUIET: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(1);
 /// A file's time is that of the kernel's last tick, so it can be this much too early.
 const FILE_CLOCK_LAG: Duration = Duration::from_millis(10);
-
-pub struct WatchSettings {
-    pub paths: Vec<PathBuf>,
-    pub env_file: Option<PathBuf>,
-    pub detection: Detection,
-    /// How long a browser waits for the verdict on an edit.
-    pub hold_timeout: Duration,
-    pub has_live_reload: bool,
-}
-
-/// How anteroom learns that a file has been touched.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detection {
-    Events,
-    Polling,
-}
 
 pub struct Watch {
     scanner: Scanner,
@@ -82,7 +68,9 @@ impl Watch {
 
     pub async fn run(self, control: Control) {
         let Self { mut scanner, saves } = self;
-        let (mut authorship, mut tally, launcher) = (Authorship::default(), saves.tally.subscribe(), control.launcher);
+        let mut authorship = Authorship::default();
+        let mut tally = saves.tally.subscribe();
+        let launcher = control.launcher;
         loop {
             let due = authorship.next_due();
             tokio::select! {
@@ -99,7 +87,8 @@ impl Watch {
             // A file that the developer named is theirs, whatever it looks like.
             let (named, found): (Vec<_>, Vec<_>) =
                 changes.into_iter().partition(|change| scanner.is_named(&change.path));
-            let (snapshot, now) = (saves.store.snapshot(), Instant::now());
+            let snapshot = saves.store.snapshot();
+            let now = Instant::now();
             let mut edits = authorship.edits(found.into_iter().map(|it| (moment(&snapshot, it.at), it)), now);
             edits.extend(named.into_iter().map(|change| change.path));
             edits.extend(authorship.due(now));
@@ -115,7 +104,8 @@ impl Watch {
                 }
             }
             saves.tally.send_modify(|tally| {
-                (tally.judged, tally.is_holding) = (seen.touched, authorship.maybe_edited().is_some());
+                tally.judged = seen.touched;
+                tally.is_holding = authorship.maybe_edited().is_some();
                 tally.is_wanted &= tally.touched > tally.judged;
             });
         }

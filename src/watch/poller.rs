@@ -25,17 +25,20 @@ pub(super) struct Poller {
 impl Poller {
     /// Resolves when every change that has been made so far has been reported.
     pub async fn catch_up(&self) {
-        let (now, mut scanned) = (Instant::now(), self.scanned.subscribe());
+        let now = Instant::now();
+        let mut scanned = self.scanned.subscribe();
         self.asked.notify_one();
         drop(scanned.wait_for(|&began| began >= Some(now)).await);
     }
 
     pub async fn run(&self, roots: Arc<[PathBuf]>, mut files: Files, report: impl Fn()) {
-        let (mut pause, mut has_failed) = (PAUSE, false);
+        let mut pause = PAUSE;
+        let mut has_failed = false;
         loop {
             // The next scan is due whether or not somebody has asked.
             timeout(pause, self.asked.notified()).await.unwrap_or_default();
-            let (began, roots) = (Instant::now(), Arc::clone(&roots));
+            let began = Instant::now();
+            let roots = Arc::clone(&roots);
             match unblock(move || Files::scan(&roots)).await {
                 Ok(scan) if scan == files => {}
                 Ok(scan) => {

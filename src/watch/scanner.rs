@@ -19,7 +19,7 @@ use crate::{discovery::reloader, platform, process::Launcher, revision::StateFil
 
 pub struct Scanner {
     roots: Arc<[PathBuf]>,
-    /// It is among the roots.
+    /// The file is among the roots.
     env_file: Option<PathBuf>,
     files: Files,
     /// Each deploy writes there.

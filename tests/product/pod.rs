@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::Response;
-use http_body_util::channel::Sender;
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 
@@ -70,7 +68,7 @@ impl Cluster {
     }
 }
 
-struct Watch(Sender<Bytes, std::io::Error>);
+struct Watch(Sender);
 
 impl Watch {
     async fn send(&mut self, kind: &str, object: Value) -> bool {

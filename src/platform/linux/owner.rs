@@ -39,7 +39,8 @@ fn ask(client: SocketAddr, server: SocketAddr) -> io::Result<Entry> {
     let mut answer = [0; ANSWER_BYTES];
     let length = kernel.read(&mut answer)?;
     // A `nlmsghdr`, and then an `inet_diag_msg`, which ends with the user and the inode.
-    let (kind, state) = (u16::from_ne_bytes([answer[4], answer[5]]), answer[17]);
+    let kind = u16::from_ne_bytes([answer[4], answer[5]]);
+    let state = answer[17];
     let [.., u0, u1, u2, u3, i0, i1, i2, i3] = answer;
     // With no such connection, the kernel describes a listener that has the client's address.
     if length < ANSWER_BYTES || kind != SOCK_DIAG_BY_FAMILY || state == TCP_LISTEN {

@@ -17,7 +17,7 @@ use crate::platform::{Listener, Process};
 /// Whether a socket whose connect was refused may be connected again.
 pub const REFUSED_SOCKETS_ARE_REUSABLE: bool = true;
 
-/// One that does not block.
+/// A socket that does not block.
 pub fn tcp_socket(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
@@ -47,18 +47,19 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
     if inodes.is_empty() {
         return Vec::new();
     }
-    let listener = |TcpNetEntry { local_address, inode, .. }| Listener {
+    all_listeners().filter(|listener| inodes.contains(&listener.identity)).collect()
+}
+
+fn all_listeners() -> impl Iterator<Item = Listener> {
+    sockets(TcpState::Listen).map(|TcpNetEntry { local_address, inode, .. }| Listener {
         address: SocketAddr::new(local_address.ip().to_canonical(), local_address.port()),
         identity: inode,
-    };
-    sockets(TcpState::Listen).filter(|socket| inodes.contains(&socket.inode)).map(listener).collect()
+    })
 }
 
 /// Of every listener in our network, whoever holds it.
 pub fn listening_addresses() -> Vec<SocketAddr> {
-    sockets(TcpState::Listen)
-        .map(|it| SocketAddr::new(it.local_address.ip().to_canonical(), it.local_address.port()))
-        .collect()
+    all_listeners().map(|listener| listener.address).collect()
 }
 
 /// Whether the server has accepted our connection. One that is still in its backlog has no inode yet.

@@ -65,7 +65,7 @@ pub trait AwaitEdit: Sync {
 pub enum OutputSource {
     /// The page fetches it from this URL, which only a browser on this machine can reach.
     AdminPort(Uri),
-    /// It is in the error response, because the user asked for that.
+    /// The output is in the error response, because the user asked for that.
     Response,
     Nowhere,
 }

@@ -65,7 +65,8 @@ impl Guard {
 
     /// One client on one path may be hammering a broken corner, so the others have to be badly served too, or be absent.
     fn is_failing(&self, own: &Tally, earlier: &Tally, now: Instant) -> bool {
-        let (all, worst) = (own.all(), own.source_of_most_errors());
+        let all = own.all();
+        let worst = own.source_of_most_errors();
         let others = own.without(worst);
         if !self.looks_bad(all) {
             return false;
@@ -115,7 +116,8 @@ impl GuardWatch {
 
     /// False if `judge` would certainly go on watching. It is cheap enough to ask often.
     pub fn may_have_verdict(&self, now: Instant) -> bool {
-        let (guard, (answers, start)) = (&self.guard, &self.own);
+        let guard = &self.guard;
+        let (answers, start) = &self.own;
         now >= guard.began + guard.settings.period || guard.looks_bad(answers.tally_sum() - start.all())
     }
 
@@ -139,12 +141,13 @@ pub fn explain(own: Count, earlier: Count) -> String {
     format!("{} of its {} answers were 5xx, and {before}", own.errors, own.total)
 }
 
-/// It had no requests, or at most half the rate of errors, and the gap is more than chance would make.
+/// The earlier revision had no requests, or at most half the rate of errors, and the gap is more than chance would make.
 fn is_clearly_better(earlier: Count, own: Count) -> bool {
     if earlier.total == 0 {
         return true;
     }
-    let (good, bad) = (earlier.error_rate(), own.error_rate());
+    let good = earlier.error_rate();
+    let bad = own.error_rate();
     let standard_error = (good * (1.0 - good) * (1.0 / earlier.total as f64 + 1.0 / own.total as f64)).sqrt();
     good <= bad / 2.0 && bad - good > STANDARD_ERRORS * standard_error
 }

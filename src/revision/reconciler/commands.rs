@@ -5,36 +5,23 @@
 use std::{io, sync::Arc};
 
 use anyhow::anyhow;
-use tokio::{sync::oneshot, time::Instant};
+use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::{Reconciler, summaries};
+use super::{Reconciler, model::summaries, proposal::Proposal};
 use crate::{
     health::{Reason, Verdict},
     process::Spec,
     revision::{
         Refused, Start, Strategy,
-        control::{Accepted, Command, Facts, NewRevision, Obstacle},
+        control::{Command, NewRevision, Obstacle, Preflight},
+        lifecycle::{Migration, Revision},
         private_port::PrivatePort,
-        record::{Migration, Revision},
         rollout::{Change, Goal, Rollout},
         state::Standing,
     },
     upstream::RevisionId,
 };
-
-type ReplyTo = oneshot::Sender<Result<Accepted, Refused>>;
-pub type Reply = (ReplyTo, Result<Accepted, Refused>);
-
-/// A change on its way to the disk.
-pub struct Proposal {
-    change: Change,
-    strategy: Strategy,
-    /// For a deploy.
-    new: Option<Revision>,
-    /// `None` for the next step of a deploy, whose command has been answered.
-    reply: Option<ReplyTo>,
-}
 
 impl Reconciler {
     /// The first revision, or that of a `run` line which has changed since the state was stored.
@@ -45,19 +32,19 @@ impl Reconciler {
         self.conclude(Some(Proposal { change, strategy: Strategy::Overlap, new, reply: None }), Ok(()));
     }
 
-    pub(super) fn obey(&mut self, Command { change, new, facts, reply }: Command) {
+    pub(super) fn obey(&mut self, Command { change, new, preflight, reply }: Command) {
         if !matches!(change, Change::Retire(_) | Change::Cancel(_)) {
-            self.obstacle = facts.obstacle;
+            self.obstacle = preflight.obstacle;
         }
         match new.map(|new| self.create(new, &change)).transpose() {
-            Ok(new) => self.propose(Proposal { change, strategy: self.strategy(), new, reply: Some(reply) }, facts),
+            Ok(new) => self.propose(Proposal { change, strategy: self.strategy(), new, reply: Some(reply) }, preflight),
             Err(refused) => self.replies.push((reply, Err(refused))),
         }
     }
 
     /// For a change that the rollout says is due.
     pub(super) fn advance(&mut self, change: Change) {
-        self.propose(Proposal { change, strategy: self.strategy(), new: None, reply: None }, Facts::default());
+        self.propose(Proposal { change, strategy: self.strategy(), new: None, reply: None }, Preflight::default());
     }
 
     fn create(
@@ -65,7 +52,7 @@ impl Reconciler {
         NewRevision { spec, before, follows_link }: NewRevision,
         change: &Change,
     ) -> Result<Revision, Refused> {
-        let base = self.rollout.base().and_then(|id| self.records.get(&id));
+        let base = self.rollout.base().and_then(|id| self.revisions.get(&id));
         if let Some(base) = base.filter(|base| follows_link && base.spec.folder != spec.folder)
             && let Some((id, Standing::RolledBack)) = self.state(&self.rollout, None).standing(&spec.folder)
         {
@@ -81,15 +68,16 @@ impl Reconciler {
         if let Change::Deploy { goal: Goal::Standby, .. } = change {
             let port = PrivatePort::open(None, &self.private_listeners)
                 .map_err(|error| anyhow!("cannot open a port: {error}"))?;
-            (revision.view.private_port, revision.private_port) = (Some(port.number), Some(port));
+            revision.view.private_port = Some(port.number);
+            revision.private_port = Some(port);
         }
         Ok(revision)
     }
 
-    fn propose(&mut self, proposal: Proposal, facts: Facts) {
+    fn propose(&mut self, proposal: Proposal, preflight: Preflight) {
         let mut changed = self.rollout.clone();
-        let tried = changed.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.records));
-        match (tried, facts.missing_program) {
+        let tried = changed.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.revisions));
+        match (tried, preflight.missing_program) {
             (Err(rejected), _) => self.refuse(proposal, rejected.into()),
             (Ok(()), Some(program)) if self.rollout.routed_table().is_some() && changed.routed_table().is_none() => {
                 self.refuse(proposal, anyhow!("{program} was not found, or is not an executable file").into());
@@ -114,7 +102,7 @@ impl Reconciler {
         }
         let was_serving = self.rollout.routed_table().is_some();
         let applied =
-            self.rollout.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.records));
+            self.rollout.apply(&proposal.change, proposal.strategy, Instant::now(), &summaries(&self.revisions));
         if let Err(rejected) = applied {
             return self.refuse(proposal, rejected.into());
         }
@@ -124,7 +112,7 @@ impl Reconciler {
             Change::Traffic(shares) => shares.iter().filter(|it| it.percent.get() > 0).map(|it| it.revision).collect(),
             _ => new.iter().map(|new| new.id).collect(),
         };
-        self.records.extend(new.map(|new| (new.id, new)));
+        self.revisions.extend(new.map(|new| (new.id, new)));
         let started = named.into_iter().find(|&id| self.rollout.role(id).is_some_and(|role| role.is_starting()));
         let displaces = started.is_some() && was_serving && strategy == Strategy::Restart;
         if displaces && self.settings.strategy == Strategy::Auto && !std::mem::replace(&mut self.told_of_restarts, true)
@@ -137,7 +125,7 @@ impl Reconciler {
                 "the app cannot run twice{why}, so the old version cannot be kept: it is stopped first, and requests wait"
             );
         }
-        let start = started.and_then(|id| Some(Start { id, displaces, output: self.records.get(&id)?.log.follow() }));
+        let start = started.and_then(|id| Some(Start { id, displaces, output: self.revisions.get(&id)?.log.follow() }));
         self.replies.extend(reply.map(|reply| (reply, Ok(start))));
     }
 
@@ -146,7 +134,7 @@ impl Reconciler {
             (Some(reply), _) => return self.replies.push((reply, Err(refused))),
             (None, Change::Promote(id)) if self.rollout.role(*id).is_some_and(|role| role.is_starting()) => {
                 let failure = Verdict::fails(Reason::RevisionFailed, refused.to_string());
-                self.records.entry(*id).and_modify(|record| record.failure = Some(failure));
+                self.revisions.entry(*id).and_modify(|revision| revision.failure = Some(failure));
             }
             (None, _) => debug!("a deploy goes no further: {refused}"),
         }

@@ -2,11 +2,14 @@
 
 mod commands;
 mod guards;
+mod model;
+mod proposal;
 mod publish;
 mod starting;
 mod storing;
+mod writer;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use tokio::{
     sync::mpsc,
@@ -14,24 +17,22 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use self::{commands::Reply, storing::Writer};
+pub use self::model::Reconciler;
+use self::{model::summaries, writer::Writer};
 use super::{
-    Beginning, Control, PrivateListener, RevisionSettings, StatusStore, Strategy, TrafficTable,
-    control::{Command, Obstacle},
-    record::Revision,
-    rollout::{Outcome, ReplicaSummary, Rollout},
+    Control, InitialState, PrivateListener, RevisionSettings, StatusStore,
+    rollout::{Outcome, Rollout},
     running::{Running, Urgency},
-    state::Folders,
 };
 use crate::{
     health::Reason,
-    process::{Launcher, Spec},
+    process::Launcher,
     supervisor::{Audience, Ending, Restart, Shared, SupervisorSettings},
     upstream::{RevisionId, Router},
 };
 
 /// What the reconciler works with, and does not own.
-pub struct Surroundings {
+pub struct Dependencies {
     pub audience: Audience,
     /// Where a browser reaches anteroom.
     pub url: String,
@@ -41,39 +42,14 @@ pub struct Surroundings {
     pub private_listeners: mpsc::Sender<PrivateListener>,
 }
 
-type Records = BTreeMap<RevisionId, Revision>;
-
-pub struct Reconciler {
-    settings: &'static RevisionSettings,
-    shared: &'static Shared,
-    store: &'static StatusStore,
-    private_listeners: mpsc::Sender<PrivateListener>,
-    rollout: Rollout,
-    records: Records,
-    /// Those of the revisions that have been forgotten.
-    folders: Folders,
-    /// What `run` named, as it was when anteroom started.
-    run_line: Arc<Spec>,
-    /// `None` without a state folder.
-    writer: Option<Writer>,
-    commands: mpsc::Receiver<Command>,
-    /// Sent once the status shows what they answer.
-    replies: Vec<Reply>,
-    endings: mpsc::Receiver<Ending>,
-    /// The last table that was routed.
-    announced: TrafficTable,
-    /// As of the last command.
-    obstacle: Option<Obstacle>,
-    told_of_restarts: bool,
-}
-
 impl Reconciler {
     pub fn new(
         (settings, supervisors): (RevisionSettings, SupervisorSettings),
-        beginning: Beginning,
-        Surroundings { audience, url, launcher, router, store, private_listeners }: Surroundings,
+        initial: InitialState,
+        Dependencies { audience, url, launcher, router, store, private_listeners }: Dependencies,
     ) -> (Self, Control) {
-        let ((control, commands), (end, endings)) = (mpsc::channel(16), mpsc::channel(1));
+        let (control, commands) = mpsc::channel(16);
+        let (end, endings) = mpsc::channel(1);
         let (changed, draining, stopping, management_ports) = Default::default();
         let shared = crate::forever(Shared {
             settings: supervisors,
@@ -87,17 +63,17 @@ impl Reconciler {
             stopping,
             management_ports,
         });
-        let (records, folders, replies, announced, obstacle, told_of_restarts) = Default::default();
+        let (revisions, folders, replies, announced, obstacle, told_of_restarts) = Default::default();
         let mut reconciler = Self {
             rollout: Rollout::new(settings.keep_warm, !settings.guard.period.is_zero()),
             settings: crate::forever(settings),
             shared,
             store,
             private_listeners,
-            records,
+            revisions,
             folders,
-            run_line: beginning.run_line,
-            writer: beginning.file.map(|file| Writer::new(file, beginning.stored.clone())),
+            run_line: initial.run_line,
+            writer: initial.file.map(|file| Writer::new(file, initial.stored.clone())),
             commands,
             replies,
             endings,
@@ -105,10 +81,10 @@ impl Reconciler {
             obstacle,
             told_of_restarts,
         };
-        if let Some(stored) = beginning.stored {
+        if let Some(stored) = initial.stored {
             reconciler.resume(stored);
         }
-        if let Some(spec) = beginning.to_deploy {
+        if let Some(spec) = initial.to_deploy {
             reconciler.deploy_run_line(spec);
         }
         reconciler.reconcile();
@@ -122,14 +98,15 @@ impl Reconciler {
             if let Some(ending) = self.ending() {
                 return ending;
             }
-            let (deadline, is_writing) = (self.deadline(), self.is_writing());
-            let scaling = self.records.values().filter(|record| self.scales(record));
-            let capacities = scaling.map(|record| (record.id, record.scaler.capacity())).collect();
+            let deadline = self.deadline();
+            let is_writing = self.is_writing();
+            let scaling = self.revisions.values().filter(|revision| self.scales(revision));
+            let capacities = scaling.map(|revision| (revision.id, revision.scaler.capacity())).collect();
             tokio::select! {
                 () = self.shared.changed.notified() => {}
                 () = self.shared.router.demand_exceeds(capacities) => {}
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {}
-                () = guards::verdict_is_near(&self.records) => {}
+                () = guards::verdict_is_near(&self.revisions) => {}
                 Some(ending) = self.endings.recv() => return ending,
                 Some((proposal, written)) = async { self.writer.as_mut()?.finish().await }, if is_writing => {
                     self.conclude(proposal, written);
@@ -140,9 +117,9 @@ impl Reconciler {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let pauses = self.records.values().filter(|record| self.scales(record)).filter_map(|record| {
-            let has_draining = record.running.as_ref().is_some_and(Running::has_draining);
-            record.scaler.pause().or(has_draining.then(|| record.scaler.sample_pause()))
+        let pauses = self.revisions.values().filter(|revision| self.scales(revision)).filter_map(|revision| {
+            let has_draining = revision.running.as_ref().is_some_and(Running::has_draining);
+            revision.scaler.pause().or(has_draining.then(|| revision.scaler.sample_pause()))
         });
         let soonest = pauses.min().map(|pause| Instant::now() + pause);
         [soonest, self.rollout.deadline(), self.writer.as_ref().and_then(Writer::retry_at)].into_iter().flatten().min()
@@ -161,7 +138,7 @@ impl Reconciler {
         self.close_state().await;
         self.rollout.shut_down();
         self.reconcile();
-        while self.records.values().any(|record| record.summary().is_alive) {
+        while self.revisions.values().any(|revision| revision.summary().is_alive) {
             self.shared.changed.notified().await;
         }
         self.reconcile();
@@ -171,19 +148,19 @@ impl Reconciler {
     fn reconcile(&mut self) {
         loop {
             let now = Instant::now();
-            for record in self.records.values_mut() {
-                record.look();
+            for revision in self.revisions.values_mut() {
+                revision.look();
             }
-            self.rollout.step(now, &summaries(&self.records));
+            self.rollout.step(now, &summaries(&self.revisions));
             self.judge(now);
-            for (id, forgotten) in self.records.extract_if(.., |&id, _| self.rollout.role(id).is_none()) {
+            for (id, forgotten) in self.revisions.extract_if(.., |&id, _| self.rollout.role(id).is_none()) {
                 self.folders.note(&forgotten.spec.folder, id, forgotten.view.standing);
             }
             self.start_and_scale(now);
             // First, so that a replica is out of the table before it is stopped, and in it before its deploy returns.
             let serving = self.route();
             self.assume_roles();
-            let due = self.rollout.due(&summaries(&self.records)).filter(|_| !self.is_writing());
+            let due = self.rollout.due(&summaries(&self.revisions)).filter(|_| !self.is_writing());
             match due {
                 Some(change) if !self.shared.draining.is_cancelled() => self.advance(change),
                 _ => {
@@ -195,42 +172,20 @@ impl Reconciler {
         }
     }
 
-    /// The one for a revision that has to be started now.
-    fn strategy(&self) -> Strategy {
-        let has_management_port = self.current().is_some_and(|it| self.shared.management_ports.is_any_expected(it.id));
-        let cannot_run_twice = self.shared.settings.port.is_some()
-            || self.current_has_own_port()
-            || has_management_port
-            || self.obstacle.is_some();
-        match self.settings.strategy {
-            Strategy::Auto if cannot_run_twice => Strategy::Restart,
-            chosen => chosen,
-        }
-    }
-
-    fn current(&self) -> Option<&Revision> {
-        self.records.get(&self.rollout.current()?)
-    }
-
-    /// Of the current revision only: what a failed candidate did says nothing about the app.
-    fn current_has_own_port(&self) -> bool {
-        self.current().and_then(|record| record.running.as_ref()).is_some_and(Running::has_own_port)
-    }
-
     fn assume_roles(&mut self) {
         let urgency = if self.rollout.routed_table().is_some() { Urgency::AtLeisure } else { Urgency::InTheWay };
         for (id, entry) in self.rollout.entries() {
-            let Some(record) = self.records.get_mut(&id) else { continue };
-            match (record.view.role.outcome(), entry.role.outcome()) {
+            let Some(revision) = self.revisions.get_mut(&id) else { continue };
+            match (revision.view.role.outcome(), entry.role.outcome()) {
                 (None, Some(Outcome::Failed)) => warn!("revision {id} failed and gets no traffic; another one serves"),
-                (_, None) if record.view.is_condemned && !entry.is_condemned => {
+                (_, None) if revision.view.is_being_reverted && !entry.is_being_reverted => {
                     warn!("revision {id} keeps the traffic, since no other has taken it");
-                    record.failure = None;
+                    revision.failure = None;
                 }
                 _ => {}
             }
-            record.assume(entry.role, urgency);
-            record.view.follow(entry);
+            revision.assume(entry.role, urgency);
+            revision.view.follow(entry);
         }
     }
 
@@ -243,7 +198,8 @@ impl Reconciler {
     }
 
     fn ending(&self) -> Option<Ending> {
-        let (settings, current) = (self.settings, self.current()?);
+        let settings = self.settings;
+        let current = self.current()?;
         if settings.scale.max.get() > 1 && current.id == RevisionId::FIRST && self.current_has_own_port() {
             return Some(Ending::CannotScale(settings.scale.flag_above_one()));
         }
@@ -257,8 +213,4 @@ impl Reconciler {
             Some(Ending::AppFailed { code, verdict: member.health.container_healthy() })
         })
     }
-}
-
-fn summaries(records: &Records) -> impl Fn(RevisionId) -> ReplicaSummary {
-    |id| records.get(&id).map(Revision::summary).unwrap_or_default()
 }

@@ -17,8 +17,8 @@ use crate::{
 
 impl Reconciler {
     fn route_of(&self, id: RevisionId) -> Route<Arc<Replica>> {
-        let known = self.records.get(&id).zip(self.rollout.role(id));
-        known.map_or(Route::Hold(Reason::Deploying), |(record, role)| record.route(role))
+        let known = self.revisions.get(&id).zip(self.rollout.role(id));
+        known.map_or(Route::Hold(Reason::Deploying), |(revision, role)| revision.route(role))
     }
 
     /// The shares as they are at this moment. A revision that is down lends its own to the others.
@@ -31,17 +31,23 @@ impl Reconciler {
     /// Returns a replica that serves, if the revision with most of the traffic has one.
     pub(super) fn route(&mut self) -> Option<Arc<Replica>> {
         let live = self.live_table();
-        for (&id, record) in &mut self.records {
-            record.view.percent = live.as_ref().map(|table| table.percent(id)).unwrap_or_default();
+        for (&id, revision) in &mut self.revisions {
+            revision.view.percent = live.as_ref().map(|table| table.percent(id)).unwrap_or_default();
         }
         let table = live.or_else(|| self.rollout.current().map(TrafficTable::all_to))?;
-        let targets = self.records.values().filter_map(|record| {
-            let (revision, percent) = (record.id, table.percent(record.id).get());
-            let has_ended = self.rollout.role(revision)?.outcome().is_some();
-            let private_port = record.private_port.as_ref().filter(|_| !has_ended).map(|port| port.number);
+        let targets = self.revisions.values().filter_map(|revision| {
+            let id = revision.id;
+            let percent = table.percent(id).get();
+            let has_ended = self.rollout.role(id)?.outcome().is_some();
+            let private_port = revision.private_port.as_ref().filter(|_| !has_ended).map(|port| port.number);
             // The replicas of one that has ended may still be there, but must get nothing new.
-            let route = || if has_ended { Route::Hold(Reason::Deploying) } else { self.route_of(revision) };
-            (percent > 0 || private_port.is_some()).then(|| Target { revision, percent, private_port, route: route() })
+            let route = || if has_ended { Route::Hold(Reason::Deploying) } else { self.route_of(id) };
+            (percent > 0 || private_port.is_some()).then(|| Target {
+                revision: id,
+                percent,
+                private_port,
+                route: route(),
+            })
         });
         let (targets, main): (Vec<_>, _) = (targets.collect(), table.main());
         let serving =
@@ -55,18 +61,18 @@ impl Reconciler {
 
     pub(super) fn publish(&mut self, serving: Option<Arc<Replica>>) {
         let current = self.live_table().and_then(|table| table.main()).or(self.rollout.current());
-        let Some(current) = current.and_then(|id| self.records.get(&id)) else { return };
+        let Some(current) = current.and_then(|id| self.revisions.get(&id)) else { return };
         let is_news = |role: Role| role.is_starting() || role.outcome() == Some(Outcome::Failed);
         let attempt =
             self.rollout.latest().filter(|&id| id != current.id && self.rollout.role(id).is_some_and(is_news));
-        let attempt = attempt.and_then(|id| self.records.get(&id));
+        let attempt = attempt.and_then(|id| self.revisions.get(&id));
         let snapshot = Snapshot {
-            revisions: self.records.values().map(|record| record.view.clone()).collect(),
+            revisions: self.revisions.values().map(|revision| revision.view.clone()).collect(),
             current: current.view.clone(),
             output: current.output.clone(),
-            attempt: attempt.map(|record| Attempt { view: record.view.clone(), output: record.output.clone() }),
+            attempt: attempt.map(|revision| Attempt { view: revision.view.clone(), output: revision.output.clone() }),
             serving,
-            base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.records.get(&id)?.spec))),
+            base: self.rollout.base().and_then(|id| Some(Arc::clone(&self.revisions.get(&id)?.spec))),
             previous: self.rollout.previous(),
             pending_release: self.rollout.pending_release(),
             table: self.rollout.routed_table().cloned().unwrap_or_default(),

@@ -124,7 +124,7 @@ impl Rollout {
         strategy: Strategy,
         summary: Summaries<'_>,
     ) -> Result<(), Rejected> {
-        let (id, is_canary) = (self.next_id, matches!(&goal, Goal::Deploy(steps) if !steps.is_empty()));
+        let id = self.next_id;
         // A migration that is cut short can do harm, so only a command that means to do that may.
         if let Some(migrating) = self.find(|entry| entry.role == Role::Migrating) {
             return Err(Rejected::IsMigrating(migrating));
@@ -132,10 +132,11 @@ impl Rollout {
         match (goal.begins_beside_others(), strategy, self.routed_table()) {
             (true, Strategy::Restart, _) => return Err(Rejected::CannotRunTwice),
             (true, _, None) => return Err(Rejected::NothingServes),
-            _ if is_canary && !self.has_guard => return Err(Rejected::NoGuard),
+            _ if goal.is_canary() && !self.has_guard => return Err(Rejected::NoGuard),
             _ => {}
         }
-        (self.next_id, self.latest) = (id.next(), Some(id));
+        self.next_id = id.next();
+        self.latest = Some(id);
         if !migrates {
             self.start(id, goal, strategy, summary);
             return Ok(());
@@ -163,7 +164,7 @@ impl Rollout {
             _ if is_revert => {}
             Role::Routed | Role::Standby | Role::Warm { .. } if role == Role::Routed || summary(id).any_ready => {
                 self.stop_all(Outcome::Superseded, |entry| entry.role.is_starting());
-                self.entries.entry(id).and_modify(|entry| entry.is_condemned = false);
+                self.entries.entry(id).and_modify(|entry| entry.is_being_reverted = false);
                 self.move_traffic(TrafficTable::all_to(id), Cause::Rollback, now, summary);
             }
             _ => self.start(id, Goal::Rollback, strategy, summary),
@@ -181,13 +182,15 @@ impl Rollout {
     ) -> Result<(), Rejected> {
         let mut stopped = None;
         for &Share { revision: id, percent } in shares {
-            let (role, replicas, entry) = (self.known_role(id)?, summary(id), &self.entries[&id]);
+            let role = self.known_role(id)?;
+            let replicas = summary(id);
+            let entry = &self.entries[&id];
             match role {
                 _ if percent == Percent::NONE => {}
-                _ if entry.lasting_outcome() == Some(Outcome::Failed) || entry.is_condemned => {
+                _ if entry.lasting_outcome() == Some(Outcome::Failed) || entry.is_being_reverted => {
                     return Err(Rejected::HasFailed(id));
                 }
-                // Its migration may not have run.
+                // The revision's migration may not have run.
                 _ if !entry.has_served
                     && matches!(entry.lasting_outcome(), Some(Outcome::Cancelled | Outcome::Superseded)) =>
                 {
@@ -265,7 +268,7 @@ impl Rollout {
             }
             Goal::Revert => self.move_traffic(self.reverted_to(id), Cause::Failure, now, summary),
         }
-        // One that was stopped to make room could not start beside this one either.
+        // A standby that was stopped to make room could not start beside this one either.
         if let Some(older) = self.standby.filter(|&it| goal.is_new_release() || self.role(it) != Some(Role::Standby)) {
             self.stop(older, Outcome::Superseded);
         }

@@ -30,14 +30,14 @@ pub enum Strategy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Its `--before` command has yet to end.
+    /// The revision's `--before` command has yet to end.
     Migrating,
     /// Waits for others to stop before it starts.
     Pending,
     Candidate,
-    /// It is ready, and is reached only by its private port.
+    /// The revision is ready, and is reached only by its private port.
     Standby,
-    /// It is in the traffic table.
+    /// The revision is in the traffic table.
     Routed,
     Warm {
         until: Option<Instant>,
@@ -61,13 +61,13 @@ impl Role {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It had traffic, and a newer one has it now.
+    /// The revision had traffic, and a newer one has it now.
     Replaced,
-    /// It has to make room before the next can start, or anteroom is exiting.
+    /// The revision has to make room before the next can start, or anteroom is exiting.
     Displaced,
     Superseded,
     Cancelled,
-    /// It stood by, and was retired by a command.
+    /// The revision stood by, and was retired by a command.
     Withdrawn,
     Failed,
     RolledBack,
@@ -90,7 +90,11 @@ pub enum Goal {
 impl Goal {
     /// Whether it begins with a part of the traffic, or with none.
     pub fn begins_beside_others(&self) -> bool {
-        *self == Self::Standby || matches!(self, Self::Deploy(steps) if !steps.is_empty())
+        *self == Self::Standby || self.is_canary()
+    }
+
+    pub fn is_canary(&self) -> bool {
+        matches!(self, Self::Deploy(steps) if !steps.is_empty())
     }
 
     fn is_new_release(&self) -> bool {
@@ -105,7 +109,7 @@ pub struct ReplicaSummary {
     pub any_ready: bool,
     /// Since it was last started.
     pub has_been_ready: bool,
-    /// It has no replica, and the next request would start one.
+    /// The revision has no replica, and the next request would start one.
     pub is_at_zero: bool,
     /// No replica is ready, and not just because they are starting.
     pub is_down: bool,
@@ -142,33 +146,34 @@ pub struct Entry {
     pub predecessor: Option<Id>,
     pub has_served: bool,
     pub trial: Option<Trial>,
-    /// It has failed, and serves only until the revision that takes its place is ready.
-    pub is_condemned: bool,
+    /// The revision has failed, and serves only until the revision that takes its place is ready.
+    pub is_being_reverted: bool,
     /// How it had ended before it was started again.
     earlier_outcome: Option<Outcome>,
     /// For its start, once its migration has ended.
     strategy: Strategy,
-    /// Its failures when it last changed role.
+    /// The revision's failures when it last changed role.
     failures: u64,
 }
 
 impl Entry {
     pub fn new(role: Role) -> Self {
-        let (predecessor, has_served, trial, is_condemned, earlier_outcome, strategy, failures) = Default::default();
+        let (predecessor, has_served, trial, is_being_reverted, earlier_outcome, strategy, failures) =
+            Default::default();
         Self {
             role,
             goal: Goal::Rollback,
             predecessor,
             has_served,
             trial,
-            is_condemned,
+            is_being_reverted,
             earlier_outcome,
             strategy,
             failures,
         }
     }
 
-    /// Its outcome, where a new start that has not come to anything counts for nothing.
+    /// The revision's outcome, where a new start that has not come to anything counts for nothing.
     pub fn lasting_outcome(&self) -> Option<Outcome> {
         match self.role.outcome() {
             None if self.role.is_starting() => self.earlier_outcome,
@@ -195,7 +200,7 @@ pub struct Rollout {
     entries: BTreeMap<Id, Entry>,
     keep_warm: Duration,
     has_guard: bool,
-    /// It stays while its revisions are stopped to make room, so that they can come back.
+    /// The table stays while its revisions are stopped to make room, so that they can come back.
     shares: TrafficTable,
     /// The same goes for this.
     standby: Option<Id>,
@@ -218,7 +223,9 @@ impl Rollout {
             entry.trial.take_if(|_| !self.has_guard);
         }
         self.next_id = entries.keys().next_back().map_or(Id::FIRST, |newest| newest.next());
-        (self.entries, self.shares, self.standby) = (entries, table, standby);
+        self.entries = entries;
+        self.shares = table;
+        self.standby = standby;
     }
 
     pub fn entries(&self) -> impl DoubleEndedIterator<Item = (Id, &Entry)> {
@@ -261,7 +268,7 @@ impl Rollout {
 
     /// The table with this revision in place of the one that has failed.
     fn reverted_to(&self, id: Id) -> TrafficTable {
-        let failed = self.find(|entry| entry.is_condemned).unwrap_or(id);
+        let failed = self.find(|entry| entry.is_being_reverted).unwrap_or(id);
         let swap = [(failed, Percent::NONE), (id, self.shares.percent(failed))];
         let swapped = self.shares.with(&swap.map(|(revision, percent)| Share { revision, percent }));
         swapped.unwrap_or_else(|_| TrafficTable::all_to(id))
@@ -318,12 +325,13 @@ impl Rollout {
     /// Only failures beyond those so far count against it in its new role.
     fn begin(&mut self, id: Id, role: Role, summary: Summaries<'_>) {
         let entry = self.entries.entry(id).or_insert_with(|| Entry::new(role));
-        (entry.role, entry.failures) = (role, summary(id).failures);
+        entry.role = role;
+        entry.failures = summary(id).failures;
     }
 
     fn stop(&mut self, id: Id, outcome: Outcome) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        entry.role = Role::Stopping(if entry.is_condemned { Outcome::Failed } else { outcome });
+        entry.role = Role::Stopping(if entry.is_being_reverted { Outcome::Failed } else { outcome });
         self.standby.take_if(|standby| *standby == id && outcome != Outcome::Displaced);
     }
 
@@ -350,7 +358,8 @@ impl Rollout {
         let is_running = matches!(self.role(id), Some(Role::Candidate | Role::Standby | Role::Warm { .. }));
         // The newest command wins. A revert is nobody's command, so it runs beside one for as long as there is room.
         let is_beside = self.routed_table().is_some();
-        let (is_revert, earlier_outcome) = (goal == Goal::Revert, self.entry(id).and_then(Entry::lasting_outcome));
+        let is_revert = goal == Goal::Revert;
+        let earlier_outcome = self.entry(id).and_then(Entry::lasting_outcome);
         if !is_beside {
             // The revert ends here, and the revision that has failed must not be the one to come back.
             self.shares = self.intended_table();
@@ -381,7 +390,7 @@ impl Rollout {
         for id in table.revisions() {
             let older = losers.iter().find(|&&loser| loser < id).filter(|_| table.percent(id) > before.percent(id));
             let from = older.and_then(|&loser| match self.entry(loser)? {
-                Entry { is_condemned: true, predecessor, .. } => *predecessor,
+                Entry { is_being_reverted: true, predecessor, .. } => *predecessor,
                 _ => Some(loser),
             });
             self.route(id, from.filter(|&from| from < id), cause, summary);
@@ -396,7 +405,7 @@ impl Rollout {
         for id in dropped {
             self.unroute(id, now, summary);
         }
-        if self.find(|entry| entry.is_condemned).is_none() {
+        if self.find(|entry| entry.is_being_reverted).is_none() {
             self.stop_all(Outcome::Superseded, |entry| entry.role.is_starting() && entry.goal == Goal::Revert);
         }
     }
@@ -408,7 +417,8 @@ impl Rollout {
         }
         self.standby.take_if(|standby| *standby == id);
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        (entry.has_served, entry.predecessor) = (true, from.or(entry.predecessor));
+        entry.has_served = true;
+        entry.predecessor = from.or(entry.predecessor);
         if let Some(baseline) = from.filter(|_| cause == Cause::Release && self.has_guard) {
             self.trials += 1;
             entry.trial = Some(Trial { serial: self.trials, baseline, steps: Vec::new(), has_passed: false });
@@ -416,14 +426,15 @@ impl Rollout {
     }
 
     fn unroute(&mut self, id: Id, now: Instant, summary: Summaries<'_>) {
-        let (is_replaced, has_warm) = (self.shares.revisions().any(|other| other > id), self.warm().is_some());
+        let is_replaced = self.shares.revisions().any(|other| other > id);
+        let has_warm = self.warm().is_some();
         match self.entry(id) {
-            Some(Entry { role: Role::Routed, is_condemned: false, .. }) if is_replaced && !has_warm => {
+            Some(Entry { role: Role::Routed, is_being_reverted: false, .. }) if is_replaced && !has_warm => {
                 self.begin(id, Role::Warm { until: now.checked_add(self.keep_warm) }, summary);
             }
             _ => self.stop(id, if is_replaced { Outcome::Replaced } else { Outcome::RolledBack }),
         }
-        self.entries.entry(id).and_modify(|entry| entry.is_condemned = false);
+        self.entries.entry(id).and_modify(|entry| entry.is_being_reverted = false);
     }
 }
 

@@ -24,7 +24,8 @@ impl Rollout {
             }
         }
         if let Some(id) = self.find(|entry| entry.role == Role::Migrating).filter(|&id| summary(id).has_migrated) {
-            let (goal, strategy) = (self.entries[&id].goal.clone(), self.entries[&id].strategy);
+            let goal = self.entries[&id].goal.clone();
+            let strategy = self.entries[&id].strategy;
             self.start(id, goal, strategy, summary);
         }
         // These two mend an outage, so they do not wait to be stored.
@@ -36,7 +37,7 @@ impl Rollout {
         }
         if self.starting_for(|goal| *goal == Goal::Revert).is_none() {
             for entry in self.entries.values_mut() {
-                entry.is_condemned = false;
+                entry.is_being_reverted = false;
             }
         }
         if let Some(warm) = self.warm().filter(|_| self.deadline().is_some_and(|until| until <= now)) {
@@ -54,7 +55,8 @@ impl Rollout {
     }
 
     fn answer_failure(&mut self, id: Id, now: Instant, summary: Summaries<'_>) {
-        let (entry, oldest) = (&self.entries[&id], self.shares.revisions().next());
+        let entry = &self.entries[&id];
+        let oldest = self.shares.revisions().next();
         match entry.role {
             // A warm replica that restarts may load the new code from a shared folder, and is no safe way back any more.
             Role::Warm { .. } => self.stop(id, Outcome::Replaced),
@@ -68,12 +70,12 @@ impl Rollout {
             // The oldest revision of a split is the proven one. It is restarted, and lends its share meanwhile.
             Role::Routed if self.shares.is_split() => {
                 if let Some(oldest) = oldest.filter(|&oldest| oldest != id && summary(oldest).can_serve()) {
-                    self.condemn(id, oldest, Strategy::Overlap, now, summary);
+                    self.revert(id, oldest, Strategy::Overlap, now, summary);
                 }
             }
             Role::Routed => {
                 if let Some(warm) = self.warm().filter(|&warm| summary(warm).can_serve()) {
-                    self.condemn(id, warm, Strategy::Overlap, now, summary);
+                    self.revert(id, warm, Strategy::Overlap, now, summary);
                 }
             }
             Role::Pending | Role::Stopping(_) | Role::Gone(_) => {}
@@ -81,14 +83,15 @@ impl Rollout {
     }
 
     /// Takes a routed revision's share away. It goes to the others of a split, or else back to `fallback`.
-    pub fn condemn(&mut self, id: Id, fallback: Id, strategy: Strategy, now: Instant, summary: Summaries<'_>) {
+    pub fn revert(&mut self, id: Id, fallback: Id, strategy: Strategy, now: Instant, summary: Summaries<'_>) {
         let Some(role) = self.role(fallback) else { return };
-        self.entries.entry(id).and_modify(|entry| (entry.is_condemned, entry.trial) = (true, None));
-        // It is no measure for others any more, and no way back.
+        self.entries.entry(id).and_modify(|entry| (entry.is_being_reverted, entry.trial) = (true, None));
+        // The failed revision is no measure for others any more, and no way back.
         for (_, entry) in self.entries.range_mut(id.next()..) {
             if let Some(trial) = entry.trial.as_mut().filter(|trial| trial.baseline == id) {
                 self.trials += 1;
-                (trial.serial, trial.baseline) = (self.trials, fallback);
+                trial.serial = self.trials;
+                trial.baseline = fallback;
             }
             entry.predecessor =
                 entry.predecessor.map(|predecessor| if predecessor == id { fallback } else { predecessor });
@@ -96,7 +99,7 @@ impl Rollout {
         let is_at_hand = matches!(role, Role::Warm { .. }) && summary(fallback).any_ready;
         match self.shares.without(|other| other == id).or(is_at_hand.then(|| TrafficTable::all_to(fallback))) {
             Some(table) => self.move_traffic(table, Cause::Failure, now, summary),
-            // Its files may have changed or gone, so it has to prove itself before the failed one is stopped.
+            // The fallback's files may have changed or gone, so it has to prove itself before the failed one is stopped.
             None => self.start(fallback, Goal::Revert, strategy, summary),
         }
     }
@@ -119,7 +122,7 @@ impl Rollout {
         for id in self.all(|entry| entry.role == Role::Pending) {
             self.begin(id, Role::Candidate, summary);
         }
-        // They made room for a revision that is not coming, or were stopped with an earlier anteroom.
+        // The table's revisions made room for a revision that is not coming, or were stopped with an earlier anteroom.
         if self.find(|entry| matches!(entry.role, Role::Candidate | Role::Routed)).is_none() {
             let routed = self.shares.revisions().map(|id| (id, Role::Routed));
             for (id, role) in routed.chain(self.standby.map(|id| (id, Role::Standby))).collect::<Vec<_>>() {

@@ -116,7 +116,7 @@ impl World {
 
     fn fail_guard(&mut self, id: u64) {
         let baseline = self.rollout.entries[&id.into()].trial.as_ref().unwrap().baseline;
-        self.rollout.condemn(id.into(), baseline, self.strategy, self.now, &self.summaries());
+        self.rollout.revert(id.into(), baseline, self.strategy, self.now, &self.summaries());
         self.reconcile();
     }
 

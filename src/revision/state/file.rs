@@ -63,7 +63,8 @@ impl StateFile {
 
     /// `after_step` is for the test that kills the process at each of them.
     pub(super) fn write_stepwise(&self, state: &State, mut after_step: impl FnMut()) -> io::Result<()> {
-        let (bytes, draft) = (format::encode(state)?, self.folder.join(DRAFT));
+        let bytes = format::encode(state)?;
+        let draft = self.folder.join(DRAFT);
         self.remove_draft();
         after_step();
         let mut file = private().create_new(true).open(&draft)?;

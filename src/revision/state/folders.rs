@@ -11,7 +11,7 @@ const MAX_FOLDERS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Standing {
-    /// It was started, and has had no traffic.
+    /// The release was started, and has had no traffic.
     #[default]
     Untried,
     FailedToStart,

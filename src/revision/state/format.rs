@@ -201,7 +201,8 @@ impl Document {
                 shares.and_then(|it| TrafficTable::default().with(&it).ok()).context("its shares do not add up")?
             }
         };
-        let (run_line, mut folders) = (self.run_line.read()?, Folders::default());
+        let run_line = self.run_line.read()?;
+        let mut folders = Folders::default();
         for EarlierFolder { folder, revision, standing } in self.earlier_folders {
             let standing = match standing {
                 FolderStanding::Untried => Standing::Untried,

@@ -1,15 +1,15 @@
 //! What `run --state` keeps across restarts: the revisions, their outcomes and the traffic table.
 
-mod beginning;
 mod file;
 mod folders;
 mod format;
+mod initial;
 
 use std::{path::Path, sync::Arc, time::SystemTime};
 
-pub use beginning::{Beginning, StateSettings};
 pub use file::StateFile;
 pub use folders::{Folders, Standing};
+pub use initial::{InitialState, StateSettings};
 
 use super::{TrafficTable, rollout::Outcome};
 use crate::{health::Reason, process::Spec, upstream::RevisionId};
@@ -21,7 +21,7 @@ pub struct State {
     pub table: TrafficTable,
     /// What `run` named when it was last started.
     pub run_line: Arc<Spec>,
-    /// Those of the revisions that have been forgotten.
+    /// The folders of the revisions that have been forgotten.
     pub folders: Folders,
 }
 
@@ -38,7 +38,7 @@ pub struct StoredRevision {
     pub failure: Option<(Reason, String)>,
     pub predecessor: Option<RevisionId>,
     pub has_served: bool,
-    /// Set while the guard watches it.
+    /// Set while the guard watches it, and kept if it was replaced before the verdict.
     pub guarded_against: Option<RevisionId>,
     pub private_port: Option<u16>,
 }

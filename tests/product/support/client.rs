@@ -1,16 +1,18 @@
-use std::{io, net::SocketAddr};
+use std::{future::ready, io, net::SocketAddr};
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use http::{HeaderMap, Request, Response, Version};
-use http_body_util::{BodyExt, Channel, Full, channel::Sender, combinators::BoxBody};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::{
-    body::Incoming,
+    body::{Frame, Incoming},
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
+    sync::{mpsc, oneshot},
 };
 
 use super::soon;
@@ -22,9 +24,37 @@ pub fn text(text: impl Into<Bytes>) -> Body {
 }
 
 /// A body of unknown length that the test feeds.
-pub fn channel() -> (Sender<Bytes, io::Error>, Body) {
-    let (sender, body) = Channel::new(1);
-    (sender, body.boxed())
+///
+/// http-body-util's `Channel` can lose the last frame when another thread sends it and then drops the sender. Here the
+/// end is looked at only once every frame has been taken.
+pub fn channel() -> (Sender, Body) {
+    let (frames, mut queued) = mpsc::channel(1);
+    let (error, aborted) = oneshot::channel();
+    let end = stream::once(aborted).filter_map(|error| ready(error.ok().map(Err)));
+    let body = StreamBody::new(stream::poll_fn(move |cx| queued.poll_recv(cx)).map(Ok).chain(end));
+    (Sender { frames, error }, BodyExt::boxed(body))
+}
+
+pub struct Sender {
+    frames: mpsc::Sender<Frame<Bytes>>,
+    error: oneshot::Sender<io::Error>,
+}
+
+type Sent = Result<(), mpsc::error::SendError<Frame<Bytes>>>;
+
+impl Sender {
+    pub async fn send_data(&mut self, data: Bytes) -> Sent {
+        self.frames.send(Frame::data(data)).await
+    }
+
+    pub async fn send_trailers(&mut self, trailers: HeaderMap) -> Sent {
+        self.frames.send(Frame::trailers(trailers)).await
+    }
+
+    /// The body fails after the frames that have been sent, if anybody still reads it.
+    pub fn abort(self, error: io::Error) {
+        self.error.send(error).unwrap_or_default();
+    }
 }
 
 pub fn get(path: &str, headers: &[(&str, &str)]) -> Request<Body> {

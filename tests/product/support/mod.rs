@@ -10,7 +10,7 @@ use std::{net::UdpSocket, time::Duration};
 
 pub use anteroom::{Anteroom, Setup, binary, test_app};
 pub use app::{App, RawApp};
-pub use client::{Body, Client, Got, channel, get, post, text};
+pub use client::{Body, Client, Got, Sender, channel, get, post, text};
 pub use http::Version;
 pub use raw::Raw;
 

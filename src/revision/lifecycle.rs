@@ -40,7 +40,7 @@ pub struct Revision {
     pub log: Arc<Log>,
     pub scaler: Scaler,
     pub running: Option<Running>,
-    /// That of the replica that is in trouble, or else of the first. It outlives the processes.
+    /// The output of the replica that is in trouble, or else of the first. It outlives the processes.
     pub output: Option<Arc<Output>>,
     pub migration: Migration,
     pub private_port: Option<PrivatePort>,
@@ -48,7 +48,7 @@ pub struct Revision {
     /// Why it has failed, if its processes do not show that.
     pub failure: Option<Verdict>,
     tasks: TaskTracker,
-    /// Those of the times that it ran before.
+    /// The failures of the times that it ran before.
     earlier_failures: u64,
     has_been_ready: bool,
     has_ended: bool,
@@ -69,7 +69,8 @@ pub enum Migration {
 
 impl Revision {
     pub fn new(id: RevisionId, spec: Arc<Spec>, run_line: Arc<Spec>, settings: &RevisionSettings) -> Self {
-        let (answers, log) = (Arc::new(Answers::new(Instant::now())), Arc::<Log>::default());
+        let answers = Arc::new(Answers::new(Instant::now()));
+        let log = Arc::<Log>::default();
         let view = RevisionView {
             id,
             spec: Some(Arc::clone(&spec)),
@@ -149,8 +150,9 @@ impl Revision {
     /// Does nothing if it has been started before.
     pub fn migrate(&mut self, shared: &'static Shared) {
         let Migration::Waiting(script) = &self.migration else { return };
-        let (stop, verdict, output) =
-            (CancellationToken::new(), Arc::<OnceLock<_>>::default(), Output::new(Arc::clone(&self.log)));
+        let stop = CancellationToken::new();
+        let verdict = Arc::<OnceLock<_>>::default();
+        let output = Output::new(Arc::clone(&self.log));
         let migrating =
             migration::run(script.clone(), Arc::clone(&self.spec), Arc::clone(&output), shared, stop.clone());
         self.migration = Migration::Started { verdict: Arc::clone(&verdict), running: Some(stop.drop_guard()) };
@@ -167,8 +169,11 @@ impl Revision {
             return;
         }
         self.forget_replicas();
-        (self.view.conditions, self.view.last_exit) = (Conditions::deploying(SystemTime::now()), None);
-        (self.view.guard, self.failure, self.has_been_ready) = (None, None, false);
+        self.view.conditions = Conditions::deploying(SystemTime::now());
+        self.view.last_exit = None;
+        self.view.guard = None;
+        self.failure = None;
+        self.has_been_ready = false;
     }
 
     fn forget_replicas(&mut self) {
@@ -248,10 +253,11 @@ impl Revision {
             Outcome::RolledBack => Verdict::fails(Reason::Retired, "rolled back"),
             Outcome::Replaced | Outcome::Displaced => Verdict::fails(Reason::Retired, "replaced by another revision"),
         };
-        let (Conditions { container_healthy, ready }, now) = (&mut self.view.conditions, SystemTime::now());
+        let Conditions { container_healthy, ready } = &mut self.view.conditions;
+        let now = SystemTime::now();
         match container_healthy.verdict.status {
             _ if outcome == Outcome::Failed => container_healthy.update(verdict.clone(), now),
-            // It will never be known now, and it is no longer being deployed.
+            // The revision's health will never be known now, and it is no longer being deployed.
             Status::Unknown => container_healthy.update(Verdict { status: Status::Unknown, ..verdict.clone() }, now),
             Status::True | Status::False => {}
         }
@@ -264,7 +270,9 @@ impl Revision {
         }
         // A displaced revision may come back, and then at the same URL.
         self.view.private_port.take_if(|_| outcome != Outcome::Displaced);
-        (self.private_port, self.watch, self.has_ended) = (None, None, true);
+        self.private_port = None;
+        self.watch = None;
+        self.has_ended = true;
     }
 
     pub fn why_not_ready(&self) -> Verdict {
@@ -272,7 +280,7 @@ impl Revision {
     }
 
     pub fn cause_of_failure(&self) -> Verdict {
-        // Its process may have been restarted and be ready again already.
+        // The revision's process may have been restarted and be ready again already.
         let exit = self.view.last_exit.as_ref().map(|exit| exit.verdict());
         let causes = [self.failure.clone(), Some(self.view.conditions.container_healthy.verdict.clone()), exit];
         let causes = causes.into_iter().chain([self.migration_verdict().cloned()]).flatten();

@@ -16,14 +16,14 @@ pub struct StateSettings {
     pub is_fresh: bool,
 }
 
-pub struct Beginning {
+pub struct InitialState {
     pub(in crate::revision) file: Option<StateFile>,
     pub(in crate::revision) stored: Option<State>,
     pub(in crate::revision) run_line: Arc<Spec>,
     pub(in crate::revision) to_deploy: Option<Arc<Spec>>,
 }
 
-impl Beginning {
+impl InitialState {
     /// `run_line` may be an error, as when its env file is gone. That matters only with nothing stored.
     /// It blocks on the file system.
     pub fn new(settings: Option<StateSettings>, run_line: anyhow::Result<SpecChanges>) -> anyhow::Result<Self> {
@@ -101,7 +101,9 @@ impl State {
     /// If the line names something that anteroom has never seen: `main` with the line's changes. What deploys have set
     /// stays, unless the line has changed that very thing.
     pub(super) fn to_deploy(&self, main: &StoredRevision, line: &Spec) -> anyhow::Result<Option<Spec>> {
-        let (last, applied, standing) = (&self.run_line, self.settled_line(main), self.standing(&line.folder));
+        let last = &self.run_line;
+        let applied = self.settled_line(main);
+        let standing = self.standing(&line.folder);
         let is_new_folder = line.folder != last.folder
             && standing
                 .is_none_or(|(_, standing)| line.named_folder != last.named_folder && standing != Standing::RolledBack);
