@@ -37,7 +37,8 @@ pub struct ProbeSettings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ServingPort {
     App,
-    /// The app, on a port of its choice. Until it has been found, the port that is dialled is only the one that it was offered.
+    /// The app, on a port of its choice. Until it has been found, the port that is dialled is only the one that it was
+    /// offered.
     AppsChoice,
     /// Another proxy, which stays up when the app dies. The app's own port is that of the first probe.
     Relay,

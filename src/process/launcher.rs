@@ -168,7 +168,8 @@ impl Launcher {
         platform::descendants(|process| self.sessions.owns(process, None))
     }
 
-    /// The processes of the starts with these main processes, and any that has left its session, as a debugger's adapter does.
+    /// The processes of the starts with these main processes, and any that has left its session, as a debugger's
+    /// adapter does.
     pub fn processes_of(&self, leaders: &[Pid]) -> Vec<Process> {
         let mut others = self.sessions.leaders.lock().clone();
         others.retain(|session| !leaders.contains(session));

@@ -88,7 +88,8 @@ pub enum Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Queueing {
     InTurn,
-    /// The request neither waits for a slot nor takes one, and is no reason to have a replica. It waits for one that is coming.
+    /// The request neither waits for a slot nor takes one, and is no reason to have a replica. It waits for one that is
+    /// coming.
     Bypass,
 }
 

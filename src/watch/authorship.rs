@@ -208,7 +208,8 @@ impl FileHistory {
             return true;
         }
         let rhythm = if start.is_none() || self.hold.is_some() { 2 * gap.min(PAUSE) } else { Duration::ZERO };
-        // The wait differs from one trial to the next, so that saves at an even pace fall on different points of their starts.
+        // The wait differs from one trial to the next, so that saves at an even pace fall on different points of their
+        // starts.
         let until = now + rhythm.max(MIN_QUIET * (self.trials % 3 + 1));
         self.hold = Some(Hold { path: change.path.clone(), until, came_with_start: start.is_some() });
         false

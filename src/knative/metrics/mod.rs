@@ -1,4 +1,5 @@
-//! Knative's request metrics since 1.19. Requests are recorded in one table, which is turned into series only when it is read.
+//! Knative's request metrics since 1.19. Requests are recorded in one table, which is turned into series only when it
+//! is read.
 
 mod export;
 mod families;

@@ -1,9 +1,9 @@
 //! Ending an HTTP/2 connection without losing a request.
 //!
-//! h2 sends a first GOAWAY with a PING, and at the answer a second GOAWAY that names the last stream. But gRPC's and Go's
-//! clients answer the PING ahead of requests that they have already queued. h2 would ignore those, and at a WINDOW_UPDATE for
-//! one of them fail the whole connection. So h2 is kept from seeing the answer, and the second GOAWAY waits until no
-//! stream is open.
+//! h2 sends a first GOAWAY with a PING, and at the answer a second GOAWAY that names the last stream. But gRPC's and
+//! Go's clients answer the PING ahead of requests that they have already queued. h2 would ignore those, and at a
+//! WINDOW_UPDATE for one of them fail the whole connection. So h2 is kept from seeing the answer, and the second GOAWAY
+//! waits until no stream is open.
 
 use std::{
     task::{Context, Poll},
