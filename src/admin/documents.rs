@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::access::Viewer;
 use crate::{
-    health::{self, Conditions, Reason, Verdict},
+    health::{self, Conditions, Message, Reason, Verdict},
     revision::{RevisionView, Snapshot},
     telemetry::{
         answers::Recent,
@@ -51,14 +51,21 @@ pub struct Status {
 /// Under `--watch`: the last save did not start, and an older revision serves.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FailedSave {
-    pub revision: String,
+    /// `None` if no revision could be made of it, as with a broken env file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
     pub reason: String,
+    pub message: String,
 }
 
 impl FailedSave {
-    fn find(instance: &Instance, snapshot: &Snapshot) -> Option<Self> {
-        let view = snapshot.failed_attempt().filter(|_| instance.is_watching)?;
-        Some(Self { revision: view.name.clone(), reason: view.conditions.ready.verdict.reason?.to_string() })
+    fn find(snapshot: &Snapshot, viewer: Viewer) -> Option<Self> {
+        let save = snapshot.failed_save()?;
+        Some(Self {
+            revision: save.attempt.map(|attempt| attempt.view.name.clone()),
+            reason: save.verdict.reason?.to_string(),
+            message: shown(&save.verdict.message, viewer),
+        })
     }
 }
 
@@ -100,7 +107,6 @@ pub struct Instance {
     /// The first revision's, with its symlinks.
     pub app_folder: Option<OsString>,
     pub is_service: bool,
-    pub is_watching: bool,
     pub control_socket: Option<String>,
 }
 
@@ -140,7 +146,7 @@ impl Description {
         Self {
             instance: instance.clone(),
             state,
-            failed_save: FailedSave::find(instance, snapshot),
+            failed_save: FailedSave::find(snapshot, Viewer::Owner),
             current_folders: current_folders(snapshot),
         }
     }
@@ -235,6 +241,10 @@ fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+fn shown(message: &Message, viewer: Viewer) -> String {
+    if viewer == Viewer::Owner { message.full() } else { message.public() }.into()
+}
+
 fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
     let convert = |(name, condition): (&str, &health::Condition)| {
         let Verdict { status, reason, message } = &condition.verdict;
@@ -242,7 +252,7 @@ fn conditions(conditions: &Conditions, viewer: Viewer) -> Vec<Condition> {
             name: name.into(),
             status: *status,
             reason: reason.map(|reason| reason.to_string()).unwrap_or_default(),
-            message: if viewer == Viewer::Owner { message.full() } else { message.public() }.into(),
+            message: shown(message, viewer),
             last_transition_time: timestamp(condition.last_transition),
         }
     };
@@ -275,7 +285,7 @@ impl Status {
             }
         };
         Self {
-            failed_save: instance.and_then(|instance| FailedSave::find(instance, snapshot)),
+            failed_save: FailedSave::find(snapshot, viewer),
             conditions: conditions(&snapshot.current.conditions, viewer),
             restart_count: snapshot.current.restarts,
             last_exit: snapshot.current.last_exit.as_ref().map(|exit| LastExit {

@@ -105,8 +105,7 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
     let pages = forever(Pages { source: store, output, edits: supervised.as_ref().and_then(|it| it.edits) });
     let trusted_proxies = forever(settings.trusted_proxies);
     let access_log = settings.access_log.map(|format| forever(AccessLog { format, trusted_proxies }));
-    let is_watching = pages.edits.is_some();
-    let live_reload = settings.has_live_reload.then(|| LiveReload::new(store, is_watching));
+    let live_reload = settings.has_live_reload.then(|| LiveReload::new(store));
     // The request's stages, outermost first.
     let stages = ServiceBuilder::new()
         .layer(StageLayer::new(forever(ProbeAnswers { readiness: Readiness::Reported(store), drain })))
@@ -147,7 +146,6 @@ async fn serve(settings: Run, inherited: Vec<std::net::TcpListener>) -> anyhow::
         folder: std::env::current_dir().unwrap_or_default().into(),
         app_folder: supervised.as_ref().map(|it| it.app_folder.clone().into()),
         is_service,
-        is_watching,
         control_socket: socket.as_ref().map(ControlSocket::path),
     };
     let control = supervised.as_ref().map(|it| it.control.clone());

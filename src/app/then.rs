@@ -3,17 +3,23 @@
 use std::{ffi::OsString, process::ExitCode, time::Duration};
 
 use anyhow::{Context, anyhow};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{debug, info};
 
 use super::supervised::exit_code;
 use crate::{
-    health::{Status, Verdict},
+    health::{Reason, Status, Verdict},
+    probe,
     process::Launcher,
     revision::{Snapshot, StatusStore},
     unblock,
 };
+
+/// For an app to get from its last answer to its death, with a stack trace to print.
+const CRASH_DELAY: Duration = Duration::from_millis(200);
+/// For a wrapper such as `npm` to follow its child.
+const WRAPPER_EXIT: Duration = Duration::from_secs(2);
 
 pub struct Then {
     pub script: OsString,
@@ -38,7 +44,10 @@ impl Then {
         };
         let starting = timeout(self.progress_deadline, store.until(decided));
         let Some(verdict) = self.interrupted.run_until_cancelled(starting).await else { return Ok(ExitCode::FAILURE) };
-        let verdict = verdict.unwrap_or_else(|_| store.snapshot().current.conditions.ready.verdict.clone());
+        let verdict = verdict.unwrap_or_else(|_| {
+            let ready = store.snapshot().current.conditions.ready.verdict.clone();
+            Verdict { reason: ready.reason.and(Some(Reason::ProgressDeadlineExceeded)), ..ready }
+        });
         if verdict.reason.is_some() {
             return Err(not_run(&verdict));
         }
@@ -47,7 +56,23 @@ impl Then {
         let mut child = spawning.await.context("cannot run --then")?;
         self.interrupted.run_until_cancelled(child.ended()).await;
         child.stop(self.stop_timeout).await;
-        Ok(exit_code(child.exit().await.code))
+        let code = child.exit().await.code;
+        self.interrupted.run_until_cancelled(await_late_crash(store)).await;
+        Ok(exit_code(code))
+    }
+}
+
+/// The last test may have had its answer from an app that was about to crash. An exit after the stop has begun would
+/// be taken for that stop.
+async fn await_late_crash(store: &StatusStore) {
+    sleep(CRASH_DELAY).await;
+    let snapshot = store.snapshot();
+    let Some(replica) = snapshot.serving.as_ref().filter(|_| snapshot.current.spec.is_some()) else { return };
+    if matches!(timeout(CRASH_DELAY, probe::accepts(&replica.dialer)).await, Ok(Err(_))) {
+        let crash = store.until(|snapshot| check_for_crashes(snapshot).err());
+        if timeout(WRAPPER_EXIT, crash).await.is_err() {
+            debug!("the app has closed its port, but has not exited");
+        }
     }
 }
 

@@ -124,10 +124,10 @@ fn revision_row(revision: &Revision) -> [String; 13] {
 
 fn render(status: &Status) -> String {
     let mut lines = Vec::new();
-    if let Some(FailedSave { revision, reason }) = &status.failed_save {
-        let failed = status.revisions.iter().find(|it| it.name == *revision);
-        let why = failed.and_then(|failed| explanation(status, &failed.conditions)).unwrap_or_default();
-        lines.push(format!("The last save failed (revision {revision}, {reason}), so older code is serving.{why}"));
+    if let Some(FailedSave { revision, reason, message }) = &status.failed_save {
+        let revision = revision.as_ref().map(|name| format!("revision {name}, ")).unwrap_or_default();
+        lines.push(format!("The last save failed ({revision}{reason}), so older code is serving."));
+        lines.push(for_terminal(status, message));
         lines.push(String::new());
     }
     for Condition { name, status, reason, last_transition_time, .. } in &status.conditions {
@@ -174,11 +174,15 @@ fn trouble(conditions: &[Condition]) -> Option<&Condition> {
 }
 
 fn explanation(status: &Status, conditions: &[Condition]) -> Option<String> {
+    trouble(conditions).map(|condition| format!("\n{}", for_terminal(status, &condition.message)))
+}
+
+fn for_terminal(status: &Status, message: &str) -> String {
     // Inside a pod the message is a container's raw output, which must not steer the terminal.
-    let message = anstream::adapter::strip_str(&trouble(conditions)?.message).to_string();
+    let message = anstream::adapter::strip_str(message).to_string();
     // Only a sidecar has no URL, and only there is the app a container of its own.
-    Some(match message.strip_prefix(health::CONTAINER_FAILED).filter(|_| status.url.is_some()) {
-        Some(cause) => format!("\nThe app failed with: {cause}"),
-        None => format!("\n{message}"),
-    })
+    match message.strip_prefix(health::CONTAINER_FAILED).filter(|_| status.url.is_some()) {
+        Some(cause) => format!("The app failed with: {cause}"),
+        None => message,
+    }
 }

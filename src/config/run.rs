@@ -26,6 +26,8 @@ use crate::{
 
 const SERVING_PORT: u16 = 8012;
 const GUARD: Duration = Duration::from_secs(60);
+/// The developer is waiting, and a request that takes longer may well stand at a breakpoint.
+const DISPLACE_AFTER_SAVE: Duration = Duration::from_secs(1);
 
 pub struct Run {
     pub listen: Port,
@@ -209,9 +211,12 @@ impl App {
                     launch = Ok(changes);
                 }
                 let serving_port = if port.is_some() { ServingPort::App } else { ServingPort::AppsChoice };
-                // The new revision needs the other half to start in. After a save, the developer is waiting.
-                let displace_timeout =
-                    if supervision.watch.is_empty() { traffic.limits.hold_timeout / 2 } else { Duration::ZERO };
+                let displace_timeout = if supervision.watch.is_empty() {
+                    // The new revision needs the other half to start in.
+                    (traffic.limits.hold_timeout / 2).max(traffic.stop_timeout)
+                } else {
+                    tuning.stop_timeout.unwrap_or(DISPLACE_AFTER_SAVE)
+                };
                 let supervisors = SupervisorSettings {
                     probing: probing(Handler::AcceptOnce, serving_port),
                     liveness,

@@ -12,8 +12,8 @@ use crate::{
 };
 
 const GRPC: u16 = 50_051;
-/// As Node, the C library, Go and Java say it, in lower case.
-const CLASH_WORDS: &[&str] = &["eaddrinuse", "already in use"];
+/// As Node, the C libraries, Go, Java and Django say it, in lower case.
+const CLASH_WORDS: &[&str] = &["eaddrinuse", "address already in use", "address in use", "port is already in use"];
 
 #[derive(Default)]
 pub struct FixedPorts {
@@ -26,24 +26,27 @@ impl FixedPorts {
         self.held.iter().copied()
     }
 
-    /// `settings` are the words and values that they were started with. `last_failure` is the output of a revision that
-    /// has just failed to start beside them. It blocks on the kernel.
-    pub fn survey(&mut self, processes: &[Process], settings: &str, last_failure: Option<&str>) {
+    /// `settings` are the words and values that they were started with. `clash` is the output of a revision that
+    /// has just found a port taken. It blocks on the kernel.
+    pub fn survey(&mut self, processes: &[Process], settings: &str, clash: Option<&str>) {
         if processes.is_empty() {
             return;
         }
+        // First, since a replica that is being stopped gives its port back once its listener has gone.
+        let handed_out = ports::reserved();
         let listeners = platform::listeners(processes).into_iter().map(|listener| listener.address);
-        let exclusive = listeners.filter(|&address| !net::is_shared(address)).map(|address| address.port());
+        let others = listeners.filter(|address| !handed_out.contains(&address.port()));
+        let exclusive = others.filter(|&address| !net::is_shared(address)).map(|address| address.port()).collect();
         let arguments =
             processes.iter().flat_map(Process::arguments).chain([settings.into()]).collect::<Vec<_>>().join(" ");
-        let evidence = Evidence {
-            handed_out: ports::reserved(),
-            arguments: &arguments,
-            known: &self.held,
-            clash: last_failure.filter(|output| CLASH_WORDS.iter().any(|words| output.to_lowercase().contains(words))),
-        };
-        self.held = evidence.fixed_among(&exclusive.collect());
+        let evidence = Evidence { handed_out, arguments: &arguments, known: &self.held, clash };
+        self.held = evidence.fixed_among(&exclusive);
     }
+}
+
+pub fn tells_of_clash(output: &str) -> bool {
+    let output = output.to_lowercase();
+    CLASH_WORDS.iter().any(|words| output.contains(words))
 }
 
 /// Whether the port stands in the text as a number of its own.
@@ -60,11 +63,11 @@ struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
-    fn fixed_among(&self, open: &BTreeSet<u16>) -> BTreeSet<u16> {
-        let others = || open.difference(&self.handed_out).copied();
-        let fixed: BTreeSet<u16> = others().filter(|&port| self.is_fixed(port)).collect();
+    /// `others` are the open ports that anteroom has not handed out.
+    fn fixed_among(&self, others: &BTreeSet<u16>) -> BTreeSet<u16> {
+        let fixed: BTreeSet<u16> = others.iter().copied().filter(|&port| self.is_fixed(port)).collect();
         // Python does not say which port it was.
-        if fixed.is_empty() && self.clash.is_some() { others().collect() } else { fixed }
+        if fixed.is_empty() && self.clash.is_some() { others.clone() } else { fixed }
     }
 
     fn is_fixed(&self, port: u16) -> bool {
@@ -87,12 +90,12 @@ mod tests {
     #[test]
     fn a_port_is_fixed_unless_the_kernel_or_anteroom_may_have_chosen_it() {
         for (open, arguments, known, clash, expected) in [
-            (&[21_000, 21_001, 22_000, 45_001][..], "", &[][..], None, &[][..]),
-            (&[21_000, 9100, 27_017, 50_051, 45_001], "", &[], None, &[9100, 27_017, 50_051]),
-            (&[21_000, 45_001, 45_003], "app --port=21000 --metrics=:45001 -n 450031", &[], None, &[45_001]),
+            (&[21_001, 22_000, 45_001][..], "", &[][..], None, &[][..]),
+            (&[9100, 27_017, 50_051, 45_001], "", &[], None, &[9100, 27_017, 50_051]),
+            (&[45_001, 45_003], "app --port=21000 --metrics=:45001 -n 450031", &[], None, &[45_001]),
             (&[45_001, 45_003], "", &[45_003], None, &[45_003]),
             (&[45_001, 45_003], "", &[], Some("EADDRINUSE :::45003"), &[45_003]),
-            (&[21_000, 45_001], "", &[], Some("Address already in use"), &[45_001]),
+            (&[45_001], "", &[], Some("Address already in use"), &[45_001]),
         ] {
             let known = &known.iter().copied().collect();
             let evidence = Evidence { handed_out: [21_000].into(), arguments, known, clash };

@@ -25,6 +25,8 @@ pub(super) const EPHEMERAL_FROM: u16 = 32_768;
 pub(super) const DEBUGGERS: &[u16] = &[9222, 5678, 5005, 2345, 40_000, 1234, 12_345];
 /// Node's debugger, and the hot-reload sockets of Vite and LiveReload. Nobody serves pages on these.
 pub(super) const NEVER_THE_APP: &[u16] = &[9229, 24_678, 35_729];
+/// Go's profiler, and the usual ones of Prometheus's clients and of OpenTelemetry's exporter.
+const METRICS: &[u16] = &[6060, 2112, 9090, 9091, 9100, 9464];
 const DEBUGGER_FLAGS: &[&str] = &["--inspect", "--debug-port", "--remote-debugging-port", "-agentlib:jdwp"];
 /// Servers open a port for a moment to see whether it is free.
 const MOMENT: Duration = Duration::from_millis(150);
@@ -93,6 +95,14 @@ impl Survey {
 
     pub fn is_empty(&self) -> bool {
         self.listeners.is_empty()
+    }
+
+    pub fn ports(&self) -> BTreeSet<u16> {
+        self.listeners.iter().map(|listener| listener.address.port()).collect()
+    }
+
+    pub fn pass_over(&mut self, ports: &BTreeSet<u16>) {
+        self.listeners.retain(|listener| !ports.contains(&listener.address.port()));
     }
 
     /// Where to dial one of its ports.
@@ -180,9 +190,10 @@ impl Search {
             !NEVER_THE_APP.contains(&port)
                 && !survey.debuggers.iter().any(|&told| told == port || (told == 0 && port >= EPHEMERAL_FROM))
         };
-        // Parcel serves on 1234, so the debuggers' usual ports only rank lower.
+        // Parcel serves on 1234, so the usual ports of debuggers and metrics only rank lower.
         let is_likely = |port: &u16| {
-            let is_side_port = DEBUGGERS.contains(port) || self.serves_pages.get(port) == Some(&false);
+            let is_side_port =
+                DEBUGGERS.contains(port) || METRICS.contains(port) || self.serves_pages.get(port) == Some(&false);
             is_possible(port) && *port < EPHEMERAL_FROM && !is_side_port
         };
         let (mut candidates, stays): (Vec<u16>, bool) = if open.contains(&self.expected) {

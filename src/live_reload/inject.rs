@@ -13,11 +13,11 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tracing::warn;
 
-use super::version::PageVersion;
+use super::{policy, version::PageVersion};
 use crate::{
     message::{
-        Body, BodyError, Frame, Headers, Name, RequestHead, ResponseHead,
-        names::{ACCEPT, CONTENT_TYPE},
+        Body, BodyError, Frame, Name, RequestHead, ResponseHead,
+        names::{ACCEPT, CONTENT_TYPE, FETCH_MODE},
     },
     proxy::{ProxyResponse, ResponseBody, ResponseFuture},
 };
@@ -29,8 +29,6 @@ const CACHE_CONTROL: Name = Name::new("Cache-Control");
 const CONTENT_DISPOSITION: Name = Name::new("Content-Disposition");
 const CONTENT_ENCODING: Name = Name::new("Content-Encoding");
 const CONTENT_TYPE_OPTIONS: Name = Name::new("X-Content-Type-Options");
-const FETCH_MODE: Name = Name::new("Sec-Fetch-Mode");
-const SECURITY_POLICY: Name = Name::new("Content-Security-Policy");
 /// With these a browser could be told to use a copy that has no script, or that of an earlier revision.
 const REVALIDATION: [Name; 2] = [Name::new("If-Modified-Since"), Name::new("If-None-Match")];
 /// These headers are true only of the bytes that the app sent.
@@ -47,11 +45,10 @@ const HTML_TAGS: &[&str] = &[
     "table", "title",
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Navigation {
-    Get,
+pub(super) struct Navigation {
     /// To reload its page would send the form again.
-    Post,
+    is_post: bool,
+    host: String,
 }
 
 /// If a browser is navigating, has the app answer in full and uncompressed. Any other request is left as it is.
@@ -61,16 +58,15 @@ pub(super) fn prepare_request(head: &mut RequestHead) -> Option<Navigation> {
         // Browsers send that header to secure and local origins only.
         None => head.headers.get(ACCEPT).is_some_and(|accept| accept.starts_with(b"text/html")),
     };
-    let navigation = match head.method {
-        Method::GET if navigates => Navigation::Get,
-        Method::POST if navigates => Navigation::Post,
-        _ => return None,
-    };
+    if !navigates || !matches!(head.method, Method::GET | Method::POST) {
+        return None;
+    }
     head.headers.set(ACCEPT_ENCODING, b"identity");
     for name in REVALIDATION {
         head.headers.remove(name);
     }
-    Some(navigation)
+    let host = String::from_utf8_lossy(head.host().unwrap_or_default()).into();
+    Some(Navigation { is_post: head.method == Method::POST, host })
 }
 
 pub(super) fn add_script(response: ResponseFuture, navigation: Navigation, instance: u32) -> ResponseFuture {
@@ -82,7 +78,8 @@ pub(super) fn add_script(response: ResponseFuture, navigation: Navigation, insta
         let mut body = Appended { next: None, inner: response.body, suffix: Bytes::new() };
         if response.head.headers.contains(CONTENT_TYPE) || body.begins_like_html().await {
             let headers = &mut response.head.headers;
-            body.suffix = script_tag(PageVersion { instance, revision }, navigation, nonce(headers)).into();
+            body.suffix = script_tag(PageVersion { instance, revision }, &navigation, policy::nonce(headers)).into();
+            policy::allow_reloading(headers, &navigation.host);
             for name in ABOUT_THE_BYTES {
                 headers.remove(name);
             }
@@ -112,18 +109,8 @@ fn may_be_page(ResponseHead { status, headers, .. }: &ResponseHead) -> bool {
     !is_compressed
 }
 
-/// The one that the page's policy asks of scripts. Only the characters of base64 pass, so it is safe in an attribute.
-fn nonce(headers: &Headers) -> Option<&str> {
-    let policies = headers.all(SECURITY_POLICY).filter_map(|policy| str::from_utf8(policy).ok());
-    let directives: Vec<&str> = policies.flat_map(|policy| policy.split([';', ','])).collect();
-    let named = |name| directives.iter().find(|directive| directive.split_whitespace().next() == Some(name));
-    let sources = ["script-src-elem", "script-src", "default-src"].into_iter().find_map(named)?;
-    let nonce = sources.split_whitespace().find_map(|source| source.strip_prefix("'nonce-")?.strip_suffix('\''))?;
-    nonce.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/-_=".contains(&byte)).then_some(nonce)
-}
-
-fn script_tag(version: PageVersion, navigation: Navigation, nonce: Option<&str>) -> String {
-    let posted = if navigation == Navigation::Post { " data-posted" } else { "" };
+fn script_tag(version: PageVersion, navigation: &Navigation, nonce: Option<&str>) -> String {
+    let posted = if navigation.is_post { " data-posted" } else { "" };
     let nonce = nonce.map(|nonce| format!(r#" nonce="{nonce}""#)).unwrap_or_default();
     format!(r#"<script src="{SCRIPT_PATH}" data-version="{version}"{posted}{nonce}></script>"#)
 }
@@ -188,20 +175,6 @@ impl<B: Body> Body for Appended<B> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_nonce_is_that_of_scripts_and_never_markup() {
-        for (policy, expected) in [
-            ("style-src 'nonce-a'; script-src 'strict-dynamic' 'nonce-b+/='", Some("b+/=")),
-            ("default-src 'nonce-a'", Some("a")),
-            ("default-src 'nonce-a'; script-src 'self'", None),
-            (r#"script-src 'nonce-"><img>'"#, None),
-        ] {
-            let mut headers = Headers::default();
-            headers.append(SECURITY_POLICY, policy.as_bytes());
-            assert_eq!(nonce(&headers), expected, "{policy}");
-        }
-    }
 
     #[test]
     fn only_what_a_browser_would_take_for_html_is() {

@@ -5,6 +5,7 @@
 //! app or its queue.
 
 mod inject;
+mod policy;
 mod version;
 mod websocket;
 
@@ -12,7 +13,7 @@ use http::{HeaderValue, header::CACHE_CONTROL};
 
 use self::{inject::SCRIPT_PATH, version::PageVersion};
 use crate::{
-    health::Status,
+    health::{Conditions, Reason, Status},
     proxy::{ProxyRequest, Stage, Step, document},
     revision::{Snapshot, StatusStore},
 };
@@ -23,22 +24,21 @@ const SOCKET_PATH: &str = "/.anteroom/reload";
 pub struct LiveReload {
     store: &'static StatusStore,
     instance: u32,
-    /// Under `--watch` a browser is shown a failed save, though the revision before it still serves.
-    shows_failed_saves: bool,
 }
 
 impl LiveReload {
-    pub fn new(store: &'static StatusStore, shows_failed_saves: bool) -> &'static Self {
-        crate::forever(Self { store, instance: fastrand::u32(..), shows_failed_saves })
+    pub fn new(store: &'static StatusStore) -> &'static Self {
+        crate::forever(Self { store, instance: fastrand::u32(..) })
     }
 
     /// Whether a reload would bring something else: another revision's page, or the error page about a newer one.
     fn is_outdated(&self, page: PageVersion, snapshot: &Snapshot) -> bool {
         let has_lost_traffic = !snapshot.table.is_empty() && !snapshot.table.contains(page.revision);
-        let attempt = snapshot.attempt.as_ref().filter(|_| self.shows_failed_saves);
-        let shown = attempt.map_or(&snapshot.current, |attempt| &attempt.view);
-        let has_failed = !snapshot.table.contains(shown.id) && shown.conditions.ready.verdict.status == Status::False;
-        page.instance != self.instance || has_lost_traffic || has_failed
+        // An app that cannot run twice has no older revision beside the one that has failed.
+        let Conditions { container_healthy, ready } = &snapshot.current.conditions;
+        let has_failed_alone = snapshot.table.is_empty() && container_healthy.verdict.status == Status::False;
+        let is_outdated = has_lost_traffic || has_failed_alone || snapshot.failed_save().is_some();
+        page.instance != self.instance || (is_outdated && ready.verdict.reason != Some(Reason::Draining))
     }
 
     async fn until_outdated(&self, page: PageVersion) {

@@ -14,8 +14,10 @@
 
   async function reload() {
     await revalidateAssets();
-    if ("posted" in dataset) location.replace(location.href.split("#")[0]);
-    else location.reload();
+    // The answer to a form cannot be had again without sending it again, so the form itself is shown.
+    if (!("posted" in dataset)) location.reload();
+    else if (history.length > 1) history.back();
+    else location.replace(location.href.split("#")[0]);
   }
 
   function connect() {

@@ -9,6 +9,7 @@ pub const CONTENT_TYPE: Name = Name::new("Content-Type");
 pub const COOKIE: Name = Name::new("Cookie");
 pub const DATE: Name = Name::new("Date");
 pub const EXPECT: Name = Name::new("Expect");
+pub const FETCH_MODE: Name = Name::new("Sec-Fetch-Mode");
 pub const FORWARDED: Name = Name::new("Forwarded");
 pub const HOST: Name = Name::new("Host");
 pub const ORIGIN: Name = Name::new("Origin");

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    Deployment, Percent, Share, StatusStore,
+    Deployment, Percent, Share, Snapshot, StatusStore, Strategy,
     progress::Start,
     rollout::{Change, Goal, Rejected},
 };
 use crate::{
     discovery::{
-        fixed_ports::{FixedPorts, mentions},
+        fixed_ports::{FixedPorts, mentions, tells_of_clash},
         reloader,
     },
     process::{Launcher, Spec, SpecChanges, Variables},
@@ -92,6 +92,7 @@ pub struct Control {
     pub(super) commands: mpsc::Sender<Command>,
     pub store: &'static StatusStore,
     pub launcher: &'static Launcher,
+    pub(super) strategy: Strategy,
     pub(super) fixed_ports: Arc<Mutex<FixedPorts>>,
 }
 
@@ -196,6 +197,13 @@ impl Control {
         .await
     }
 
+    /// Whether the last deploy has found a port taken, and the next would stop the revision that holds it.
+    pub async fn would_make_room(&self) -> bool {
+        self.strategy == Strategy::Auto
+            && clash(&self.store.snapshot()).is_some()
+            && self.preflight(None).await.obstacle.is_some()
+    }
+
     async fn preflight(&self, to_start: Option<Arc<Spec>>) -> Preflight {
         let control = self.clone();
         unblock(move || Preflight {
@@ -214,13 +222,14 @@ impl Control {
         let routed = snapshot.revisions.iter().filter(|view| snapshot.table.contains(view.id));
         let leaders: Vec<_> = routed.flat_map(|view| view.pids.iter().copied()).collect();
         let processes = self.launcher.processes_of(&leaders);
-        let last_failure = snapshot.attempt.as_ref().and_then(|attempt| attempt.view.last_crash.as_ref());
+        let clash = clash(&snapshot);
         let now = snapshot.current.spec.as_deref()?.settings();
         let next = to_start.map(Spec::settings);
         let mut fixed = self.fixed_ports.lock();
-        fixed.survey(&processes, &now, last_failure.map(|exit| exit.output.as_str()));
+        fixed.survey(&processes, &now, clash);
         // A deploy may be what moves the port.
-        let is_given_up = |port| mentions(&now, port) && next.as_ref().is_some_and(|next| !mentions(next, port));
+        let is_given_up =
+            |port| clash.is_none() && mentions(&now, port) && next.as_ref().is_some_and(|next| !mentions(next, port));
         fixed.held().find(|&port| !is_given_up(port)).map(Obstacle::FixedPort)
     }
 
@@ -229,4 +238,10 @@ impl Control {
         self.commands.send(Command { change, new, preflight, reply }).await.map_err(|_| Refused::ShuttingDown)?;
         answer.await.unwrap_or(Err(Refused::ShuttingDown))
     }
+}
+
+/// The output of the last deploy, if that has failed because a port was taken.
+fn clash(snapshot: &Snapshot) -> Option<&str> {
+    let exit = snapshot.attempt.as_ref()?.view.last_crash.as_ref()?;
+    Some(exit.output.as_str()).filter(|output| tells_of_clash(output))
 }

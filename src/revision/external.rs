@@ -6,7 +6,8 @@ use tokio::sync::Notify;
 
 use super::{
     Percent,
-    status::{Quorum, Snapshot, StatusStore, route},
+    status::{Quorum, Snapshot, route},
+    store::StatusStore,
 };
 use crate::upstream::{Replica, Router, Target};
 

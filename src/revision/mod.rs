@@ -13,6 +13,7 @@ mod running;
 mod scaler;
 mod state;
 mod status;
+mod store;
 mod table;
 
 pub use control::{Control, Plan, Refused, Release};
@@ -24,7 +25,8 @@ pub use reconciler::{Dependencies, Reconciler};
 pub use rollout::Strategy;
 pub use scaler::Scale;
 pub use state::{InitialState, StateFile, StateSettings};
-pub use status::{RevisionView, Snapshot, StatusStore};
+pub use status::{RevisionView, Save, Snapshot};
+pub use store::StatusStore;
 pub use table::{Percent, Share, TrafficTable};
 
 use std::time::Duration;

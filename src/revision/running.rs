@@ -228,7 +228,7 @@ async fn finish_requests(settings: &RevisionSettings, shared: &Shared, replicas:
     let stop_timeout = shared.settings.stop_timeout;
     let vacated = |class| shared.router.vacated(replicas, class);
     let limit = match urgency {
-        Urgency::InTheWay => settings.displace_timeout.max(stop_timeout).min(settings.drain_timeout),
+        Urgency::InTheWay => settings.displace_timeout.min(settings.drain_timeout),
         Urgency::AtLeisure => settings.drain_timeout,
     };
     let finished = async {

@@ -5,9 +5,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use parking_lot::Mutex;
 use rustix::process::Pid;
-use tokio::{sync::watch, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     Percent, TrafficTable, private_port,
@@ -15,9 +14,8 @@ use super::{
     state::Standing,
 };
 use crate::{
-    health::{Conditions, Exit, Gate, Health, Reason, Verdict},
+    health::{Conditions, Exit, Gate, Health, Reason, Status, Verdict},
     process::{Log, Output, Spec},
-    proxy::{Diagnose, Diagnosis, Serving, Subject},
     telemetry::answers::Answers,
     upstream::{Replica, RevisionId, Route},
 };
@@ -123,7 +121,7 @@ impl RevisionView {
     }
 
     /// What it has printed lately.
-    fn output(&self, live: Option<&Output>) -> String {
+    pub(super) fn output(&self, live: Option<&Output>) -> String {
         // During a restart the new process has printed nothing yet, and the exit is still the news.
         let reason = self.conditions.ready.verdict.reason;
         let was_killed = matches!(reason, Some(Reason::LivenessProbeFailed | Reason::StartupProbeFailed));
@@ -191,12 +189,30 @@ pub struct Snapshot {
     pub(super) is_settled: bool,
     /// Why the state file is behind.
     pub store_error: Option<String>,
+    /// The store keeps it from one snapshot to the next.
+    pub(super) last_save: Option<Save>,
 }
 
 #[derive(Clone)]
 pub struct Attempt {
     pub view: RevisionView,
     pub output: Option<Arc<Output>>,
+}
+
+#[derive(Clone)]
+pub enum Save {
+    Deployed(RevisionId),
+    /// No revision could be made of it, as with a broken env file. `beside` is the revision that served then.
+    Refused {
+        verdict: Verdict,
+        beside: RevisionId,
+    },
+}
+
+pub struct UnservedSave<'a> {
+    pub verdict: &'a Verdict,
+    /// `None` if the save was refused.
+    pub attempt: Option<&'a Attempt>,
 }
 
 impl Snapshot {
@@ -218,6 +234,7 @@ impl Snapshot {
             has_state,
             is_settled,
             store_error,
+            last_save: None,
         }
     }
 
@@ -233,71 +250,26 @@ impl Snapshot {
         Some(format!("revision {id} shares its folder with revision {newer}, so the files may have changed"))
     }
 
-    /// The last deploy, if it has failed and an older revision serves.
-    pub fn failed_attempt(&self) -> Option<&RevisionView> {
-        let attempt = self.attempt.as_ref().map(|attempt| &attempt.view);
-        attempt.filter(|view| view.role.outcome().is_some())
+    /// Under `--watch`, what has become of the last save, for as long as older code serves.
+    pub fn unserved_save(&self) -> Option<UnservedSave<'_>> {
+        match self.last_save.as_ref()? {
+            Save::Refused { verdict, beside } => {
+                (*beside == self.current.id).then_some(UnservedSave { verdict, attempt: None })
+            }
+            Save::Deployed(id) => {
+                // A later deploy by hand has the same files.
+                let attempt = self.attempt.as_ref().filter(|it| self.current.id < *id && *id <= it.view.id)?;
+                Some(UnservedSave { verdict: &attempt.view.conditions.ready.verdict, attempt: Some(attempt) })
+            }
+        }
+    }
+
+    pub fn failed_save(&self) -> Option<UnservedSave<'_>> {
+        self.unserved_save().filter(|save| save.verdict.status == Status::False)
     }
 
     /// What the current revision has printed lately.
     pub fn output(&self) -> String {
         self.current.output(self.output.as_deref())
-    }
-}
-
-pub struct StatusStore {
-    snapshot: watch::Sender<Arc<Snapshot>>,
-    draining_since: Mutex<Option<SystemTime>>,
-}
-
-impl StatusStore {
-    pub fn new(first: String) -> &'static Self {
-        let snapshot = watch::Sender::new(Arc::new(Snapshot::of(RevisionView::new(first))));
-        crate::forever(Self { snapshot, draining_since: Mutex::default() })
-    }
-
-    pub(super) fn publish(&self, snapshot: Snapshot) {
-        self.snapshot.send_replace(Arc::new(snapshot));
-    }
-
-    pub fn begin_draining(&self) {
-        self.draining_since.lock().get_or_insert_with(SystemTime::now);
-    }
-
-    pub fn snapshot(&self) -> Arc<Snapshot> {
-        let mut snapshot = Arc::clone(&self.snapshot.borrow());
-        if let Some(since) = *self.draining_since.lock() {
-            let ready = &mut Arc::make_mut(&mut snapshot).current.conditions.ready;
-            ready.update(Verdict::fails(Reason::Draining, "shutting down"), since);
-        }
-        snapshot
-    }
-
-    /// Resolves as soon as `find` finds something in the status.
-    pub async fn until<T>(&self, mut find: impl FnMut(&Snapshot) -> Option<T>) -> T {
-        let mut changes = self.snapshot.subscribe();
-        loop {
-            if let Some(found) = find(&self.snapshot()) {
-                return found;
-            }
-            // The sender is our own, so it cannot have gone.
-            changes.changed().await.unwrap_or_default();
-        }
-    }
-}
-
-impl Diagnose for StatusStore {
-    fn diagnose(&self, subject: Subject) -> Diagnosis {
-        let snapshot = self.snapshot();
-        let (view, output, serving) = match (&snapshot.attempt, subject) {
-            (Some(Attempt { view, output }), Subject::LastEdit) => (view, output, Serving::OlderVersion),
-            _ if snapshot.current.is_at_zero => (&snapshot.current, &snapshot.output, Serving::OnDemand),
-            _ => (
-                &snapshot.current,
-                &snapshot.output,
-                snapshot.serving.clone().map_or(Serving::Nothing, Serving::Replica),
-            ),
-        };
-        Diagnosis { ready: view.conditions.ready.verdict.clone(), output: view.output(output.as_deref()), serving }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeping a replica's dialer pointed at the port that its process really opened.
 
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, net::SocketAddr, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -21,6 +21,8 @@ use crate::{
 const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 /// A port that was found is a guess. An app that opens a side port first may take this long to open the real one.
 const SEARCH_TIME: Duration = Duration::from_secs(300);
+/// How long an app that has taken `$PORT` before is expected to do so again, whatever it opens first.
+const WAIT_FOR_PORT: Duration = Duration::from_secs(60);
 
 /// Where a revision's processes have been found listening. Its replicas share it.
 #[derive(Clone, Default)]
@@ -72,6 +74,7 @@ impl PortLocator<'_> {
         let mut health = replica.monitor.subscribe();
         let mut since = Instant::now();
         let mut told = Finding::Nothing;
+        let mut open = BTreeSet::new();
         // After a restart or a wake from zero the probes nearly always find the process, and surveys would only slow it.
         let mut trusts_probes = self.known_port.lock().is_dialled(replica.dialer.address().port(), expected);
         loop {
@@ -81,6 +84,7 @@ impl PortLocator<'_> {
                 let address = replica.dialer.address();
                 if address.port() == expected && address.ip().is_loopback() {
                     *self.known_port.lock() = KnownPort::Offered;
+                    self.note_early_ports(&open);
                 }
                 drop(health.wait_for(|health| health.availability() == Availability::Absent).await);
                 since = Instant::now();
@@ -88,7 +92,14 @@ impl PortLocator<'_> {
                 continue;
             }
             let tree = tree.clone();
-            let survey = unblock(move || Survey::take(&tree.processes())).await;
+            let mut survey = unblock(move || Survey::take(&tree.processes())).await;
+            open = survey.ports();
+            if open.contains(&expected) {
+                self.note_early_ports(&open);
+            }
+            if since.elapsed() < WAIT_FOR_PORT {
+                survey.pass_over(&self.shared.early_ports.lock());
+            }
             trusts_probes &= survey.is_empty();
             let rivals = search.judge(&survey, Instant::now()).ports();
             // Only a choice between ports justifies a request that the developer did not make.
@@ -106,6 +117,14 @@ impl PortLocator<'_> {
                 self.act(&finding);
                 told = finding;
             }
+        }
+    }
+
+    /// Once the process has opened `$PORT`. `open` is what the last survey found.
+    fn note_early_ports(&self, open: &BTreeSet<u16>) {
+        let others: BTreeSet<u16> = open.iter().copied().filter(|&port| port != self.expected).collect();
+        if !others.is_empty() {
+            *self.shared.early_ports.lock() = others;
         }
     }
 

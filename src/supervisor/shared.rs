@@ -1,7 +1,8 @@
 //! What all supervisors have in common, and how one of them ends anteroom.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -59,6 +60,8 @@ pub struct Shared {
     /// Cancelled when the shutdown waits for requests no longer.
     pub stopping: CancellationToken,
     pub management_ports: ManagementPorts,
+    /// What the last process that took `$PORT` had opened before that, such as a port for metrics.
+    pub early_ports: Mutex<BTreeSet<u16>>,
 }
 
 /// Why anteroom has to exit, other than a signal.

@@ -85,7 +85,7 @@ pub struct Authorship {
     histories: HashMap<PathBuf, FileHistory>,
 }
 
-fn is_code(path: &Path) -> bool {
+pub fn is_code(path: &Path) -> bool {
     path.extension().is_some_and(|extension| CODE.iter().any(|code| extension == *code))
 }
 
@@ -192,7 +192,9 @@ impl FileHistory {
         };
         if self.failed_trials >= self.kind.trials() {
             let path = change.path.display();
-            tracing::warn!("the app writes {path} at each start, so --watch passes over that; list it in .gitignore");
+            tracing::warn!(
+                "the app writes {path} at each start or reload, so --watch passes over that; list it in .gitignore"
+            );
             return false;
         }
         self.suspicion = DOUBT.min(match (start, self.kind) {

@@ -141,6 +141,13 @@ impl Files {
         }
     }
 
+    /// Takes in files that are watched from now on. What is known already stays, so that no change to it is missed.
+    pub fn adopt(&mut self, newcomers: Self) {
+        for (path, stamp) in newcomers.files {
+            self.files.entry(path).or_insert(stamp);
+        }
+    }
+
     pub fn new_folders<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a PathBuf> {
         self.folders
             .iter()

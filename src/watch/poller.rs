@@ -1,7 +1,8 @@
 //! `--poll`: scanning the files over and over, in place of the events that some file systems do not send.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, timeout},
@@ -31,14 +32,14 @@ impl Poller {
         drop(scanned.wait_for(|&began| began >= Some(now)).await);
     }
 
-    pub async fn run(&self, roots: Arc<[PathBuf]>, mut files: Files, report: impl Fn()) {
+    pub async fn run(&self, roots: &Mutex<Vec<PathBuf>>, mut files: Files, report: impl Fn()) {
         let mut pause = PAUSE;
         let mut has_failed = false;
         loop {
             // The next scan is due whether or not somebody has asked.
             timeout(pause, self.asked.notified()).await.unwrap_or_default();
             let began = Instant::now();
-            let roots = Arc::clone(&roots);
+            let roots = roots.lock().clone();
             match unblock(move || Files::scan(&roots)).await {
                 Ok(scan) if scan == files => {}
                 Ok(scan) => {

@@ -1,8 +1,9 @@
 //! Making a browser wait from the moment of a save until it is known whether the edit works.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -33,6 +34,8 @@ pub(super) struct Tally {
 
 pub struct Saves {
     pub(super) tally: watch::Sender<Tally>,
+    /// What is watched. The scanner writes it.
+    pub(super) roots: Mutex<Vec<PathBuf>>,
     pub(super) store: &'static StatusStore,
     pub(super) hold_timeout: Duration,
     pub(super) has_live_reload: bool,
@@ -60,8 +63,7 @@ impl Saves {
 
 impl AwaitEdit for Saves {
     fn verdict(&'static self) -> BoxFuture<'static, Result<(), ProxyError>> {
-        let decided = |snapshot: &Snapshot| match snapshot.attempt.as_ref().map(|it| &it.view.conditions.ready.verdict)
-        {
+        let decided = |snapshot: &Snapshot| match snapshot.unserved_save().map(|save| save.verdict) {
             None => Some(Ok(())),
             Some(verdict) if verdict.status != Status::False => None,
             Some(failure) => failure.reason.map(|reason| Err(ProxyError::Refused(Refusal::Failed(reason)))),

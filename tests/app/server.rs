@@ -5,6 +5,7 @@
 //! - `broken NAME` does too, but with the status 500, except on `/healthz`;
 //! - `crash` prints an error and exits with 1;
 //! - `gate` serves only once it has been able to remove the file `open`;
+//! - `late NAME` does too, but opens its `$SIDE_PORT` first;
 //! - `doomed` opens its port, takes one connection and dies;
 //! - `port N` ignores `$PORT`;
 //! - `upgrade N` does too, and answers 426 as a hot-reload socket does.
@@ -80,6 +81,9 @@ async fn main() {
     }
     let port = if ["port", "upgrade"].contains(&verb) { argument.into() } else { std::env::var("PORT").unwrap() };
     let _side = std::env::var("SIDE_PORT").ok().map(|port| listen_aside(&port));
+    while verb == "late" && fs::remove_file("open").is_err() {
+        sleep(Duration::from_millis(5)).await;
+    }
     let name: &str = format!("{argument} {}", std::process::id()).leak();
     IS_BROKEN.store(verb == "broken", SeqCst);
     ONLY_UPGRADES.store(verb == "upgrade", SeqCst);
@@ -184,6 +188,10 @@ async fn serve(mut request: Request<Incoming>, name: &str) -> Response<Body> {
             eprintln!("fatal: told to exit");
             std::process::exit(argument.parse().unwrap());
         }
+        "/answer-and-exit" => drop(tokio::spawn(async {
+            sleep(Duration::from_millis(20)).await;
+            std::process::exit(6)
+        })),
         "/hold" => {
             note("holding");
             while !fs::exists("release").unwrap() {

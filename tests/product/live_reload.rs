@@ -145,4 +145,8 @@ async fn open_pages_take_no_slot_keep_no_app_up_and_delay_no_exit() {
     assert_untold(sockets.remove(0)).await;
     anteroom.signal(Signal::TERM);
     assert_eq!((anteroom.exit_code().await, anteroom.ledger("start").len()), (Some(0), starts));
+    assert!(
+        !matches!(sockets[0].next().await, Some(Ok(message)) if message.is_text()),
+        "a stop is no reason to reload"
+    );
 }

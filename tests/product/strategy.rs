@@ -59,3 +59,31 @@ async fn a_high_port_counts_once_a_start_has_found_it_taken() {
         assert!(anteroom.succeed("deploy").await.contains(STOPS_FIRST));
     }
 }
+
+#[tokio::test]
+async fn a_save_that_finds_its_port_taken_is_deployed_again() {
+    let port = free_port().to_string();
+    let app = r#"SIDE_PORT=${SIDE_PORT:-$(cat default)} exec "$APP""#;
+    let setup = Setup::shell("--watch script --env-file env", app).file("default", &port).file("script", "ok");
+    let anteroom = setup.file("env", &format!("SIDE_PORT={port}")).ready().await;
+    anteroom.write("env", "SCRIPT='ok saved'");
+    until("the save", async || anteroom.serving().await == "saved").await;
+    assert_eq!(anteroom.log().matches("found its port taken; deploying again").count(), 1);
+}
+
+#[tokio::test]
+async fn a_port_that_opens_before_the_apps_own_is_taken_for_that_only_once() {
+    let setup = Setup::app("--probe tcp", "late one").env("SIDE_PORT", &free_port().to_string());
+    let anteroom = setup.start().await;
+    anteroom.until_logged("ignores $PORT").await;
+    anteroom.write("open", "");
+    anteroom.until_logged("requests now go there").await;
+    assert_eq!(anteroom.serving().await, "one");
+
+    let mut deploy = anteroom.launch(&["deploy"]);
+    // The line comes a second into the start, long after a port would have been found.
+    anteroom.until_printed("Waiting: the app is not listening yet").await;
+    anteroom.write("open", "");
+    assert!(soon("the deploy", deploy.wait()).await.unwrap().success());
+    assert_eq!(anteroom.log().matches("ignores $PORT").count(), 1);
+}

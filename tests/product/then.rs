@@ -71,6 +71,16 @@ async fn a_crash_at_the_very_end_counts_and_failed_tests_keep_their_code() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+async fn a_crash_just_after_the_last_answer_counts_also_behind_a_wrapper() {
+    let ask = r#"exec 3<>/dev/tcp/127.0.0.1/${ANTEROOM_URL##*:}; printf "GET /answer-and-exit HTTP/1.0\r\n\r\n" >&3; cat <&3"#;
+    let setup = Setup::run("--then").args(&["bash ask", "--", "sh", "-c", r#""$APP"; sleep 0.4; exit 6"#]);
+    let mut anteroom = setup.file("ask", ask).env("APP", &test_app()).spawn();
+    assert_eq!(anteroom.exit_code().await, Some(1));
+    assert!(anteroom.log().contains("the app crashed while --then ran: ExitCode6"), "{}", anteroom.log());
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
 async fn the_apps_input_stays_open() {
     // The read ends by its timeout, with a code above 128, unless the input has ended.
     let app = r#"read -t 0.05; [ $? -gt 128 ] && exec "$APP""#;

@@ -190,3 +190,29 @@ async fn a_failed_save_comes_first_in_status_and_list_until_it_is_mended() {
     until_serving(&anteroom, "mended").await;
     assert!(anteroom.succeed("status").await.starts_with("ContainerHealthy") && list().await.contains(" Ready "));
 }
+
+#[tokio::test]
+async fn a_save_that_cannot_be_deployed_has_failed_too_and_a_deploy_by_hand_is_no_save() {
+    let anteroom = Setup::app("--watch script --env-file env", "ok first").file("env", "A=1").ready().await;
+    anteroom.fail("deploy --no-traffic -- false", "ExitCode1").await;
+    assert!(anteroom.status().await["failedSave"].is_null() && navigate(&anteroom).await.status == 200);
+
+    anteroom.write("env", "A=\"secret");
+    let page = navigate(&anteroom).await;
+    assert!(page.status == 503 && page.text().contains("cannot be deployed") && !page.text().contains("line 1"));
+    let status = anteroom.succeed("status").await;
+    assert!(status.starts_with("The last save failed (RevisionFailed)") && status.contains("line 1"), "{status}");
+    anteroom.write("env", "SCRIPT='ok mended'");
+    assert!(navigate(&anteroom).await.said().starts_with("200 mended"));
+}
+
+#[tokio::test]
+async fn an_env_file_that_a_deploy_names_is_watched_from_then_on() {
+    for flags in ["--watch script", "--watch script --poll"] {
+        let anteroom = Setup::app(flags, "ok").file("other/b.env", "SCRIPT='ok named'").ready().await;
+        anteroom.succeed("deploy --env-file other/b.env").await;
+        assert!(navigate(&anteroom).await.text().starts_with("named") && deploys(&anteroom).is_empty());
+        anteroom.write("other/b.env", "SCRIPT='ok saved'");
+        until_serving(&anteroom, "saved").await;
+    }
+}

@@ -14,7 +14,10 @@ use tokio::time::timeout;
 use super::{ProxyError, ProxyRequest, Stage, Step, looks_local};
 use crate::{
     health::{Reason, Verdict},
-    message::{Name, names::ACCEPT},
+    message::{
+        Name,
+        names::{ACCEPT, FETCH_MODE},
+    },
     probe::accepts,
     upstream::{Refusal, Replica},
 };
@@ -24,7 +27,6 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_TIMEOUT: Duration = Duration::from_secs(1);
 /// The page asks for its own URL with this header, since no path is ours and the URL may work only once.
 const POLL: Name = Name::new("Anteroom-Poll");
-const FETCH_MODE: Name = Name::new("Sec-Fetch-Mode");
 
 pub struct Diagnosis {
     pub ready: Verdict,

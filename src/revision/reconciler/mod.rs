@@ -11,6 +11,7 @@ mod writer;
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
@@ -62,6 +63,7 @@ impl Reconciler {
             draining,
             stopping,
             management_ports,
+            early_ports: Mutex::default(),
         });
         let (revisions, folders, replies, announced, obstacle, told_of_restarts) = Default::default();
         let mut reconciler = Self {
@@ -88,7 +90,8 @@ impl Reconciler {
             reconciler.deploy_run_line(spec);
         }
         reconciler.reconcile();
-        (reconciler, Control { commands: control, store, launcher, fixed_ports: Arc::default() })
+        let strategy = reconciler.settings.strategy;
+        (reconciler, Control { commands: control, store, launcher, strategy, fixed_ports: Arc::default() })
     }
 
     /// Cancel safe.

@@ -79,6 +79,7 @@ impl Reconciler {
             has_state: self.writer.is_some(),
             is_settled: self.is_settled(),
             store_error: self.writer.as_ref().and_then(|writer| writer.error()),
+            last_save: None,
         };
         self.announce(&snapshot);
         self.store.publish(snapshot);

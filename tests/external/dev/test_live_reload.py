@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
+import pytest
 from dev.session import Session, session
 from playwright.sync_api import expect
 from support import free_port
@@ -22,6 +23,7 @@ http.createServer((request, response) => {
     response.writeHead(200, { "Content-Type": "text/css", "Cache-Control": "max-age=3600" });
     return response.end(fs.readFileSync("style.css"));
   }
+  if (process.env.VISITS && request.url === "/") fs.writeFileSync(process.env.VISITS, `${performance.now()}`);
   if (request.method === "POST") fs.appendFileSync("posts.log", "x");
   if (request.headers["if-none-match"]) return response.writeHead(304).end();
   const headers = { "Content-Type": "text/html", ETag: '"same"', "Content-Security-Policy": process.env.POLICY ?? "default-src 'self'" };
@@ -93,9 +95,20 @@ def test_a_cached_stylesheet_follows_and_a_form_is_not_sent_again(tmp_path, page
         assert (tmp_path / "posts.log").read_text() == "x"
 
 
-def test_a_policy_with_a_nonce_lets_the_script_run(tmp_path, page):
-    with node_app(tmp_path, "--env", "POLICY=script-src 'nonce-c2VjcmV0' 'strict-dynamic'") as dev:
+@pytest.mark.parametrize("policy", ["script-src 'nonce-c2VjcmV0' 'strict-dynamic'", "default-src 'none'"])
+def test_a_stricter_policy_lets_the_script_run(tmp_path, page, policy):
+    with node_app(tmp_path, "--env", f"POLICY={policy}") as dev:
         page.goto(dev.proxy.url())
+        (tmp_path / "app.js").write_text(NODE.replace("VERSION", "second"))
+        expect(page.locator("h1")).to_have_text("second GET")
+
+
+def test_an_app_that_writes_a_file_for_each_page_does_not_reload_for_ever(tmp_path, page):
+    (tmp_path / "visits.json").write_text("0")
+    with node_app(tmp_path, "--env", "VISITS=visits.json") as dev:
+        for tab in [page, page.context.new_page()]:
+            tab.goto(dev.proxy.url(), wait_until="commit")
+        dev.expect("visits.json at each start or reload")
         (tmp_path / "app.js").write_text(NODE.replace("VERSION", "second"))
         expect(page.locator("h1")).to_have_text("second GET")
 
