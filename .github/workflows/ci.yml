@@ -13,11 +13,30 @@ permissions:
   contents: read
 
 jobs:
+  # Everything but the cluster tests, whose scripts are not in this repository.
   test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    container:
+      image: rust:1-bookworm
+      # Some tests make namespaces, and one boots systemd in them.
+      options: --init --privileged
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 20
+      - uses: mamba-org/setup-micromamba@v2
+      - run: git config --global --add safe.directory '*'
+      - run: rustup component add clippy rustfmt
+      - run: apt-get update && apt-get install --yes python3-venv
+      - run: .ci/run
+
+  other-systems:
     strategy:
       fail-fast: false
       matrix:
-        system: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        system: [ubuntu-24.04-arm, macos-15]
     runs-on: ${{ matrix.system }}
     timeout-minutes: 45
     steps:
@@ -36,7 +55,7 @@ jobs:
 
   release:
     if: startsWith(github.ref, 'refs/tags/v')
-    needs: [test, advisories]
+    needs: [test, other-systems, advisories]
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
