@@ -162,7 +162,8 @@ async fn a_rollback_to_a_revision_from_before_the_probes_port_does_not_wait_for_
     std::fs::create_dir(&side).unwrap();
     assert!(!anteroom.succeed("deploy").await.contains("cannot be kept"));
     until("a probe of the side port", async || anteroom.read("side/ledger").contains("unprobed")).await;
-    std::fs::remove_dir_all(side).unwrap();
+    // The side app still writes its ledger there.
+    std::fs::rename(&side, side.with_file_name("moved")).unwrap();
     anteroom.succeed("rollback").await;
 }
 

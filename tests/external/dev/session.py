@@ -38,14 +38,14 @@ class Answer:
 
 
 class Session:
-    def __init__(self, folder: Path, arguments: tuple[str, ...], on_terminal: bool, hangup: Hangup, port: int) -> None:
+    def __init__(self, folder: Path, arguments: tuple[str, ...], on_terminal: bool, hangup: Hangup, port: int | None = None) -> None:
         self.folder, self.on_terminal = folder.resolve(), on_terminal
         self._output = b""
         self._ours, self._theirs = os.openpty() if on_terminal else os.pipe()
         if on_terminal:
             self.resize(*SIZE)
             self.original_modes = self.modes()
-        admin_port = free_port()
+        port, admin_port = port or free_port(), free_port()
         environment = os.environ | {
             "PATH": f"{Path(__file__).parent / 'node_modules/.bin'}:{os.environ['PATH']}",
             "TERM": "xterm",
@@ -165,7 +165,7 @@ class Session:
 def session(
     folder: Path, *arguments: str, on_terminal: bool = True, hangup: Hangup = Hangup.HEEDED, port: int | None = None
 ) -> Iterator[Session]:
-    with closing(Session(folder, arguments, on_terminal, hangup, port or free_port())) as started:
+    with closing(Session(folder, arguments, on_terminal, hangup, port)) as started:
         wait_for("the admin port", lambda: started.process.poll() is not None or started.proxy.status())
         assert started.process.poll() is None, started.screen()
         yield started
