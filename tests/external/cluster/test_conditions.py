@@ -68,7 +68,8 @@ def test_a_crash_of_one_replica_is_reported_on_that_pod_until_it_recovers(space,
     condition = crashing.wait_until_healthy_is("False")
     assert condition["reason"] == "ExitCode3"
     assert LAST_WORDS in condition["message"]
-    assert crashing.last_end(APP)["exitCode"] == 3
+    # During a restart, the Pod's status can lack the exit for a moment.
+    assert eventually("the exit", lambda: crashing.last_end(APP))["exitCode"] == 3
     assert "ExitCode3" in crashing.log(SIDECAR)
     # A container that runs again is not healthy before it passes its probe.
     eventually("the restart", lambda: crashing.status()["restartCount"] == 1)
@@ -109,7 +110,7 @@ def test_each_failure_is_one_event(space, client):
         ("ExitCode4", "Warning", 1),
     ]
     assert all(APP in event["message"] and LAST_WORDS not in event["message"] for event in events)
-    assert pod.last_end(APP)["finishedAt"] in [event["firstTimestamp"] for event in events]
+    assert eventually("the exit", lambda: pod.last_end(APP))["finishedAt"] in [event["firstTimestamp"] for event in events]
     assert "ExitCode4" in space.kubectl("describe", "pod", pod.name).partition("\nEvents:")[2]
 
 
