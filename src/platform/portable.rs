@@ -153,7 +153,7 @@ pub fn client_user(client: SocketAddr, _server: SocketAddr) -> Option<Uid> {
     users.all(|other| other == first).then_some(first)
 }
 
-pub fn is_accepted(_server_port: u16, _our_port: u16) -> Option<bool> {
+pub fn is_accepted(_client: SocketAddr, _server: SocketAddr) -> Option<bool> {
     None
 }
 

@@ -309,5 +309,5 @@ impl Interim for RequestState {
 async fn is_ignored((timeout, socket): (Duration, Socket)) -> bool {
     sleep(timeout).await;
     let (Ok(apps), Ok(ours)) = (socket.stream().peer_addr(), socket.stream().local_addr()) else { return false };
-    crate::unblock(move || platform::is_accepted(apps.port(), ours.port())).await == Some(false)
+    crate::unblock(move || platform::is_accepted(ours, apps)).await == Some(false)
 }

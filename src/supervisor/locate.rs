@@ -17,7 +17,7 @@ use crate::{
     upstream::Replica,
 };
 
-/// Between surveys. One reads the kernel's table of all sockets, which takes 1 to 10 ms of CPU away from a starting app.
+/// Between surveys. One reads every descriptor of the app's processes, which takes CPU away from a starting app.
 const PAUSE: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 /// A port that was found is a guess. An app that opens a side port first may take this long to open the real one.
 const SEARCH_TIME: Duration = Duration::from_secs(300);
