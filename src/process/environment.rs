@@ -124,6 +124,17 @@ impl Environment {
         }
     }
 
+    /// The files that no longer say what was read from them. It blocks on the file system.
+    pub fn outdated_files(&self) -> impl Iterator<Item = &Path> {
+        let is_outdated = |file: &&EnvFile| match EnvFile::read(Path::new(&file.path), &self.given, &file.shell) {
+            Ok((now, _)) => now.variables != file.variables,
+            // A file that cannot be opened keeps its values in the next deploy too.
+            Err(error) => !error.is::<std::io::Error>(),
+        };
+        let plain = self.files.iter().filter(|file| !file.is_stream && Path::new(&file.path).is_file());
+        plain.filter(is_outdated).map(|file| Path::new(&file.path))
+    }
+
     /// Whether this file sets a variable that nothing overrides.
     fn supplies_any(&self, index: usize) -> bool {
         let later = || self.files[index + 1..].iter().map(|file| &file.variables).chain([&self.given]);

@@ -148,6 +148,11 @@ impl Files {
         }
     }
 
+    /// Makes the file a change in the next scan.
+    pub fn forget(&mut self, path: &Path) {
+        self.files.remove(path);
+    }
+
     pub fn new_folders<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a PathBuf> {
         self.folders
             .iter()

@@ -81,7 +81,7 @@ impl Watch {
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
                 named = saves.store.until(other_env_files) => {
                     env_files = named.clone();
-                    scanner = unblock(move || scanner.with_env_files(&named)).await;
+                    scanner = watch_env_files(scanner, named, &saves.store.snapshot()).await;
                     continue;
                 }
                 () = saves.store.until(failure), if may_retry => {
@@ -147,6 +147,20 @@ async fn deploy(control: &Control) -> Option<RevisionId> {
         }
     }
     None
+}
+
+async fn watch_env_files(mut scanner: Scanner, named: Vec<PathBuf>, snapshot: &Snapshot) -> Scanner {
+    // A revision that a rollback has brought back is meant to keep its old values.
+    let is_newest = snapshot.revisions.last().is_some_and(|newest| newest.id == snapshot.current.id);
+    let spec = snapshot.current.spec.clone().filter(|_| is_newest);
+    unblock(move || {
+        scanner.set_env_files(&named);
+        if let Some(spec) = spec {
+            scanner.catch_up(&spec.environment);
+        }
+        scanner
+    })
+    .await
 }
 
 /// A deploy by hand may have named further ones.

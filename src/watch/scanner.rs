@@ -14,7 +14,12 @@ use super::{
     authorship::is_scratch,
     files::{self, Change, Files},
 };
-use crate::{discovery::reloader, platform, process::Launcher, revision::StateFile};
+use crate::{
+    discovery::reloader,
+    platform,
+    process::{Environment, Launcher},
+    revision::StateFile,
+};
 
 pub struct Scanner {
     /// What `--watch` names.
@@ -66,7 +71,7 @@ impl Scanner {
     }
 
     /// Watches these, in place of the env files so far.
-    pub fn with_env_files(mut self, named: &[PathBuf]) -> Self {
+    pub fn set_env_files(&mut self, named: &[PathBuf]) {
         let named: Vec<_> = named.iter().filter_map(|path| resolve_env_file(path)).collect();
         if named.iter().any(|path| !self.env_files.contains(path)) {
             self.files.adopt(Files::scan(&named).inspect_err(|error| warn!("{error:#}")).unwrap_or_default());
@@ -79,7 +84,14 @@ impl Scanner {
             // The next scan sets the watch on their folders.
             self.saves.touch();
         }
-        self
+    }
+
+    /// An env file is read before it is watched, and a save in between is in no scan.
+    pub fn catch_up(&mut self, environment: &Environment) {
+        for path in environment.outdated_files().filter_map(resolve_env_file) {
+            self.files.forget(&path);
+            self.saves.touch();
+        }
     }
 
     fn watch_folders(&mut self, files: &Files) -> notify::Result<()> {

@@ -207,6 +207,17 @@ async fn a_save_that_cannot_be_deployed_has_failed_too_and_a_deploy_by_hand_is_n
 }
 
 #[tokio::test]
+async fn an_env_file_that_is_saved_during_the_deploy_that_names_it_is_deployed_again() {
+    for flags in ["--watch script", "--watch script --poll"] {
+        let setup = Setup::app(flags, "ok").file("other/b.env", "SCRIPT='ok named'");
+        let anteroom = setup.file("save", "echo \"SCRIPT='ok saved'\" > other/b.env").ready().await;
+        anteroom.succeed("deploy --env-file other/b.env --before sh<save").await;
+        until_serving(&anteroom, "saved").await;
+        assert_eq!(deploys(&anteroom), ["b.env"]);
+    }
+}
+
+#[tokio::test]
 async fn an_env_file_that_a_deploy_names_is_watched_from_then_on() {
     for flags in ["--watch script", "--watch script --poll"] {
         let anteroom = Setup::app(flags, "ok").file("other/b.env", "SCRIPT='ok named'").ready().await;
