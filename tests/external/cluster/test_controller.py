@@ -104,12 +104,13 @@ def test_knative_is_never_woken_for_a_revision_that_has_been_ready(space):
 
 
 def test_a_serving_revision_is_not_written_to_while_knative_would_find_only_crashed_replicas(space):
-    revision = Revision.create(space, "hello-1")
+    # One pod is ready, though the Deployment does not say so yet. The other stays down, so that its failure cannot expire.
+    revision = Revision.create(space, "hello-1", pods=2)
     revision.set_conditions([{"type": "Ready", "status": "True"}])
     space.kubectl("scale", "deployment/hello-1-deployment", "--replicas", "1")
     before, crash = revision.get(), exited(1)
     revision.set_pod(0, crash)
-    revision.set_pod(0, RUNNING, crash, restarts=1)
+    revision.set_pod(0, waiting("CrashLoopBackOff"), crash, restarts=1)
     settle(space)
     assert revision.get() == before and events(space)[("Revision", "hello-1", "ExitCode1")] == 1
     [wanted] = eventually("the Deployment's pod", lambda: space.get("pods", "--selector", "app=hello-1")["items"])
