@@ -14,6 +14,7 @@ use rustix::process::Uid;
 use tokio::{sync::Notify, time::Instant};
 
 use super::Socket;
+use crate::platform;
 
 pub struct Peer {
     pub address: SocketAddr,
@@ -62,8 +63,7 @@ impl Drop for InUse {
 
 impl Peer {
     pub fn new(client: SocketAddr, listener: SocketAddr, socket: Option<Socket>) -> Self {
-        // A dual-stack listener sees IPv4 clients as `::ffff:a.b.c.d`.
-        let address = SocketAddr::new(client.ip().to_canonical(), client.port());
+        let address = platform::canonical(client);
         let ip_text = address.ip().to_string().into();
         let usage = Mutex::new(Usage { count: 0, idle_since: Instant::now(), has_given_way: false });
         Self {

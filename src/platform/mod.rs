@@ -33,6 +33,11 @@ pub struct Listener {
     pub identity: u64,
 }
 
+/// The same address in one spelling, since a dual-stack socket shows an IPv4 one as `::ffff:a.b.c.d`.
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 /// Whether files in this folder are really memory, as on tmpfs. One that cannot be read will take no files either.
 #[cfg(target_os = "linux")]
 pub fn is_in_memory(folder: &Path) -> bool {

@@ -10,7 +10,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 use tokio::{io::Interest, net::TcpStream};
 
-use super::{Listener, Process, with_descendants};
+use super::{Listener, Process, canonical, with_descendants};
 
 pub const REFUSED_SOCKETS_ARE_REUSABLE: bool = false;
 /// How often a connection with unread bytes is checked for a hang-up behind them.
@@ -124,7 +124,7 @@ pub fn listeners(processes: &[Process]) -> Vec<Listener> {
         (socket.protocol, socket.state) == (Protocol::TCP, SocketState::Listen)
             && processes.iter().any(|process| process.pid.as_raw_pid().unsigned_abs() == socket.process.pid)
     };
-    let address = |it: listeners::Listener| SocketAddr::new(it.socket.ip().to_canonical(), it.socket.port());
+    let address = |it: listeners::Listener| canonical(it.socket);
     // Workers share their parent's socket.
     let addresses: std::collections::BTreeSet<_> = all.into_iter().flatten().filter(is_held).map(address).collect();
     addresses.into_iter().map(|address| Listener { address, identity: address.port().into() }).collect()
@@ -141,7 +141,7 @@ pub fn client_user(client: SocketAddr, _server: SocketAddr) -> Option<Uid> {
     let all = listeners::get_all().inspect_err(|error| tracing::debug!("cannot list sockets: {error}")).ok()?;
     let is_the_clients = |socket: &listeners::Listener| {
         (socket.protocol, socket.state) == (Protocol::TCP, SocketState::Established)
-            && SocketAddr::new(socket.socket.ip().to_canonical(), socket.socket.port()) == client
+            && canonical(socket.socket) == client
     };
     let user = |socket: listeners::Listener| {
         let pid = Pid::from_raw(socket.process.pid.try_into().ok()?)?;

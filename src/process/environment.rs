@@ -56,6 +56,21 @@ impl EnvFile {
         let env_file::Parsed { variables, warnings } = env_file::parse(&text, overrides, &look_up)?;
         Ok((Self { path: path.into(), variables, shell: taken.into_inner(), is_stream }, warnings))
     }
+
+    /// `None` for a stream, a file that has gone, or one that only the user who named it may read.
+    fn read_again(&self, overrides: &Variables) -> anyhow::Result<Option<(Self, Vec<String>)>> {
+        let path = Path::new(&self.path);
+        if self.is_stream || !path.is_file() {
+            return Ok(None);
+        }
+        match Self::read(path, overrides, &self.shell) {
+            Err(error) if error.is::<std::io::Error>() => {
+                tracing::debug!("env file {}: {error}", path.display());
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -86,7 +101,7 @@ impl Environment {
         let inherited = next.files.len();
         next.files.extend(named);
         for index in (0..inherited).rev() {
-            let is_there = next.read_again(index, warnings)?;
+            let is_there = next.refresh(index, warnings)?;
             if !next.supplies_any(index) && (!is_there || next.files.len() > MAX_FILES) {
                 next.files.remove(index);
             } else if !is_there && !next.files[index].is_stream {
@@ -98,41 +113,32 @@ impl Environment {
         Ok(next)
     }
 
-    /// Returns false for a file that has gone, or that only the user who named it may read.
-    fn read_again(&mut self, index: usize, warnings: &mut Vec<String>) -> anyhow::Result<bool> {
-        let EnvFile { path, shell, is_stream, .. } = &self.files[index];
-        let (path, name) = (Path::new(path), format!("env file {}", path.display()));
-        if *is_stream || !path.is_file() {
-            return Ok(false);
-        }
-        match EnvFile::read(path, &self.given, shell) {
-            Ok((file, found)) => {
-                warnings.extend(found.iter().map(|warning| format!("{name}: {warning}")));
-                let has_changed = |name: &&String| file.variables.get(*name) != self.files[index].variables.get(*name);
-                for hidden in self.given.keys().filter(has_changed).filter(|name| file.variables.contains_key(*name)) {
-                    warnings
-                        .push(format!("{name}: {hidden} has changed, but --env overrides it; --env-file ends that"));
-                }
-                self.files[index] = file;
-                Ok(true)
+    /// Returns false for a file that cannot be read again, which keeps its values.
+    fn refresh(&mut self, index: usize, warnings: &mut Vec<String>) -> anyhow::Result<bool> {
+        let old = &self.files[index];
+        let name = format!("env file {}", old.path.display());
+        let Some((new, found)) = old.read_again(&self.given).with_context(|| name.clone())? else { return Ok(false) };
+        warnings.extend(found.iter().map(|warning| format!("{name}: {warning}")));
+        for (variable, value) in &new.variables {
+            if self.given.contains_key(variable) && old.variables.get(variable) != Some(value) {
+                warnings.push(format!("{name}: {variable} has changed, but --env overrides it; --env-file ends that"));
             }
-            Err(error) if error.is::<std::io::Error>() => {
-                tracing::debug!("{name}: {error}");
-                Ok(false)
-            }
-            Err(error) => Err(error.context(name)),
         }
+        self.files[index] = new;
+        Ok(true)
     }
 
     /// The files that no longer say what was read from them. It blocks on the file system.
     pub fn outdated_files(&self) -> impl Iterator<Item = &Path> {
-        let is_outdated = |file: &&EnvFile| match EnvFile::read(Path::new(&file.path), &self.given, &file.shell) {
-            Ok((now, _)) => now.variables != file.variables,
-            // A file that cannot be opened keeps its values in the next deploy too.
-            Err(error) => !error.is::<std::io::Error>(),
+        let is_outdated = |file: &&EnvFile| match file.read_again(&self.given) {
+            Ok(Some((now, _))) => now.variables != file.variables,
+            Ok(None) => false,
+            Err(error) => {
+                tracing::debug!("env file {} is no longer valid: {error:#}", file.path.display());
+                true
+            }
         };
-        let plain = self.files.iter().filter(|file| !file.is_stream && Path::new(&file.path).is_file());
-        plain.filter(is_outdated).map(|file| Path::new(&file.path))
+        self.files.iter().filter(is_outdated).map(|file| Path::new(&file.path))
     }
 
     /// Whether this file sets a variable that nothing overrides.
@@ -201,6 +207,19 @@ mod tests {
         fs::write(&first, "top secret").unwrap();
         let error = format!("{:#}", next.with(Variables::new(), None, &mut warnings).err().unwrap());
         assert!(error.contains("first: line 1 is not NAME=VALUE") && !error.contains("secret"), "{error}");
+    }
+
+    #[test]
+    fn a_file_is_outdated_when_its_values_differ_or_it_is_broken_but_not_when_it_is_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("env");
+        let environment = name(&Environment::default(), &path, "A=1");
+        for (text, is_outdated) in [("# the same\nA=1", false), ("A=2", true), ("broken line", true)] {
+            fs::write(&path, text).unwrap();
+            assert_eq!(environment.outdated_files().next(), is_outdated.then_some(&*path), "{text}");
+        }
+        fs::remove_file(&path).unwrap();
+        assert_eq!(environment.outdated_files().next(), None);
     }
 
     #[test]

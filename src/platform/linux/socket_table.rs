@@ -10,7 +10,7 @@ use rustix::process::Uid;
 use tracing::debug;
 
 use super::sock_diag::{self, Entry};
-use crate::platform::{Listener, Process};
+use crate::platform::{Listener, Process, canonical};
 
 /// The listeners that these very processes hold.
 pub fn listeners(processes: &[Process]) -> Vec<Listener> {
@@ -68,10 +68,6 @@ fn proc_table() -> impl Iterator<Item = TcpNetEntry> {
 
 fn entry(row: TcpNetEntry) -> Entry {
     Entry { local: canonical(row.local_address), state: row.state, user: row.uid, inode: row.inode }
-}
-
-fn canonical(address: SocketAddr) -> SocketAddr {
-    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 #[cfg(test)]
@@ -133,8 +129,13 @@ mod tests {
         let open: Vec<_> = PAIRS.iter().cycle().take(200).map(bind).collect();
         let _client = TcpStream::connect(open[0].local_addr().unwrap()).unwrap();
         let ours: HashSet<_> = open.iter().map(|listener| canonical(listener.local_addr().unwrap())).collect();
-        let found = if has_sock_diag() { sock_diag::listeners().unwrap() } else { listeners_in_proc() };
-        assert!(found.iter().all(|entry| entry.state == TcpState::Listen));
-        assert!(ours.is_subset(&found.iter().map(|entry| entry.local).collect()));
+        let check = |found: Vec<Entry>| {
+            assert!(found.iter().all(|entry| entry.state == TcpState::Listen));
+            assert!(ours.is_subset(&found.iter().map(|entry| entry.local).collect()));
+        };
+        check(listeners_in_proc());
+        if has_sock_diag() {
+            check(sock_diag::listeners().unwrap());
+        }
     }
 }
