@@ -8,6 +8,7 @@ from cluster import kube
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "release: holds only for the optimised image, which .ci/release builds")
+    config.addinivalue_line("markers", "xdist_group: runs one at a time, since a cluster can have only one controller")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,8 +27,9 @@ def client() -> Iterator[kube.Client]:
 
 
 @pytest.fixture
-def space() -> Iterator[kube.Namespace]:
+def space(request: pytest.FixtureRequest) -> Iterator[kube.Namespace]:
+    failures = request.session.testsfailed
     with kube.namespace() as space:
         yield space
-        # pytest shows this for a test that failed.
-        print(space.describe())
+        if request.session.testsfailed > failures:
+            print(space.describe())

@@ -17,7 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from cluster.kube import Json, eventually, kubectl, namespace
+from cluster import api
+from cluster.kube import Namespace, eventually, kubectl, namespace
 from cluster.revisions import GROUP, KNATIVES_CONDITIONS, RUNNING, SYSTEM, crd, exited, pod_status, pod_template
 from support import ROOT, free_port, sidecar_environment
 
@@ -27,36 +28,15 @@ IDLE_SECONDS = 30
 NOBODY = "10.244.0.254"
 
 
-class Api:
-    """Through `kubectl proxy`, since starting kubectl for each of 20,000 calls would take an hour."""
-
-    def __init__(self, port: int, space: str) -> None:
-        self.pods = f"http://127.0.0.1:{port}/api/v1/namespaces/{space}/pods"
-        self.revisions = f"http://127.0.0.1:{port}/apis/{GROUP}/v1/namespaces/{space}/revisions"
-
-    def call(self, method: str, url: str, body: Json | None = None) -> Json:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        request = urllib.request.Request(url, body and json.dumps(body).encode() or None, {"Content-Type": kind}, method=method)
-        with urllib.request.urlopen(request, timeout=120) as response:
-            return json.load(response)
-
-    def watch(self, url: str) -> Iterator[Json]:
-        # From any version: the API server's cache may never catch up with the newest one, which a pod has set.
-        with urllib.request.urlopen(f"{url}?watch=true&resourceVersion=0") as lines:
-            for event in map(json.loads, lines):
-                assert event["type"] != "ERROR", event
-                yield event["object"]
-
-
 def in_parallel(work: Callable[[int], object], numbers: Iterable[int]) -> None:
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, numbers))
 
 
-def populate(api: Api, pods: int) -> None:
+def populate(space: Namespace, pods: int) -> None:
     def add_revision(number: int) -> None:
-        api.call("POST", api.revisions, {"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": f"r{number}"}})
-        api.call("PATCH", f"{api.revisions}/r{number}/status", {"status": {"conditions": KNATIVES_CONDITIONS}})
+        space.create("revision", {"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": f"r{number}"}})
+        space.patch(f"revision/r{number}/status", {"status": {"conditions": KNATIVES_CONDITIONS}})
 
     def add_pod(number: int) -> None:
         revision = f"r{number // PODS_PER_REVISION}"
@@ -64,8 +44,8 @@ def populate(api: Api, pods: int) -> None:
         pod["metadata"]["name"] = f"p{number}"
         # The sidecar's variables make up most of a real pod.
         pod["spec"]["containers"][0]["env"] = [{"name": name, "value": value} for name, value in sidecar_environment(8080).items()]
-        api.call("POST", api.pods, pod)
-        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": pod_status(RUNNING)})
+        space.create("pod", pod)
+        space.patch(f"pod/p{number}/status", {"status": pod_status(RUNNING)})
 
     in_parallel(add_revision, range(pods // PODS_PER_REVISION))
     in_parallel(add_pod, range(pods))
@@ -89,7 +69,7 @@ def kubeconfig(folder: str) -> str:
     return f"{folder}/config"
 
 
-def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, failing: int) -> None:
+def measure(space: Namespace, process: subprocess.Popen[bytes], port: int, pods: int, failing: int) -> None:
     def metric(pattern: str) -> float:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
             return sum(map(float, re.findall(rf"^anteroom_controller_{pattern}\S* (\S+)$", response.read().decode(), re.M)))
@@ -104,14 +84,14 @@ def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, fa
     reported: dict[str, float] = {}
 
     def follow() -> None:
-        for revision in api.watch(api.revisions):
+        for revision in api.watch(api.path(space.name, "revision")):
             if any(it["type"] == "ReplicasHealthy" for it in revision["status"]["conditions"]):
                 reported.setdefault(revision["metadata"]["name"], time.monotonic())
 
     def fail(number: int) -> None:
         status = pod_status(exited(1, message="a line of output\n" * 120))
         failed.setdefault(f"r{number // PODS_PER_REVISION}", time.monotonic())
-        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": status})
+        space.patch(f"pod/p{number}/status", {"status": status})
 
     threading.Thread(target=follow, daemon=True).start()
     time.sleep(3)
@@ -129,7 +109,7 @@ def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, fa
 
     def stall(number: int) -> None:
         status = pod_status(RUNNING) | {"podIP": NOBODY, "conditions": [{"type": "Ready", "status": "False"}]}
-        api.call("PATCH", f"{api.pods}/p{number}/status", {"status": status})
+        space.patch(f"pod/p{number}/status", {"status": status})
 
     in_parallel(stall, range(2, pods, PODS_PER_REVISION))
     rates = []
@@ -143,17 +123,14 @@ def measure(api: Api, process: subprocess.Popen[bytes], port: int, pods: int, fa
 
 
 def main(binary: str, pods: str = "10000", failing: str = "1000") -> None:
-    proxy_port, metrics_port = free_port(), free_port()
+    metrics_port = free_port()
     with ExitStack() as stack:
         stack.enter_context(crd())
-        api = Api(proxy_port, stack.enter_context(namespace()).name)
-        stack.enter_context(running(["kubectl", "proxy", "--port", str(proxy_port)]))
-        eventually("the proxy", lambda: api.call("GET", api.pods))
-        populate(api, int(pods))
+        space = stack.enter_context(namespace())
+        populate(space, int(pods))
         config = kubeconfig(stack.enter_context(tempfile.TemporaryDirectory()))
         command = [binary, "--listen", f"127.0.0.1:{metrics_port}", "--log-level", "warn"]
-        measure(api, stack.enter_context(running(command, KUBECONFIG=config)), metrics_port, int(pods), int(failing))
-        api.call("DELETE", api.pods)
+        measure(space, stack.enter_context(running(command, KUBECONFIG=config)), metrics_port, int(pods), int(failing))
 
 
 if __name__ == "__main__":

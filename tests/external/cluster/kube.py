@@ -1,5 +1,6 @@
-"""kubectl, and what the tests do with it. Pods are reached from inside the cluster only."""
+"""Namespaces, pods and a client, as the tests use them. Pods are reached from inside the cluster only."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,11 +10,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from support import ROOT, wait_for
 
-Json = dict[str, Any]
+from cluster import api
+from cluster.api import ClusterError, Json
+
 T = TypeVar("T")
 
 # Each placeholder in deploy/, and the variable that names the image to test in its place.
@@ -27,30 +30,26 @@ CONTROL_PORT = 9000
 WORKERS = 4
 
 
-class KubectlError(Exception):
-    pass
-
-
 def kubectl(*arguments: str, stdin: str = "") -> str:
     done = subprocess.run(["kubectl", *arguments], input=stdin, capture_output=True, text=True, timeout=150)
     if done.returncode != 0:
-        raise KubectlError(f"kubectl {' '.join(arguments)}: {done.stderr}{done.stdout}")
+        raise ClusterError(f"kubectl {' '.join(arguments)}: {done.stderr}{done.stdout}")
     return done.stdout
 
 
 def eventually(what: str, condition: Callable[[], T | None]) -> T:
-    """Like `wait_for`, but a kubectl that fails means not yet, and polls leave the node some CPU."""
+    """Like `wait_for`, but a refusal means not yet, and polls leave the node some CPU."""
 
     def attempt() -> T | None:
         try:
             if value := condition():
                 return value
-        except KubectlError as error:
+        except ClusterError as error:
             errors.append(error)
         time.sleep(0.2)
         return None
 
-    errors: list[KubectlError] = []
+    errors: list[ClusterError] = []
     try:
         return wait_for(what, attempt, seconds=120)
     except AssertionError as error:
@@ -72,15 +71,27 @@ class Namespace:
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         return kubectl("--namespace", self.name, *arguments, stdin=stdin)
 
-    def get(self, *arguments: str) -> Json:
-        return json.loads(self.kubectl("get", *arguments, "--output", "json"))
+    def get(self, resource: str) -> Json:
+        found = api.call("GET", api.path(self.name, resource))
+        # This record of who wrote what is hidden by kubectl too.
+        found["metadata"].pop("managedFields", None)
+        return found
+
+    def items(self, kind: str, **selectors: str) -> list[Json]:
+        return api.call("GET", api.path(self.name, kind), **selectors)["items"]
+
+    def create(self, kind: str, manifest: Json, **options: str) -> Json:
+        return api.call("POST", api.path(self.name, kind), manifest, **options)
+
+    def patch(self, resource: str, changes: Json) -> None:
+        api.call("PATCH", api.path(self.name, resource), changes)
 
     def apply(self, manifest: str | Json) -> None:
         self.kubectl("apply", "--filename", "-", stdin=manifest if isinstance(manifest, str) else json.dumps(manifest))
 
     def pods(self) -> list["Pod"]:
         """Those that have an address, terminating ones included."""
-        items = self.get("pods")["items"]
+        items = self.items("pod")
         return [Pod(self, it["metadata"]["name"], it["status"]["podIP"]) for it in items if "podIP" in it["status"]]
 
     def rolled_out(self) -> list["Pod"]:
@@ -89,7 +100,7 @@ class Namespace:
 
     def endpoints(self) -> set[str]:
         """The names of the pods that the Service routes to."""
-        slices = self.get("endpointslices")["items"]
+        slices = self.items("endpointslice")
         endpoints = [endpoint for it in slices for endpoint in it["endpoints"] or []]
         return {it["targetRef"]["name"] for it in endpoints if it["conditions"]["ready"]}
 
@@ -100,22 +111,21 @@ class Namespace:
         logs = ["logs", "--selector", "app=hello", "--all-containers", "--prefix", "--tail", "30", "--ignore-errors"]
         try:
             return self.kubectl("get", "pods,events") + self.kubectl(*logs)
-        except KubectlError as error:
+        except ClusterError as error:
             return str(error)
 
 
 @contextmanager
 def namespace() -> Iterator[Namespace]:
     space = Namespace(f"anteroom-test-{uuid.uuid4().hex[:8]}")
-    kubectl("create", "namespace", space.name)
+    api.call("POST", "api/v1/namespaces", {"metadata": {"name": space.name}})
     try:
-        eventually(
-            "the namespace's defaults", lambda: space.get("serviceaccount/default", "configmap/kube-root-ca.crt")
-        )
+        for default in ("serviceaccount/default", "configmap/kube-root-ca.crt"):
+            eventually(default, functools.partial(space.get, default))
         yield space
     finally:
-        kubectl("delete", "namespace", space.name, "--wait=false")
-        space.kubectl("delete", "pods", "--all", "--now", "--wait=false")
+        api.call("DELETE", f"api/v1/namespaces/{space.name}")
+        api.call("DELETE", api.path(space.name, "pod"), {"gracePeriodSeconds": 1})
 
 
 class Process(NamedTuple):
@@ -133,7 +143,7 @@ class Pod:
     ip: str
 
     def get(self) -> Json:
-        return self.space.get("pod", self.name)
+        return self.space.get(f"pod/{self.name}")
 
     def container(self, name: str) -> Json:
         return next(status for status in self.get()["status"]["containerStatuses"] if status["name"] == name)
@@ -150,15 +160,16 @@ class Pod:
         arguments = ["kubectl", "exec", "--stdin", *where, "--", *command]
         return subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def log(self, container: str, *options: str) -> str:
-        return self.space.kubectl("logs", self.name, "--container", container, *options)
+    def log(self, container: str, **options: str) -> str:
+        with api.send("GET", api.path(self.space.name, f"pod/{self.name}/log"), container=container, **options) as response:
+            return response.read().decode()
 
     def status(self, container: str = "queue-proxy", admin: int = 8023) -> Json:
         """As an operator reads it. The command exits with 1 when the app is not ready."""
         with self.spawn(container, "/anteroom", "status", "--json", "--admin", str(admin)) as process:
             output, _ = process.communicate(timeout=60)
         if not output:
-            raise KubectlError(f"no status from {self.name}")
+            raise ClusterError(f"no status from {self.name}")
         return json.loads(output)
 
     def condition(self, name: str = "ContainerHealthy", container: str = "queue-proxy") -> Json:
@@ -173,7 +184,7 @@ class Pod:
 
     def events(self) -> list[Json]:
         """Those that anteroom published."""
-        return self.space.get("events", "--field-selector", f"involvedObject.name={self.name},source=anteroom")["items"]
+        return self.space.items("event", fieldSelector=f"involvedObject.name={self.name},source=anteroom")
 
     def processes(self, container: str) -> list[Process]:
         rows = [line.split(" ", 4) for line in self.run(container, "/app", "processes").splitlines()]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cluster.kube import Json, Namespace, eventually, kubectl, shipped
+from cluster.api import Json
+from cluster.kube import Namespace, eventually, kubectl, shipped
 
 SYSTEM = Namespace("anteroom-system")
 GROUP = "serving.knative.dev"
@@ -77,15 +78,15 @@ class Revision:
     @classmethod
     def create(cls, space: Namespace, name: str, pods: int = 1, service: str | None = "hello") -> "Revision":
         revision = cls(space, name)
-        space.apply({"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": name}})
+        space.create("revision", {"apiVersion": f"{GROUP}/v1", "kind": "Revision", "metadata": {"name": name}})
         revision.set_conditions(KNATIVES_CONDITIONS)
         labels = revision.labels() | ({f"{GROUP}/service": service, f"{GROUP}/serviceUID": "the-service"} if service else {})
         spec = {"replicas": 0, "selector": {"matchLabels": {"app": name}}, "template": pod_template({"app": name})}
-        space.apply({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": f"{name}-deployment"}, "spec": spec})
+        space.create("deployment", {"metadata": {"name": f"{name}-deployment"}, "spec": spec})
         for number in range(pods):
             pod = pod_template(labels)
             pod["metadata"]["name"] = f"{name}-{number}"
-            space.apply({"apiVersion": "v1", "kind": "Pod"} | pod)
+            space.create("pod", pod)
             revision.set_pod(number, RUNNING)
         return revision
 
@@ -96,22 +97,19 @@ class Revision:
         """One that kubelet does run, with no rights."""
         metadata = template["metadata"] | {"name": self.name, "labels": self.labels() | {"app": "hello"}}
         spec = template["spec"] | {"serviceAccountName": "default", "terminationGracePeriodSeconds": 1}
-        self.space.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        self.space.create("pod", {"metadata": metadata, "spec": spec})
 
     def get(self) -> Json:
-        return self.space.get("revision", self.name)
+        return self.space.get(f"revision/{self.name}")
 
     def deployment(self) -> Json:
-        return self.space.get("deployment", f"{self.name}-deployment")
+        return self.space.get(f"deployment/{self.name}-deployment")
 
     def set_conditions(self, conditions: list[Json]) -> None:
-        self._patch_status("revision", self.name, {"conditions": conditions})
+        self.space.patch(f"revision/{self.name}/status", {"status": {"conditions": conditions}})
 
     def set_pod(self, number: int, state: Json, last: Json | None = None, restarts: int = 0) -> None:
-        self._patch_status("pod", f"{self.name}-{number}", pod_status(state, last, restarts))
-
-    def _patch_status(self, kind: str, name: str, status: Json) -> None:
-        self.space.kubectl("patch", kind, name, "--subresource", "status", "--type", "merge", "--patch", json.dumps({"status": status}))
+        self.space.patch(f"pod/{self.name}-{number}/status", {"status": pod_status(state, last, restarts)})
 
     def condition(self) -> Json:
         return next((it for it in self.get()["status"]["conditions"] if it["type"] == "ReplicasHealthy"), {})
@@ -126,7 +124,7 @@ class Revision:
 
 def events(space: Namespace) -> dict[tuple[str, str, str], int]:
     """The controller's, as kind, name and reason with their count. Each must be a Warning, and the only one of its key."""
-    items = space.get("events", "--field-selector", "source=anteroom-controller")["items"]
+    items = space.items("event", fieldSelector="source=anteroom-controller")
     counts = {(it["involvedObject"]["kind"], it["involvedObject"]["name"], it["reason"]): it["count"] for it in items}
     assert len(counts) == len(items) and all(it["type"] == "Warning" for it in items), items
     return counts

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from cluster.kube import Json, Namespace, Pod, shipped
+from cluster.api import Json
+from cluster.kube import Namespace, Pod, shipped
 from support import sidecar_environment
 
 APP = "user-container"

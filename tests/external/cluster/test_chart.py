@@ -11,9 +11,11 @@ from contextlib import ExitStack
 import pytest
 from support import ROOT, free_port
 
-from cluster import chart, shapes
+from cluster import api, chart, shapes
 from cluster.kube import Namespace, eventually, kubectl
 from cluster.revisions import GROUP, Revision, crd, exited
+
+pytestmark = pytest.mark.xdist_group("controller")
 
 THEIRS = "example.com/queue:1"
 OPT_IN = {"anteroom/sidecar": "true"}
@@ -43,13 +45,9 @@ def knatives_pod(annotations, image=THEIRS, **environment):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
-def admit(space, pod):
-    return json.loads(space.kubectl("create", "--dry-run=server", "--output", "json", "--filename", "-", stdin=json.dumps(pod)))
-
-
 def effect(space, pod):
     """Whether it gets anteroom, how often its sidecar has the annotations mounted, and its queue depth."""
-    admitted = admit(space, pod)
+    admitted = space.create("pod", pod, dryRun="All")
     sidecar = admitted["spec"]["containers"][-1]
     mounts = [mount["mountPath"] for mount in sidecar.get("volumeMounts", [])].count("/etc/podinfo")
     return sidecar["image"] == os.environ["TEST_IMAGE"], mounts, admitted["metadata"].get("annotations", {}).get("anteroom/queue-depth")
@@ -99,7 +97,7 @@ def test_every_query_of_the_dashboard_finds_data_in_a_real_prometheus(space, cli
     annotations = OPT_IN | {"anteroom/concurrency": "1", "anteroom/queue-depth": "1", "anteroom/hold-limit": "lots"}
     space.apply(knatives_pod(annotations, OBSERVABILITY_CONFIG='{"requestMetrics":{"protocol":"prometheus"}}'))
     space.kubectl("wait", "pod/hello", "--for", "condition=Ready", "--timeout", "120s")
-    [pod], api, port = space.pods(), free_port(), free_port()
+    [pod], port = space.pods(), free_port()
     assert [line for line in pod.log("queue-proxy").splitlines() if "is ignored" in line and "hold-limit" not in line] == []
     assert "anteroom/hold-limit is ignored" in pod.log("queue-proxy")
 
@@ -107,7 +105,7 @@ def test_every_query_of_the_dashboard_finds_data_in_a_real_prometheus(space, cli
         return {"job_name": address + path, "metrics_path": path, "static_configs": [{"targets": [address], "labels": labels}]}
 
     node = json.loads(kubectl("get", "nodes", "--output", "json"))["items"][0]["metadata"]["name"]
-    jobs = [job(f"{pod.ip}:9091", namespace=space.name, pod=pod.name), job(f"127.0.0.1:{api}", f"/api/v1/nodes/{node}/proxy/metrics/cadvisor")]
+    jobs = [job(f"{pod.ip}:9091", namespace=space.name, pod=pod.name), job(api.address(), f"/api/v1/nodes/{node}/proxy/metrics/cadvisor")]
     jobs += [job(f"{it.ip}:8025") for it in Namespace(chart.NAMESPACE).pods()]
     config = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "scrape_configs": jobs, "rule_files": [str(FILES / "alerts.yaml")]}
     (tmp_path / "config").write_text(json.dumps(config))
@@ -129,8 +127,7 @@ def test_every_query_of_the_dashboard_finds_data_in_a_real_prometheus(space, cli
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     of_an_outage = [query for query in queries if " unless " in query]
     with ExitStack() as stack:
-        for command in (["kubectl", "proxy", "--port", str(api)], ["prometheus", *options]):
-            stack.callback(stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)).terminate)
+        stack.callback(stack.enter_context(subprocess.Popen(["prometheus", *options], stderr=subprocess.DEVNULL)).terminate)
         # Four clients are too many for one slot and one place in the queue.
         with client.load(f"{pod.ip}:8012") as load:
             for query in set(queries) - set(of_an_outage):

@@ -12,6 +12,8 @@ from cluster import shapes
 from cluster.kube import eventually, kubectl, shipped
 from cluster.revisions import KNATIVES_CONDITIONS, RUNNING, SYSTEM, Revision, controller, events, exited, pod_status, waiting
 
+pytestmark = pytest.mark.xdist_group("controller")
+
 LABEL = "anteroom/failed-start"
 
 
@@ -30,7 +32,7 @@ def settle(space):
 
 
 def leader():
-    return SYSTEM.get("lease", "anteroom-controller")["spec"].get("holderIdentity", "")
+    return SYSTEM.get("lease/anteroom-controller")["spec"].get("holderIdentity", "")
 
 
 def test_one_replica_of_two_is_killed_for_memory_and_recovers(space):
@@ -42,7 +44,7 @@ def test_one_replica_of_two_is_killed_for_memory_and_recovers(space):
     assert condition["message"] == expected
     on_both = {("Revision", "hello-1", "OOMKilled"): 1, ("Service", "hello", "OOMKilled"): 1}
     eventually("the Events", lambda: events(space) == on_both)
-    assert "hunter2" not in json.dumps(space.get("events"))
+    assert "hunter2" not in json.dumps(space.items("event"))
 
     revision.set_conditions(KNATIVES_CONDITIONS)
     assert revision.wait_until(status="False") == condition
@@ -64,10 +66,10 @@ def test_an_image_that_cannot_be_pulled_is_reported_with_kubelets_reason(space):
 def test_a_scale_down_is_no_failure_and_nothing_is_written(space):
     revision = Revision.create(space, "hello-1", pods=2)
     before = revision.get()
-    space.kubectl("patch", "pod", "hello-1-0", "--patch", json.dumps({"metadata": {"finalizers": ["example.com/hold"]}}))
+    space.patch("pod/hello-1-0", {"metadata": {"finalizers": ["example.com/hold"]}})
     space.kubectl("delete", "pod", "hello-1-0", "--wait=false")
     revision.set_pod(0, exited(1, 143))
-    space.kubectl("patch", "pod", "hello-1-0", "--type", "merge", "--patch", json.dumps({"metadata": {"finalizers": None}}))
+    space.patch("pod/hello-1-0", {"metadata": {"finalizers": None}})
     settle(space)
     assert revision.get() == before
     assert all(name.startswith("marker") for _, name, _ in events(space))
@@ -113,9 +115,8 @@ def test_a_serving_revision_is_not_written_to_while_knative_would_find_only_cras
     revision.set_pod(0, waiting("CrashLoopBackOff"), crash, restarts=1)
     settle(space)
     assert revision.get() == before and events(space)[("Revision", "hello-1", "ExitCode1")] == 1
-    [wanted] = eventually("the Deployment's pod", lambda: space.get("pods", "--selector", "app=hello-1")["items"])
-    ready = json.dumps({"status": pod_status(RUNNING)})
-    space.kubectl("patch", "pod", wanted["metadata"]["name"], "--subresource", "status", "--type", "merge", "--patch", ready)
+    [wanted] = eventually("the Deployment's pod", lambda: space.items("pod", labelSelector="app=hello-1"))
+    space.patch(f"pod/{wanted['metadata']['name']}/status", {"status": pod_status(RUNNING)})
     revision.wait_until(status="False", reason="ExitCode1")
 
 
@@ -148,8 +149,8 @@ def test_each_way_of_never_getting_ready_is_named_and_outlives_its_pod(space):
     for name, (_, status, reason, words) in cases.items():
         revisions[name].wait_until(status=status, reason=reason)
         eventually(f"{words} on {name}", lambda: words in revisions[name].condition()["message"])
-    assert 'secret \\"keys\\" not found' in json.dumps(space.get("events", "--field-selector", "source=anteroom-controller"))
-    assert "hunter2" not in json.dumps(space.get("revisions"))
+    assert 'secret \\"keys\\" not found' in json.dumps(space.items("event", fieldSelector="source=anteroom-controller"))
+    assert "hunter2" not in json.dumps(space.items("revision"))
     assert "something listens on 3000" in space.kubectl("logs", "port", "--container", "queue-proxy")
 
     space.kubectl("delete", "pods", "--all", "--now")

@@ -12,8 +12,10 @@ import pytest
 from cluster import chart
 from cluster.kube import eventually
 
-pytestmark = pytest.mark.skipif("TEST_INGRESS" not in os.environ, reason="needs Knative and TEST_INGRESS")
-
+pytestmark = [
+    pytest.mark.skipif("TEST_INGRESS" not in os.environ, reason="needs Knative and TEST_INGRESS"),
+    pytest.mark.xdist_group("controller"),
+]
 
 OPT_IN = {"anteroom/sidecar": "true", "anteroom/drain-quiet-period": "2s"}
 
@@ -205,10 +207,10 @@ def test_one_revision_tries_anteroom_beside_others_and_uninstalling_leaves_all_s
     all_serve()
     assert [pod.name[:11] for pod in space.pods() if "Starting queue-proxy: anteroom" in pod.log("queue-proxy")] == ["hello-00002"]
     chart.uninstall()
-    assert "ReplicasHealthy" not in json.dumps(space.get("revisions")) and "failed-start" not in json.dumps(space.get("deployments"))
+    assert "ReplicasHealthy" not in json.dumps(space.items("revision")) and "failed-start" not in json.dumps(space.items("deployment"))
     all_serve()
     assert all(served_by(space) for _ in range(100))
 
     space.kubectl("delete", "pods", "--selector", "anteroom/sidecar", "--now")
     all_serve()
-    assert space.get("pods", "--selector", "anteroom/sidecar")["items"] == []
+    assert space.items("pod", labelSelector="anteroom/sidecar") == []

@@ -31,7 +31,7 @@ def check_crash_under_load(client: Client, pod: Pod) -> None:
         client.order(pod, f"crash-with/{WORKERS}")
         eventually("the restart", lambda: pod.container(APP)["restartCount"] == 1)
         load.wait_for_more(pod)
-    log = pod.log(APP, "--previous") + pod.log(APP)
+    log = pod.log(APP, previous="true") + pod.log(APP)
     assert len(logged(log, "swallowed")) == WORKERS
     assert sorted(answer.path for answer in load.failures()) == sorted(logged(log, "swallowed"))
     assert all(answer.status == 502 and answer.proxy_status for answer in load.failures())
@@ -89,8 +89,8 @@ def test_a_rolling_update_and_a_deletion_lose_no_request(space, client, manifest
         load.wait_for_more(survivor)
     assert load.failures() == []
     # Exits during a drain are not failures.
-    assert space.get("events", "--field-selector", "source=anteroom")["items"] == []
-    assert space.get("events", "--field-selector", "reason=FailedPreStopHook")["items"] == []
+    assert space.items("event", fieldSelector="source=anteroom") == []
+    assert space.items("event", fieldSelector="reason=FailedPreStopHook") == []
 
 
 def test_the_shipped_deployment_reports_a_crash(space, client):

@@ -1,8 +1,8 @@
 ARG BUILDER=rust:1-bookworm
 
 FROM ${BUILDER} AS build
-COPY app.rs /
-RUN rustc --edition 2024 -D warnings -C opt-level=1 -C strip=symbols -C target-feature=+crt-static -o /app /app.rs
+COPY app.rs build /
+RUN /build /app
 
 FROM scratch
 COPY --from=build /app /app
