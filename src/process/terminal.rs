@@ -105,8 +105,9 @@ impl Terminal {
             termios::tcsetattr(&childs_side, OptionalActions::Now, original)?;
         }
         let pty = Arc::new(Pty { master, last_key: Mutex::default() });
-        pty.fit();
+        // It is fitted under the lock, so that no resize falls between this and its joining the others.
         let mut children = self.children.lock();
+        pty.fit();
         children.retain(|child| child.strong_count() > 0);
         children.push(Arc::downgrade(&pty));
         Ok((pty, childs_side))

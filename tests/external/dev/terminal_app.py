@@ -19,16 +19,19 @@ def say(line: str) -> None:
     os.write(1, f"{line}\n".encode())
 
 
-def say_size(*_: object) -> None:
-    size = os.get_terminal_size()
-    say(f"size {size.lines}x{size.columns}")
+def follow_size() -> None:
+    while True:
+        size = os.get_terminal_size()
+        say(f"size {size.lines}x{size.columns}")
+        signal.sigwait({signal.SIGWINCH})
 
 
-signal.signal(signal.SIGWINCH, say_size)
+# Python runs a handler in the main thread only, and that sleeps on in its read when another thread takes the signal.
+signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGWINCH})
 server = ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Hang)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 say(f"terminals {[os.isatty(stream) for stream in range(3)]}")
-say_size()
+threading.Thread(target=follow_size, daemon=True).start()
 
 for line in sys.stdin:
     match line.strip():
