@@ -43,7 +43,8 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup update stable && rustup default stable
       - run: .ci/rust
-      - run: .ci/install
+      - run: .ci/install package
+      - run: .ci/install git
 
   advisories:
     runs-on: ubuntu-24.04

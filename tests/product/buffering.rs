@@ -16,7 +16,9 @@ const CHUNKED: &str = "POST /slow HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chun
 
 /// Bytes in which no stretch could be taken for another.
 fn numbered(length: usize) -> Bytes {
-    (0..length.div_ceil(4) as u32).flat_map(u32::to_le_bytes).take(length).collect()
+    // Whole words are collected, since an iterator over each byte takes seconds in a debug build.
+    let words: Vec<_> = (0..length.div_ceil(8) as u64).map(u64::to_le_bytes).collect();
+    Bytes::from(words.into_flattened()).slice(..length)
 }
 
 fn unknown_length(bytes: Bytes) -> Body {

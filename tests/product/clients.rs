@@ -64,7 +64,7 @@ async fn a_quiet_app_an_idle_conversation_and_a_slow_client_are_no_stall() {
     server.write("HTTP/1.1 200 OK\r\n\r\n").await;
     tokio::spawn(flood(server));
     // The portable code sees progress only in a writable socket, which on Linux takes a megabyte or so of reading.
-    let mut piece = vec![0; if cfg!(feature = "portable") { 1 << 20 } else { 1 << 15 }];
+    let mut piece = vec![0; if is_portable() { 1 << 20 } else { 1 << 15 }];
 
     for count in 1..=2 {
         let _stalled = anteroom.raw(HALF_A_POST).await;

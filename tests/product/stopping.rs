@@ -10,15 +10,17 @@ const STUBBORN: &str = r#"
     exec "$APP""#;
 
 /// Only a system that adopts orphans can find the third, and only there does anteroom reap them.
-const ADOPTS: bool = !cfg!(feature = "portable");
+fn adopts() -> bool {
+    !is_portable()
+}
 
 fn with_stubborn(stop_timeout: &str) -> Setup {
-    let unmarked = if ADOPTS { "env -i setsid" } else { "env -i" };
+    let unmarked = if adopts() { "env -i setsid" } else { "env -i" };
     Setup::shell(&format!("--stop-timeout {stop_timeout}"), STUBBORN).env("UNMARKED", unmarked)
 }
 
 fn is_left(pid: &str) -> bool {
-    if ADOPTS { is_alive(pid) } else { !has_ended(pid) }
+    if adopts() { is_alive(pid) } else { !has_ended(pid) }
 }
 
 async fn stubborn(anteroom: &Anteroom) -> Vec<String> {

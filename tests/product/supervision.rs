@@ -162,7 +162,7 @@ async fn a_browser_is_shown_the_output_of_an_app_that_lives_but_does_not_serve()
     assert_eq!(program.await.unwrap().status, 200);
     until("the page to be told", async || poll().await == 204).await;
 
-    if cfg!(feature = "portable") {
+    if is_portable() {
         // It cannot see whether a connection has been accepted.
         return;
     }

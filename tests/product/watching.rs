@@ -25,9 +25,12 @@ async fn an_edit_deploys_and_a_bad_one_leaves_the_last_good_version() {
     assert_eq!(deploys(&anteroom), ["script", "script"]);
 }
 
-#[cfg_attr(any(feature = "portable", not(target_os = "linux")), ignore = "it cannot see which files the app has open")]
 #[tokio::test]
 async fn ignored_files_and_the_apps_own_writes_deploy_nothing() {
+    if is_portable() {
+        // It cannot see which files the app has open.
+        return;
+    }
     let app = r#"exec 3>>journal.txt; echo $$ >&3; echo $$ > app.log; mkdir -p cache; echo $$ > cache/$$.json; sleep 0.3; exec "$APP""#;
     let anteroom = Setup::shell("--watch .", app).file(".gitignore", "/build\r\nledger\r\nscript\r\n").ready().await;
     for folder in ["build", "node_modules", "src/deep"] {

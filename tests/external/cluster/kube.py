@@ -46,10 +46,11 @@ def eventually(what: str, condition: Callable[[], T | None]) -> T:
                 return value
         except ClusterError as error:
             errors.append(error)
-        time.sleep(0.2)
+        time.sleep(next(pauses, 1))
         return None
 
     errors: list[ClusterError] = []
+    pauses = iter([0.2, 0.2, 0.4, 0.6, 0.8])
     try:
         return wait_for(what, attempt, seconds=120)
     except AssertionError as error:

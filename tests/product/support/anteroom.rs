@@ -16,6 +16,11 @@ pub fn binary() -> PathBuf {
     std::env::var_os("TEST_BINARY").map_or(env!("CARGO_BIN_EXE_anteroom").into(), PathBuf::from)
 }
 
+/// Whether the binary has the code for macOS, which sees less of other processes.
+pub fn is_portable() -> bool {
+    cfg!(any(feature = "portable", not(target_os = "linux"))) || std::env::var_os("TEST_BINARY_IS_PORTABLE").is_some()
+}
+
 pub fn test_app() -> String {
     let path = Path::new(env!("CARGO_BIN_EXE_anteroom")).with_file_name("examples/test-app");
     assert!(path.exists(), "the test app is not built; run `cargo build --example test-app`");

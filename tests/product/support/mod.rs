@@ -8,7 +8,7 @@ mod raw;
 
 use std::{net::UdpSocket, time::Duration};
 
-pub use anteroom::{Anteroom, Setup, binary, test_app};
+pub use anteroom::{Anteroom, Setup, binary, is_portable, test_app};
 pub use app::{App, RawApp};
 pub use client::{Body, Client, Got, Sender, channel, get, post, text};
 pub use http::Version;
