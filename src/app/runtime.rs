@@ -3,6 +3,7 @@
 use std::{num::NonZeroUsize, process::ExitCode, time::Duration};
 
 use anyhow::Context;
+use nix::sys::signal::SigSet;
 use tokio::runtime::Builder;
 
 use crate::{platform, telemetry::overload};
@@ -14,6 +15,8 @@ pub fn block_on(
     threads: NonZeroUsize,
     main: impl Future<Output = anyhow::Result<ExitCode>>,
 ) -> anyhow::Result<ExitCode> {
+    // A launcher may have left signals blocked, as `perf record` does, and every thread and the app would inherit that.
+    SigSet::empty().thread_set_mask().context("cannot unblock signals")?;
     let mut builder =
         if threads == NonZeroUsize::MIN { Builder::new_current_thread() } else { Builder::new_multi_thread() };
     builder.worker_threads(threads.get()).max_blocking_threads(8).thread_keep_alive(SPARE_THREAD_LIFE);

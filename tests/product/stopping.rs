@@ -47,6 +47,16 @@ async fn no_descendant_survives_anteroom() {
 }
 
 #[tokio::test]
+async fn signals_that_the_launcher_had_blocked_reach_anteroom_and_the_app() {
+    let mut anteroom = Setup::app("--stop-timeout 10m", "ok").through("env", &["--block-signal"]).ready().await;
+    anteroom.get("/exit?1").await;
+    anteroom.until_metric("restarts_total", 1).await;
+    assert_eq!(anteroom.get("/").await.status, 200);
+    anteroom.signal(Signal::TERM);
+    assert_eq!(anteroom.exit_code().await, Some(0));
+}
+
+#[tokio::test]
 async fn what_a_dead_app_left_behind_is_reaped_before_its_restart() {
     let anteroom = with_stubborn("200ms").ready().await;
     let pids = stubborn(&anteroom).await;
