@@ -253,7 +253,8 @@ async fn a_request_that_is_being_buffered_is_timed_and_wakes_the_app() {
 
 #[tokio::test]
 async fn a_shutdown_waits_for_a_buffered_request_and_delivers_a_buffered_response() {
-    let mut anteroom = Setup::app("", "ok").ready().await;
+    // Each reader stalls until its turn comes, however long that takes.
+    let mut anteroom = Setup::app("--stop-timeout 10m", "ok").ready().await;
     let mut readers = Vec::new();
     for version in VERSIONS {
         let mut client = anteroom.client(version).await;
