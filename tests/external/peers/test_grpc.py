@@ -135,9 +135,10 @@ def test_a_drain_fails_no_call_of_a_busy_channel_even_when_it_is_asked_to_reconn
         try:
             first = support.wait_for("the connection", lambda: outcomes and client_ports(proxy))
             proxy.process.terminate()
-            # A call is lost only when it crosses a GOAWAY, so it takes many to show a loss.
-            enough = len(outcomes) + 2000
-            support.wait_for("enough calls", lambda: len(outcomes) >= enough)
+            # A call is lost only when it crosses a GOAWAY, so it takes many to show a loss. They may come at any rate.
+            before = len(outcomes)
+            for more in range(50, 2001, 50):
+                support.wait_for("more calls", lambda: len(outcomes) >= before + more)
             support.wait_for("a new connection alone", lambda: (ports := client_ports(proxy)) and not ports & first)
         finally:
             done.set()
