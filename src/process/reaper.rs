@@ -16,9 +16,8 @@ pub struct Reaper {
 
 impl Reaper {
     pub fn start() -> io::Result<&'static Self> {
-        // Some emulators lack this, such as qemu-user 7.
         if let Err(error) = crate::platform::adopt_orphans() {
-            tracing::warn!("cannot adopt orphans, so a process that leaves the app may outlive it: {error}");
+            tracing::debug!("cannot adopt orphans, so they are looked for among all processes: {error}");
         }
         let mut exits = signal(SignalKind::child())?;
         let reaper = crate::forever(Self::default());

@@ -9,9 +9,10 @@ const STUBBORN: &str = r#"
     for start in "" setsid "$UNMARKED"; do ($start sh -c 'trap "" TERM HUP; echo $$ >> pids; exec sleep 600' &); done
     exec "$APP""#;
 
-/// Only a system that adopts orphans can find the third, and only there does anteroom reap them.
+/// Only a system that adopts orphans can find the third, and only there does anteroom reap them. The emulator of
+/// `.ci/arm64` is none.
 fn adopts() -> bool {
-    !is_portable()
+    !is_portable() && std::env::var_os("TEST_BINARY_IS_EMULATED").is_none()
 }
 
 fn with_stubborn(stop_timeout: &str) -> Setup {

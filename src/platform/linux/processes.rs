@@ -4,6 +4,7 @@ use std::{
     ffi::{CStr, OsStr},
     io,
     path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use procfs::process::{self as proc, FDInfo, FDPermissions, FDTarget, Stat, StatFlags};
@@ -11,9 +12,14 @@ use rustix::process::{Pid, getpid, set_child_subreaper};
 
 use crate::platform::{Process, with_descendants};
 
+/// Some emulators refuse `adopt_orphans`, such as qemu-user 7.
+static ORPHANS_GO_TO_INIT: AtomicBool = AtomicBool::new(false);
+
 /// Orphaned descendants become our children instead of init's, so that none can slip away.
 pub fn adopt_orphans() -> io::Result<()> {
-    Ok(set_child_subreaper(Some(getpid()))?)
+    let result = set_child_subreaper(Some(getpid()));
+    ORPHANS_GO_TO_INIT.store(result.is_err(), Relaxed);
+    Ok(result?)
 }
 
 /// The name that `pkill` and `top` go by.
@@ -22,7 +28,12 @@ pub fn set_process_name(name: &CStr) -> io::Result<()> {
 }
 
 /// Those of our children that `belongs` picks, with everything below them. Zombies count until they are reaped.
+///
+/// Where orphans cannot be adopted, `belongs` is asked about every process.
 pub fn descendants(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    if ORPHANS_GO_TO_INIT.load(Relaxed) {
+        return with_descendants(all(|stat| stat.state != 'Z' || stat.ppid == getpid().as_raw_pid()), belongs);
+    }
     let mut found: Vec<Process> = children(getpid()).filter(belongs).collect();
     let mut next = 0;
     while let Some(parent) = found.get(next) {
@@ -34,8 +45,12 @@ pub fn descendants(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
 
 /// The living processes that `belongs` picks, wherever they are, with everything below them.
 pub fn processes(belongs: impl Fn(&Process) -> bool) -> Vec<Process> {
+    with_descendants(all(|stat| stat.state != 'Z'), belongs)
+}
+
+fn all(counts: impl Fn(&Stat) -> bool) -> Vec<Process> {
     let stats = proc::all_processes().into_iter().flatten().flatten().flat_map(|process| process.stat());
-    with_descendants(stats.filter(|stat| stat.state != 'Z').filter_map(describe).collect(), belongs)
+    stats.filter(counts).filter_map(describe).collect()
 }
 
 pub fn process(pid: Pid) -> Option<Process> {
