@@ -60,13 +60,18 @@ def running(command: list[str], **variables: str) -> Iterator[subprocess.Popen[b
             process.terminate()
 
 
-def kubeconfig(folder: str) -> str:
+@contextmanager
+def kubeconfig() -> Iterator[str]:
     rights = (ROOT / "deploy/controller.yaml").read_text().rpartition("---")[0]
     kubectl("apply", "--filename", "-", stdin=rights)
-    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "--output", "json"))
-    config["users"][0]["user"] = {"token": SYSTEM.kubectl("create", "token", "anteroom-controller").strip()}
-    Path(folder, "config").write_text(json.dumps(config))
-    return f"{folder}/config"
+    try:
+        config = json.loads(kubectl("config", "view", "--minify", "--flatten", "--output", "json"))
+        config["users"][0]["user"] = {"token": SYSTEM.kubectl("create", "token", "anteroom-controller").strip()}
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_text(json.dumps(config))
+            yield file.name
+    finally:
+        kubectl("delete", "--filename", "-", "--wait=false", stdin=rights)
 
 
 def measure(space: Namespace, process: subprocess.Popen[bytes], port: int, pods: int, failing: int) -> None:
@@ -128,7 +133,7 @@ def main(binary: str, pods: str = "10000", failing: str = "1000") -> None:
         stack.enter_context(crd())
         space = stack.enter_context(namespace())
         populate(space, int(pods))
-        config = kubeconfig(stack.enter_context(tempfile.TemporaryDirectory()))
+        config = stack.enter_context(kubeconfig())
         command = [binary, "--listen", f"127.0.0.1:{metrics_port}", "--log-level", "warn"]
         measure(space, stack.enter_context(running(command, KUBECONFIG=config)), metrics_port, int(pods), int(failing))
 
